@@ -1,0 +1,142 @@
+//! Connection tracking: dumping flows and deleting them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use netlink_bindings::conntrack::{ConntrackAttrs, IterableTupleAttrs, PushConntrackAttrs};
+use netlink_bindings::traits::Pusher;
+use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
+
+use crate::netlink::{ACK, DUMP, Data, Error, Family, Protocol, Request};
+
+/// `NFNL_SUBSYS_CTNETLINK`, and `enum cntl_msg_types` within it.
+const NEW: u16 = 1 << 8;
+const GET: u16 = NEW + 1;
+const DELETE: u16 = NEW + 2;
+
+/// `IPS_SEEN_REPLY`.
+const SEEN_REPLY: u32 = 1 << 1;
+
+/// Narrows a dump inside the kernel. An older kernel may send more than was asked for.
+///
+/// There is no filter by address: some kernels invert it for IPv6.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter {
+    pub family: Family,
+    pub protocol: Protocol,
+    /// The original destination port.
+    pub port: Option<u16>,
+    pub unreplied_only: bool,
+}
+
+impl Filter {
+    pub fn request(self) -> Request {
+        const BY_PROTOCOL: u32 = 1 << 3;
+        const BY_DESTINATION_PORT: u32 = 1 << 5;
+        let mut attributes = Vec::new();
+        let tuple = PushConntrackAttrs::new(&mut attributes).nested_tuple_orig();
+        let mut proto = tuple
+            .nested_tuple_proto()
+            .push_proto_num(self.protocol as u8);
+        let mut by = BY_PROTOCOL;
+        if let Some(port) = self.port {
+            proto = proto.push_proto_dst_port(port);
+            by |= BY_DESTINATION_PORT;
+        }
+        let mut request = proto.end_nested().end_nested();
+        if self.unreplied_only {
+            request = request.push_status(0).push_status_mask(SEEN_REPLY);
+        }
+        request
+            .nested_filter()
+            .push_orig_flags(by)
+            .push_reply_flags(0);
+        Request {
+            kind: GET,
+            flags: DUMP,
+            family: Some(self.family),
+            attributes,
+        }
+    }
+}
+
+/// A conntrack entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow<'a> {
+    pub protocol: Protocol,
+    pub source: SocketAddr,
+    /// Where the client sent its packets.
+    pub destination: SocketAddr,
+    /// Where they go after translation.
+    pub reply_source: SocketAddr,
+    pub replied: bool,
+    pub identity: Identity<'a>,
+}
+
+/// What names one entry, and no later entry with the same addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Identity<'a> {
+    tuple: &'a [u8],
+    zone: Option<u16>,
+    id: u32,
+}
+
+impl<'a> Flow<'a> {
+    /// `None` for a protocol that Services do not use.
+    pub fn read(data: Data<'a>) -> Result<Option<Self>, Error> {
+        if data.kind != NEW {
+            return Ok(None);
+        }
+        let entry = ConntrackAttrs::new(data.attributes);
+        let original = entry.get_tuple_orig()?;
+        let number = original.get_tuple_proto()?.get_proto_num()?;
+        let Some(protocol) = Protocol::from_number(number) else {
+            return Ok(None);
+        };
+        let (source, destination) = addresses(&original)?;
+        Ok(Some(Self {
+            protocol,
+            source,
+            destination,
+            reply_source: addresses(&entry.get_tuple_reply()?)?.0,
+            replied: entry.get_status()? & SEEN_REPLY != 0,
+            identity: Identity {
+                tuple: original.get_buf(),
+                zone: entry.get_zone().ok(),
+                id: entry.get_id()?,
+            },
+        }))
+    }
+
+    /// The request fails with `ENOENT` if the entry has gone meanwhile.
+    pub fn delete(&self) -> Request {
+        const TUPLE_ORIG: u16 = 1;
+        let Identity { tuple, zone, id } = self.identity;
+        let mut request = PushConntrackAttrs::new(Vec::new()).push_id(id);
+        if let Some(zone) = zone {
+            request = request.push_zone(zone);
+        }
+        // The tuple is always there: a request without one would flush the table.
+        let buffer = request.as_vec_mut();
+        let start = push_nested_header(buffer, TUPLE_ORIG);
+        buffer.extend(tuple);
+        finalize_nested_header(buffer, start);
+        Request {
+            kind: DELETE,
+            flags: ACK,
+            family: Some(Family::of(self.destination.ip())),
+            attributes: request.end_nested(),
+        }
+    }
+}
+
+fn addresses(tuple: &IterableTupleAttrs<'_>) -> Result<(SocketAddr, SocketAddr), Error> {
+    let (ips, ports) = (tuple.get_tuple_ip()?, tuple.get_tuple_proto()?);
+    let (source, destination): (IpAddr, IpAddr) = match ips.get_ip_v4_src() {
+        Ok(source) => (source.into(), ips.get_ip_v4_dst()?.into()),
+        Err(_) => (ips.get_ip_v6_src()?.into(), ips.get_ip_v6_dst()?.into()),
+    };
+    Ok((
+        SocketAddr::new(source, ports.get_proto_src_port()?),
+        SocketAddr::new(destination, ports.get_proto_dst_port()?),
+    ))
+}

@@ -1,0 +1,274 @@
+//! Reading nf_tables: queries, their replies, and the notifications of commits.
+
+use netlink_bindings::nftables::{
+    ChainAttrs, GenAttrs, PushRuleAttrs, PushSetAttrs, PushSetelemListAttrs, RuleAttrs, SetAttrs,
+    SetFlags, SetelemListAttrs, TableAttrs, VerdictCode,
+};
+
+use super::set::{Signature, Type};
+use super::{Base, Element, Name, Rule, SUBSYSTEM, Set, Storage, kind};
+use crate::netlink::{ACK, DUMP, Data, Error, Family, Request};
+
+/// A question about one family's tables.
+#[derive(Clone, Copy, Debug)]
+pub enum Query<'a> {
+    /// The number of the last commit, to any table of any family.
+    Generation,
+    Tables,
+    /// The chains of every table: older kernels cannot filter them.
+    Chains,
+    Rules {
+        table: &'a Name,
+    },
+    Sets {
+        table: &'a Name,
+    },
+    Elements {
+        table: &'a Name,
+        set: &'a Name,
+    },
+    /// The element with this one's key. It fails with `ENOENT` if there is none.
+    Element {
+        table: &'a Name,
+        set: &'a Name,
+        key: &'a Element,
+    },
+}
+
+impl Query<'_> {
+    pub fn request(self, family: Family) -> Request {
+        let mut attributes = Vec::new();
+        let list = |buffer, table: &Name, set: &Name| {
+            let list = PushSetelemListAttrs::new(buffer).push_table_bytes(table.as_bytes());
+            list.push_set_bytes(set.as_bytes())
+        };
+        let (kind, flags) = match self {
+            Self::Generation => (kind::GET_GENERATION, ACK),
+            Self::Tables => (kind::GET_TABLE, DUMP),
+            Self::Chains => (kind::GET_CHAIN, DUMP),
+            Self::Rules { table } => {
+                PushRuleAttrs::new(&mut attributes).push_table_bytes(table.as_bytes());
+                (kind::GET_RULE, DUMP)
+            }
+            Self::Sets { table } => {
+                PushSetAttrs::new(&mut attributes).push_table_bytes(table.as_bytes());
+                (kind::GET_SET, DUMP)
+            }
+            Self::Elements { table, set } => {
+                list(&mut attributes, table, set);
+                (kind::GET_ELEMENTS, DUMP)
+            }
+            Self::Element { table, set, key } => {
+                let elements = list(&mut attributes, table, set).nested_elements();
+                key.write_key(elements.nested_elem());
+                (kind::GET_ELEMENTS, ACK)
+            }
+        };
+        Request {
+            kind,
+            flags,
+            family: Some(family),
+            attributes,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reply {
+    Generation(u32),
+    Table { name: Name, dormant: bool },
+    Chain { table: Name, chain: ListedChain },
+    Rule { chain: Name, rule: Rule },
+    Set(ListedSet),
+    Elements(Vec<Element>),
+}
+
+/// A chain that any program may have made.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListedChain {
+    pub name: Name,
+    attachment: Option<Attachment>,
+    /// The chain is written inside a rule, and goes with it.
+    pub bound: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Attachment {
+    kind: Name,
+    hook: u32,
+    priority: i32,
+    drops: bool,
+}
+
+impl From<Base> for Attachment {
+    fn from(base: Base) -> Self {
+        Self {
+            kind: Name::fixed("nat"),
+            hook: base.hook as u32,
+            priority: base.priority,
+            drops: false,
+        }
+    }
+}
+
+impl ListedChain {
+    /// How the kernel would list a chain added with this base.
+    pub fn new(name: Name, base: Option<Base>) -> Self {
+        Self {
+            name,
+            attachment: base.map(Attachment::from),
+            bound: false,
+        }
+    }
+
+    pub fn has_base(&self, base: Option<Base>) -> bool {
+        self.attachment == base.map(Attachment::from)
+    }
+
+    pub fn is_base(&self) -> bool {
+        self.attachment.is_some()
+    }
+
+    /// Whether this is a base chain of the forward hook, with the policy `drop`.
+    pub fn drops_forwarded(&self) -> bool {
+        const FORWARD: u32 = 2;
+        let attachment = self.attachment.as_ref();
+        attachment.is_some_and(|base| base.hook == FORWARD && base.drops)
+    }
+}
+
+/// A set that any program may have made.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListedSet {
+    pub name: Name,
+    signature: Signature,
+    limited: bool,
+}
+
+impl ListedSet {
+    /// How the kernel would list `set`.
+    pub fn new(family: Family, set: &Set) -> Self {
+        Self {
+            name: set.name.clone(),
+            signature: set.signature(family),
+            limited: false,
+        }
+    }
+
+    /// The kernel itself gives a dynamic set a size.
+    pub fn is(&self, family: Family, set: &Set) -> bool {
+        self.signature == set.signature(family)
+            && (!self.limited || set.storage == Storage::Dynamic)
+    }
+
+    /// The set is written inside a rule, and goes with it.
+    pub fn is_anonymous(&self) -> bool {
+        self.signature.flags & SetFlags::Anonymous as u32 != 0
+    }
+}
+
+impl Reply {
+    /// `None` for a kind of message that no [`Query`] asks for.
+    pub fn read(data: Data<'_>) -> Result<Option<Self>, Error> {
+        const DORMANT: u32 = 1;
+        Ok(Some(match data.kind {
+            kind::NEW_GENERATION => Self::Generation(GenAttrs::new(data.attributes).get_id()?),
+            kind::NEW_TABLE => {
+                let table = TableAttrs::new(data.attributes);
+                Self::Table {
+                    name: table.get_name()?.into(),
+                    dormant: table.get_flags()? & DORMANT != 0,
+                }
+            }
+            kind::NEW_CHAIN => read_chain(data.attributes)?,
+            kind::NEW_RULE => {
+                let rule = RuleAttrs::new(data.attributes);
+                let expressions = rule.get_expressions().map(|list| list.get_buf().to_vec());
+                Self::Rule {
+                    chain: rule.get_chain()?.into(),
+                    rule: Rule(expressions.unwrap_or_default()),
+                }
+            }
+            kind::NEW_SET => Self::Set(read_set(data.attributes)?),
+            kind::NEW_ELEMENTS => {
+                let list = SetelemListAttrs::new(data.attributes).get_elements()?;
+                let elements = list.get_elem().map(|element| Element::read(&element));
+                Self::Elements(elements.collect::<Result<_, _>>()?)
+            }
+            _ => return Ok(None),
+        }))
+    }
+}
+
+fn read_chain(attributes: &[u8]) -> Result<Reply, Error> {
+    const BINDING: u32 = 4;
+    let chain = ChainAttrs::new(attributes);
+    let attachment = match chain.get_hook() {
+        Err(_) => None,
+        Ok(hook) => Some(Attachment {
+            kind: chain.get_type()?.into(),
+            hook: hook.get_num()?,
+            priority: hook.get_priority()?,
+            drops: chain.get_policy()? == VerdictCode::Drop as u32,
+        }),
+    };
+    Ok(Reply::Chain {
+        table: chain.get_table()?.into(),
+        chain: ListedChain {
+            name: chain.get_name()?.into(),
+            attachment,
+            bound: chain.get_flags().is_ok_and(|flags| flags & BINDING != 0),
+        },
+    })
+}
+
+fn read_set(attributes: &[u8]) -> Result<ListedSet, Error> {
+    let set = SetAttrs::new(attributes);
+    let data = set.get_data_type().ok().zip(set.get_data_len().ok());
+    Ok(ListedSet {
+        name: set.get_name()?.into(),
+        signature: Signature {
+            flags: set.get_flags().unwrap_or(0),
+            key: Type {
+                id: set.get_key_type()?,
+                len: set.get_key_len()?,
+            },
+            data: data.map(|(id, len)| Type { id, len }),
+        },
+        limited: set.get_desc().and_then(|desc| desc.get_size()).is_ok(),
+    })
+}
+
+/// What the kernel announces of a commit: each change, and then the commit itself.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notification<'a> {
+    Changed {
+        family: Family,
+        table: &'a [u8],
+    },
+    Committed {
+        generation: u32,
+        process: Name,
+        pid: u32,
+    },
+}
+
+impl<'a> Notification<'a> {
+    /// `None` for a change in a family other than `ip` and `ip6`.
+    pub fn read(data: Data<'a>) -> Result<Option<Self>, Error> {
+        if data.kind == kind::NEW_GENERATION {
+            let commit = GenAttrs::new(data.attributes);
+            return Ok(Some(Self::Committed {
+                generation: commit.get_id()?,
+                process: commit.get_proc_name()?.into(),
+                pid: commit.get_proc_pid()?,
+            }));
+        }
+        let Some(family) = data.family.filter(|_| data.kind >> 8 == SUBSYSTEM) else {
+            return Ok(None);
+        };
+        // Every kind of object names its table in attribute 1, as a table names itself.
+        let table = TableAttrs::new(data.attributes).get_name()?.to_bytes();
+        Ok(Some(Self::Changed { family, table }))
+    }
+}

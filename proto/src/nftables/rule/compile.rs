@@ -1,0 +1,277 @@
+//! The expressions behind each statement: what `nft --debug=netlink` shows.
+
+use std::ffi::CStr;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use netlink_bindings::nftables::{
+    CtKeys, FibFlags, MetaKeys, NatRangeFlags, PushExprAttrs, PushExprListAttrs,
+};
+use netlink_bindings::traits::Pusher;
+use netlink_bindings::utils::{finalize_nested_header, push_header, push_nested_header};
+
+use super::{Interface, Statement};
+use crate::netlink::Family;
+use crate::nftables::set::padded_len;
+use crate::nftables::{Concat, Mapping, Selector, Set};
+
+pub fn expressions(family: Family, statements: &[Statement<'_>]) -> Vec<u8> {
+    let mut compiler = Compiler {
+        family,
+        buffer: Vec::new(),
+    };
+    for statement in statements {
+        compiler.statement(statement);
+    }
+    compiler.buffer
+}
+
+/// A register, by its offset in bytes.
+#[derive(Clone, Copy)]
+struct Register(u32);
+
+impl Register {
+    const VERDICT: u32 = 0;
+    const FIRST: Self = Self(0);
+
+    /// A register at a multiple of 16 has two numbers. The kernel lists the lower one.
+    fn number(self) -> u32 {
+        match self.0 % 16 {
+            0 => 1 + self.0 / 16,
+            _ => 8 + self.0 / 4,
+        }
+    }
+
+    fn after(self, fields: &[Selector], family: Family) -> Self {
+        Self(self.0 + padded_len(fields, family))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Comparison {
+    Equal = 0,
+    NotEqual = 1,
+}
+
+#[derive(Clone, Copy)]
+enum Dynset {
+    Update(Duration),
+    Delete,
+}
+
+struct Compiler {
+    family: Family,
+    buffer: Vec<u8>,
+}
+
+impl Compiler {
+    /// Starts an expression, which ends when the builder is dropped.
+    fn push(&mut self) -> PushExprAttrs<PushExprListAttrs<&mut Vec<u8>>> {
+        PushExprListAttrs::new(&mut self.buffer).nested_elem()
+    }
+
+    fn statement(&mut self, statement: &Statement<'_>) {
+        match *statement {
+            Statement::Protocol(protocol) => {
+                self.load(&[Selector::L4proto], Register::FIRST);
+                self.compare(Comparison::Equal, &[protocol as u8]);
+            }
+            Statement::Prefix(address, network, length) => self.prefix(address, network, length),
+            Statement::FromLocal => self.fib_local(FibFlags::Saddr, Comparison::Equal),
+            Statement::NotFromLocal => self.fib_local(FibFlags::Saddr, Comparison::NotEqual),
+            Statement::ToLocal => self.fib_local(FibFlags::Daddr, Comparison::Equal),
+            Statement::NoInputInterface => {
+                self.meta(MetaKeys::Iif, Register::FIRST);
+                self.compare(Comparison::Equal, &[0; 4]);
+            }
+            Statement::Iifname(interface) => self.interface(MetaKeys::Iifname, interface),
+            Statement::Oifname(interface) => self.interface(MetaKeys::Oifname, interface),
+            Statement::In(key, set) => self.lookup(key, set, Register::FIRST, None, false),
+            Statement::NotIn(key, set) => self.lookup(key, set, Register::FIRST, None, true),
+            Statement::Vmap(key, map) => {
+                self.lookup(key, map, Register::FIRST, Some(Register::VERDICT), false);
+            }
+            Statement::Dnat(key, maps) => self.dnat(key, maps),
+            Statement::Update(map, timeout) => self.dynset(map, Dynset::Update(timeout)),
+            Statement::Delete(map) => self.dynset(map, Dynset::Delete),
+            Statement::Masquerade => {
+                const FLAGS: u16 = 1;
+                let flags = NatRangeFlags::ProtoRandomFully as u32;
+                self.untyped(c"masq", &[(FLAGS, &flags.to_be_bytes())]);
+            }
+            Statement::Reject => {
+                let port_unreachable = if self.family == Family::Ip { 3 } else { 4 };
+                let reject = self.push().nested_data_reject();
+                reject.push_type(0).push_icmp_code(port_unreachable);
+            }
+            Statement::Reset => drop(self.push().nested_data_reject().push_type(1)),
+            Statement::Verdict(ref verdict) => {
+                let immediate = self.push().nested_data_immediate();
+                verdict.write(immediate.push_dreg(Register::VERDICT).nested_data());
+            }
+        }
+    }
+
+    fn load(&mut self, fields: &[Selector], mut to: Register) {
+        const NETWORK: u32 = 1;
+        const TRANSPORT: u32 = 2;
+        const RANDOM: u32 = 1;
+        for &field in fields {
+            let len = field.len(self.family);
+            match (field, self.family) {
+                (Selector::Saddr, Family::Ip) => self.payload(NETWORK, 12, len, to),
+                (Selector::Daddr, Family::Ip) => self.payload(NETWORK, 16, len, to),
+                (Selector::Saddr, Family::Ip6) => self.payload(NETWORK, 8, len, to),
+                (Selector::Daddr, Family::Ip6) => self.payload(NETWORK, 24, len, to),
+                (Selector::Dport, _) => self.payload(TRANSPORT, 2, len, to),
+                (Selector::L4proto, _) => self.meta(MetaKeys::L4Proto, to),
+                (Selector::OriginalDaddr, Family::Ip) => self.original(CtKeys::DstIp, to),
+                (Selector::OriginalDaddr, Family::Ip6) => self.original(CtKeys::DstIp6, to),
+                (Selector::OriginalDport, _) => self.original(CtKeys::ProtoDst, to),
+                (Selector::Random(modulus), _) => {
+                    let numgen = self.push().nested_data_numgen().push_dreg(to.number());
+                    numgen
+                        .push_type(RANDOM)
+                        .push_modulus(modulus)
+                        .push_offset(0);
+                }
+            }
+            to = to.after(&[field], self.family);
+        }
+    }
+
+    fn payload(&mut self, base: u32, offset: u32, len: u32, to: Register) {
+        let payload = self.push().nested_data_payload().push_dreg(to.number());
+        payload.push_base(base).push_offset(offset).push_len(len);
+    }
+
+    fn meta(&mut self, key: MetaKeys, to: Register) {
+        let meta = self.push().nested_data_meta();
+        meta.push_dreg(to.number()).push_key(key as u32);
+    }
+
+    fn original(&mut self, key: CtKeys, to: Register) {
+        let ct = self.push().nested_data_ct().push_dreg(to.number());
+        ct.push_key(key as u32).push_direction(0);
+    }
+
+    fn compare(&mut self, comparison: Comparison, value: &[u8]) {
+        let cmp = self.push().nested_data_cmp().push_op(comparison as u32);
+        let cmp = cmp.push_sreg(Register::FIRST.number());
+        cmp.nested_data().push_value(value);
+    }
+
+    fn prefix(&mut self, address: Selector, network: IpAddr, length: u8) {
+        let (register, len) = (Register::FIRST.number(), self.family.address_len());
+        let mask = !u128::MAX.checked_shr(length.into()).unwrap_or(0);
+        self.load(&[address], Register::FIRST);
+        self.push()
+            .nested_data_bitwise()
+            .push_sreg(register)
+            .push_dreg(register)
+            .push_len(len)
+            .nested_mask()
+            .push_value(&mask.to_be_bytes()[..len as usize])
+            .end_nested()
+            .nested_xor()
+            .push_value(&[0; 16][..len as usize]);
+        self.compare(Comparison::Equal, Concat::default().ip(network).as_bytes());
+    }
+
+    fn fib_local(&mut self, address: FibFlags, comparison: Comparison) {
+        const RTN_LOCAL: u32 = 2;
+        // The bindings' `FibResult` is one too low: it lacks the first member.
+        const ADDRESS_TYPE: u32 = 3;
+        self.push()
+            .nested_data_fib()
+            .push_dreg(Register::FIRST.number())
+            .push_result(ADDRESS_TYPE)
+            .push_flags(address as u32);
+        self.compare(comparison, &RTN_LOCAL.to_ne_bytes());
+    }
+
+    fn interface(&mut self, key: MetaKeys, interface: Interface<'_>) {
+        const IFNAMSIZ: usize = 16;
+        let (name, len) = match interface {
+            Interface::Named(name) => (name, IFNAMSIZ),
+            Interface::Prefixed(prefix) => (prefix, prefix.len()),
+        };
+        let mut value = name.as_bytes().to_vec();
+        value.resize(len, 0);
+        self.meta(key, Register::FIRST);
+        self.compare(Comparison::Equal, &value);
+    }
+
+    fn lookup(&mut self, key: &[Selector], set: &Set, at: Register, to: Option<u32>, not: bool) {
+        self.load(key, at);
+        let lookup = self.push().nested_data_lookup().push_sreg(at.number());
+        let lookup = lookup.push_set_bytes(set.name.as_bytes());
+        let lookup = lookup.push_flags(not.into());
+        if let Some(to) = to {
+            lookup.push_dreg(to);
+        }
+    }
+
+    fn dnat(&mut self, key: &[Selector], maps: &[Set]) {
+        const DNAT: u32 = 1;
+        let mut at = Register::FIRST;
+        for map in maps {
+            self.lookup(key, map, at, Some(at.number()), false);
+            at = at.after(data(map), self.family);
+        }
+        let family = self.family;
+        self.push()
+            .nested_data_nat()
+            .push_type(DNAT)
+            .push_family(family.number().into())
+            .push_reg_addr_min(Register::FIRST.number())
+            .push_reg_proto_min(Register::FIRST.after(&[Selector::Daddr], family).number());
+    }
+
+    fn dynset(&mut self, map: &Set, operation: Dynset) {
+        const SET_NAME: u16 = 1;
+        const OPERATION: u16 = 3;
+        const KEY: u16 = 4;
+        const DATA: u16 = 5;
+        const TIMEOUT: u16 = 6;
+        let data_at = Register::FIRST.after(map.key, self.family);
+        self.load(map.key, Register::FIRST);
+        self.load(data(map), data_at);
+        let (code, timeout) = match operation {
+            Dynset::Update(timeout) => (1u32, Some((timeout.as_secs() * 1000).to_be_bytes())),
+            Dynset::Delete => (2, None),
+        };
+        let name = [map.name.as_bytes(), &[0]].concat();
+        let [code, key, data] = [code, Register::FIRST.number(), data_at.number()];
+        let [code, key, data] = [code, key, data].map(u32::to_be_bytes);
+        let mut attributes = vec![
+            (SET_NAME, &*name),
+            (OPERATION, &code),
+            (KEY, &key),
+            (DATA, &data),
+        ];
+        attributes.extend(timeout.as_ref().map(|millis| (TIMEOUT, &millis[..])));
+        self.untyped(c"dynset", &attributes);
+    }
+
+    /// Writes an expression that the bindings lack.
+    fn untyped(&mut self, name: &CStr, attributes: &[(u16, &[u8])]) {
+        const DATA: u16 = 2;
+        let mut expression = self.push().push_name(name);
+        let buffer = expression.as_vec_mut();
+        let start = push_nested_header(buffer, DATA);
+        for &(kind, value) in attributes {
+            let len = u16::try_from(value.len()).expect("names are short");
+            push_header(buffer, kind, len);
+            buffer.extend(value);
+        }
+        finalize_nested_header(buffer, start);
+    }
+}
+
+fn data(map: &Set) -> &[Selector] {
+    match map.mapping {
+        Some(Mapping::Data(fields)) => fields,
+        _ => &[],
+    }
+}
