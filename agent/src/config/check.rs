@@ -1,0 +1,245 @@
+//! Turns a document into settings that cannot be invalid.
+
+use std::fmt::Debug;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::command::Arguments;
+use super::document::{self, Document, Mode};
+use super::duration::GoDuration;
+use super::{Config, Conntrack, DetectLocal, Invalid, LogFormat, Logging, NodePortAddresses};
+use crate::address::{parse_cidr, parse_ip};
+
+pub const NODE_HINTS_GATE: &str = "PreferSameTrafficDistribution";
+pub const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";
+
+pub fn check(
+    document: &Document,
+    arguments: &Arguments,
+    hostname: &str,
+) -> Result<Config, Invalid> {
+    let gate = |name| document.feature_gates.get(name).copied().unwrap_or(true);
+    let kubeconfig = &document.client_connection.kubeconfig;
+    Ok(Config {
+        node_name: node_name(&document.hostname_override, hostname)?,
+        kubeconfig: (!kubeconfig.is_empty()).then(|| kubeconfig.into()),
+        master: arguments.master.clone(),
+        bind_address: bind_address(&document.bind_address)?,
+        bind_address_hard_fail: document.bind_address_hard_fail,
+        healthz_address: listener("healthzBindAddress", &document.healthz_bind_address, 10256)?,
+        metrics_address: listener("metricsBindAddress", &document.metrics_bind_address, 10249)?,
+        detect_local: detect_local(document)?,
+        node_port_addresses: node_port_addresses(&document.node_port_addresses)?,
+        masquerade_all: match document.mode {
+            Mode::Nftables => document.nftables.masquerade_all,
+            // The ipvs section has no such field, and borrows this one.
+            Mode::Iptables | Mode::Ipvs => document.iptables.masquerade_all,
+        },
+        masquerade_priority: arguments.masquerade_priority,
+        sync_period: sync_period(document)?,
+        node_hints: gate(NODE_HINTS_GATE),
+        external_ips: gate(EXTERNAL_IPS_GATE),
+        conntrack: conntrack(&document.conntrack)?,
+        oom_score_adj: match document.oom_score_adj {
+            score @ -1000..=1000 => score,
+            score => {
+                return Err(invalid(
+                    "oomScoreAdj",
+                    score,
+                    "give a number from -1000 to 1000",
+                ));
+            }
+        },
+        logging: logging(&document.logging)?,
+    })
+}
+
+fn invalid(field: &str, value: impl Debug, fix: &str) -> Invalid {
+    Invalid {
+        field: field.to_owned(),
+        problem: format!("cannot use {value:?}; {fix}"),
+    }
+}
+
+fn node_name(given: &str, hostname: &str) -> Result<String, Invalid> {
+    let name = if given.is_empty() { hostname } else { given }
+        .trim()
+        .to_lowercase();
+    // Catches a `$(NODE_NAME)` that nothing expanded. The name also goes into a field selector.
+    let plain = name
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+    if plain && (1..=253).contains(&name.len()) {
+        return Ok(name);
+    }
+    Err(invalid(
+        "hostnameOverride",
+        name,
+        "give this node's name as `kubectl get nodes` shows it",
+    ))
+}
+
+fn bind_address(text: &str) -> Result<Option<IpAddr>, Invalid> {
+    let ip = parse_ip(text.trim()).ok_or_else(|| {
+        invalid(
+            "bindAddress",
+            text,
+            "give an IP address without a port, such as 0.0.0.0",
+        )
+    })?;
+    Ok((!ip.is_unspecified()).then_some(ip))
+}
+
+fn listener(field: &str, text: &str, default_port: u16) -> Result<Option<SocketAddr>, Invalid> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let bracketed = |host: &str| parse_ip(host.strip_prefix('[')?.strip_suffix(']')?);
+    let parse = |text: &str| {
+        if let Some(ip) = parse_ip(text).or_else(|| bracketed(text)) {
+            return Some(SocketAddr::new(ip, default_port));
+        }
+        let (host, port) = text.rsplit_once(':')?;
+        let ip = bracketed(host).or_else(|| parse_ip(host).filter(IpAddr::is_ipv4))?;
+        Some(SocketAddr::new(
+            ip,
+            port.parse().ok().filter(|port| *port != 0)?,
+        ))
+    };
+    parse(text.trim()).map(Some).ok_or_else(|| {
+        let fix = format!(
+            "give an IP address and a port, such as 0.0.0.0:{default_port} or [::]:{default_port}"
+        );
+        invalid(field, text, &fix)
+    })
+}
+
+fn detect_local(document: &Document) -> Result<DetectLocal, Invalid> {
+    let cidrs = cluster_cidrs(&document.cluster_cidr)?;
+    let names = &document.detect_local;
+    match document.detect_local_mode.as_str() {
+        "ClusterCIDR" => Ok(DetectLocal::ClusterCidr(cidrs)),
+        "NodeCIDR" => Ok(DetectLocal::NodeCidr),
+        "BridgeInterface" => interface("detectLocal.bridgeInterface", &names.bridge_interface)
+            .map(DetectLocal::BridgeInterface),
+        "InterfaceNamePrefix" => interface(
+            "detectLocal.interfaceNamePrefix",
+            &names.interface_name_prefix,
+        )
+        .map(DetectLocal::InterfaceNamePrefix),
+        other => Err(invalid(
+            "detectLocalMode",
+            other,
+            "give ClusterCIDR, NodeCIDR, BridgeInterface or InterfaceNamePrefix",
+        )),
+    }
+}
+
+fn cluster_cidrs(text: &str) -> Result<Vec<IpNet>, Invalid> {
+    let entries = text
+        .split(',')
+        .map(str::trim)
+        .filter(|entry| !entry.is_empty());
+    let cidrs: Option<Vec<_>> = entries.map(parse_cidr).collect();
+    match cidrs.as_deref() {
+        Some(cidrs @ ([] | [_] | [IpNet::V4(_), IpNet::V6(_)] | [IpNet::V6(_), IpNet::V4(_)])) => {
+            Ok(cidrs.to_vec())
+        }
+        _ => Err(invalid(
+            "clusterCIDR",
+            text,
+            "give one CIDR, or one of each family, such as 10.244.0.0/16,fd00:10:244::/56",
+        )),
+    }
+}
+
+/// The kernel holds a name in 16 bytes, the terminator included.
+fn interface(field: &str, name: &str) -> Result<String, Invalid> {
+    let plain = name
+        .chars()
+        .all(|c| c.is_ascii_graphic() && !"/:*\"".contains(c));
+    if plain && (1..16).contains(&name.len()) {
+        return Ok(name.to_owned());
+    }
+    Err(invalid(
+        field,
+        name,
+        "this way of detecting pods needs 1 to 15 characters of an interface name, without wildcards",
+    ))
+}
+
+fn node_port_addresses(entries: &[String]) -> Result<NodePortAddresses, Invalid> {
+    let wanted: Vec<_> = entries
+        .iter()
+        .map(|entry| entry.trim())
+        .filter(|entry| *entry != "localhost")
+        .collect();
+    let cidrs = match wanted[..] {
+        ["primary"] => return Ok(NodePortAddresses::Primary),
+        ["all"] => Vec::new(),
+        // Localhost alone must not widen to every address.
+        [] if !entries.is_empty() => vec![
+            IpAddr::from(Ipv4Addr::LOCALHOST).into(),
+            IpAddr::from(Ipv6Addr::LOCALHOST).into(),
+        ],
+        _ => {
+            let fix =
+                "give `primary` alone, `all` alone, or a list of CIDRs such as 192.168.0.0/24";
+            let parse =
+                |entry| parse_cidr(entry).ok_or_else(|| invalid("nodePortAddresses", entry, fix));
+            wanted.into_iter().map(parse).collect::<Result<_, _>>()?
+        }
+    };
+    Ok(NodePortAddresses::Cidrs(cidrs))
+}
+
+fn sync_period(document: &Document) -> Result<Duration, Invalid> {
+    let (field, period) = match document.mode {
+        Mode::Iptables => ("iptables.syncPeriod", document.iptables.sync_period),
+        Mode::Ipvs => ("ipvs.syncPeriod", document.ipvs.sync_period),
+        Mode::Nftables => ("nftables.syncPeriod", document.nftables.sync_period),
+    };
+    if period.0.is_zero() {
+        return Err(invalid(
+            field,
+            period.to_string(),
+            "give a period above zero, such as 30s",
+        ));
+    }
+    Ok(period.0)
+}
+
+fn conntrack(written: &document::Conntrack) -> Result<Conntrack, Invalid> {
+    // The kernel counts whole seconds, and a timeout rounded down to zero would end every flow.
+    let timeout = |key: &str, timeout: GoDuration| match timeout.0 {
+        short if !short.is_zero() && short.as_secs() == 0 => Err(invalid(
+            &format!("conntrack.{key}"),
+            timeout.to_string(),
+            "give at least 1s, or 0s to keep the kernel's value",
+        )),
+        timeout => Ok(timeout),
+    };
+    Ok(Conntrack {
+        max_per_core: written.max_per_core,
+        min: written.min,
+        tcp_established_timeout: timeout("tcpEstablishedTimeout", written.tcp_established_timeout)?,
+        tcp_close_wait_timeout: timeout("tcpCloseWaitTimeout", written.tcp_close_wait_timeout)?,
+        tcp_be_liberal: written.tcp_be_liberal,
+        udp_timeout: timeout("udpTimeout", written.udp_timeout)?,
+        udp_stream_timeout: timeout("udpStreamTimeout", written.udp_stream_timeout)?,
+    })
+}
+
+fn logging(written: &document::Logging) -> Result<Logging, Invalid> {
+    let format = match written.format.as_str() {
+        "text" => LogFormat::Text,
+        "json" => LogFormat::Json,
+        other => return Err(invalid("logging.format", other, "give text or json")),
+    };
+    Ok(Logging {
+        format,
+        verbosity: written.verbosity,
+    })
+}

@@ -1,0 +1,214 @@
+//! The command line and `--help`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use serde_json::Value;
+
+use super::Action;
+use super::flags::{self, Flag, Kind};
+
+const ABOUT: &str = "\
+Sluice routes Kubernetes Services on this node with nftables. It replaces kube-proxy,
+and takes the same flags and the same configuration file.
+
+Examples:
+  sluice --config=/var/lib/kube-proxy/config.conf --hostname-override=node-1
+  sluice --kubeconfig=/etc/kubernetes/proxy.conf --cluster-cidr=10.244.0.0/16
+  sluice --config=/var/lib/kube-proxy/config.conf --check
+  sluice --cleanup";
+
+/// The chain that writes affinity pins runs at -101, and must see a packet first.
+const MASQUERADE_PRIORITIES: std::ops::RangeFrom<i64> = -100..;
+
+#[derive(Debug)]
+pub struct Arguments {
+    pub action: Action,
+    pub config: Option<PathBuf>,
+    pub master: Option<String>,
+    pub masquerade_priority: i32,
+    pub settings: Vec<Setting>,
+}
+
+/// One of kube-proxy's flags, as given.
+#[derive(Debug)]
+pub struct Setting {
+    pub flag: &'static Flag,
+    pub value: Value,
+}
+
+impl Arguments {
+    pub fn parse(line: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, clap::Error> {
+        let mut command = command();
+        let matches = command
+            .try_get_matches_from_mut(line.into_iter().map(|word| hyphenate(word.into())))?;
+        if matches
+            .get_one::<String>("version")
+            .is_some_and(|form| form != "false")
+        {
+            // Asked this way, clap prints to stdout and exits with success.
+            let version = Command::new("sluice").version(env!("CARGO_PKG_VERSION"));
+            version.try_get_matches_from(["sluice", "--version"])?;
+        }
+        let action = action(&matches).ok_or_else(|| {
+            command.error(
+                ErrorKind::ArgumentConflict,
+                "give only one of --check, --cleanup, --init-only and --write-config-to",
+            )
+        })?;
+        let master = matches.get_one::<String>("master");
+        Ok(Self {
+            action,
+            config: path(&matches, "config"),
+            master: master.filter(|url| !url.is_empty()).cloned(),
+            masquerade_priority: *matches.get_one("masquerade-priority").unwrap_or(&99),
+            settings: flags::all()
+                .filter_map(|flag| setting(&matches, flag))
+                .collect(),
+        })
+    }
+}
+
+/// Kubernetes' programs read `--cluster_cidr` as `--cluster-cidr`.
+fn hyphenate(word: OsString) -> OsString {
+    match word.to_str() {
+        Some(text) if text.starts_with("--") => {
+            let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
+            (name.replace('_', "-") + value).into()
+        }
+        _ => word,
+    }
+}
+
+fn action(matches: &ArgMatches) -> Option<Action> {
+    let switches = [
+        ("check", Action::Check),
+        ("cleanup", Action::Cleanup),
+        ("init-only", Action::InitOnly),
+    ];
+    let mut asked = switches
+        .into_iter()
+        .filter(|(name, _)| matches.get_one(name) == Some(&Value::Bool(true)))
+        .map(|(_, action)| action)
+        .chain(path(matches, "write-config-to").map(Action::WriteConfig));
+    let first = asked.next().unwrap_or(Action::Run);
+    asked.next().is_none().then_some(first)
+}
+
+/// Templates write `--config=` for "none".
+fn path(matches: &ArgMatches, name: &str) -> Option<PathBuf> {
+    let path = matches.get_one::<OsString>(name)?;
+    (!path.is_empty()).then(|| path.into())
+}
+
+/// As in kube-proxy, repeated lists and gates add up, and otherwise the last value wins.
+fn setting(matches: &ArgMatches, flag: &'static Flag) -> Option<Setting> {
+    let values = matches.get_many::<Value>(flag.name)?.cloned();
+    let value = values.reduce(|earlier, later| match (earlier, later) {
+        (Value::Array(earlier), Value::Array(later)) => [earlier, later].concat().into(),
+        (Value::Object(earlier), Value::Object(later)) => {
+            earlier.into_iter().chain(later).collect()
+        }
+        (_, later) => later,
+    })?;
+    Some(Setting { flag, value })
+}
+
+fn command() -> Command {
+    let file = |name, help| {
+        option(name, help)
+            .value_name("FILE")
+            .value_parser(value_parser!(OsString))
+    };
+    let table = |flags: &'static [Flag]| {
+        flags
+            .iter()
+            .map(|flag| typed(flag.name, flag.kind, flag.help))
+    };
+    Command::new("sluice")
+        .about(ABOUT)
+        .args_override_self(true)
+        .disable_help_flag(true)
+        .next_line_help(true)
+        .next_help_heading("Cluster")
+        .arg(file("config", "A KubeProxyConfiguration in YAML or JSON. It replaces kube-proxy's flags, \
+            except\n--hostname-override, --master and those for logging. Sluice restarts when it changes"))
+        .args(table(flags::CLUSTER))
+        .arg(option("master", "Address of the API server, in place of the kubeconfig's").value_name("URL").value_parser(server))
+        .next_help_heading("Instead of running")
+        .arg(typed("check", Kind::Switch, "Report what would break on this node, and change nothing"))
+        .arg(typed("cleanup", Kind::Switch, "Remove Sluice's nftables tables"))
+        .arg(typed("init-only", Kind::Switch, "Only set the sysctls, which needs full root"))
+        .arg(file("write-config-to", "Write the settings in force as a KubeProxyConfiguration"))
+        .arg(optional_value(option("version", "Print the version")).value_name("BOOL"))
+        .arg(option("help", "Print this help").short('h').action(ArgAction::Help))
+        .next_help_heading("Traffic")
+        .args(table(flags::TRAFFIC))
+        .arg(
+            option("masquerade-priority", "Priority of the chain that masquerades, from -100 up; \
+                above 100 the CNI goes first.\nApplies beside --config too [default: 99]")
+                .value_name("N")
+                .allow_negative_numbers(true)
+                .value_parser(value_parser!(i32).range(MASQUERADE_PRIORITIES)),
+        )
+        .next_help_heading("Logs, health and metrics")
+        .args(table(flags::REPORTING))
+        .mut_arg("v", |arg| arg.short('v'))
+        .next_help_heading("Kernel (0 leaves a conntrack value alone)")
+        .args(table(flags::KERNEL))
+        .args(table(flags::INERT).map(|arg| arg.hide(true)))
+        .after_help(inert_help())
+        .help_template("{about}\n\n{usage-heading} sluice [FLAGS]\n\n{all-args}{after-help}")
+}
+
+/// A bare `host:port` stands for HTTPS.
+fn server(text: &str) -> Result<String, &'static str> {
+    let url = match text {
+        "" => return Ok(String::new()),
+        _ if text.contains("://") => text.to_owned(),
+        _ => format!("https://{text}"),
+    };
+    let parsed = url.parse::<http::Uri>().ok();
+    parsed
+        .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
+        .filter(|uri| uri.host().is_some_and(|host| !host.is_empty()))
+        .map(|_| url)
+        .ok_or("give a URL such as https://192.168.0.1:6443")
+}
+
+fn inert_help() -> String {
+    let names: Vec<_> = flags::INERT
+        .iter()
+        .map(|flag| format!("--{}", flag.name))
+        .collect();
+    let rows: Vec<_> = names.chunks(3).map(|row| row.join(" ")).collect();
+    format!(
+        "Accepted without effect, each with a log line that says why:\n  {}",
+        rows.join("\n  ")
+    )
+}
+
+fn option(name: &'static str, help: &'static str) -> Arg {
+    Arg::new(name).long(name).help(help)
+}
+
+fn typed(name: &'static str, kind: Kind, help: &'static str) -> Arg {
+    let arg = option(name, help)
+        .value_name(kind.value_name())
+        .value_parser(move |text: &str| kind.parse(text));
+    match kind {
+        Kind::Switch => optional_value(arg),
+        Kind::List | Kind::Gates => arg.action(ArgAction::Append),
+        Kind::Number => arg.allow_negative_numbers(true),
+        Kind::Duration | Kind::Text(_) => arg,
+    }
+}
+
+/// Go's switches take a value, but only after `=`.
+fn optional_value(arg: Arg) -> Arg {
+    arg.num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+}

@@ -1,0 +1,198 @@
+//! Lays the file over the defaults, and the flags over both.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::command::Setting;
+use super::document::{self, Document, ZERO_IS_DEFAULT};
+use super::duration::GoDuration;
+use super::flags::Flag;
+use super::notes::{self, Note};
+use super::{ConfigFile, Error, Invalid};
+use crate::address::parse_ip;
+
+pub struct Merged {
+    pub document: Document,
+    pub sources: Sources,
+    pub notes: Vec<Note>,
+}
+
+/// Where the values came from, so that messages use the user's own words.
+#[derive(Default)]
+pub struct Sources {
+    file: Option<PathBuf>,
+    flags: BTreeMap<String, &'static Flag>,
+}
+
+impl Sources {
+    /// The flag that set a field, or else the field.
+    pub fn name(&self, field: &str) -> String {
+        match (self.flag(field), &self.file) {
+            (Some(flag), _) => format!("--{}", flag.name),
+            (None, Some(path)) => format!("{field} in {path:?}"),
+            (None, None) => super::flags::all()
+                .find(|flag| flag.field == field)
+                .map_or_else(|| field.to_owned(), |flag| format!("--{}", flag.name)),
+        }
+    }
+
+    pub fn flag(&self, field: &str) -> Option<&'static Flag> {
+        self.flags.get(field).copied()
+    }
+
+    pub fn blame(&self, Invalid { field, problem }: Invalid) -> Error {
+        Error::Setting {
+            setting: self.name(&field),
+            problem,
+        }
+    }
+}
+
+pub fn merge(settings: &[Setting], file: Option<&ConfigFile>) -> Result<Merged, Error> {
+    let mut tree = document::defaults();
+    let mut sources = Sources::default();
+    let mut notes = Vec::new();
+    // A file without a mode ran kube-proxy in iptables mode, and keeps that mode's defaults.
+    let mode = if let Some(file) = file {
+        sources.file = Some(file.path.clone());
+        let written = file.parse(&mut notes)?;
+        let mode = written["mode"].clone();
+        let mut unknown = Vec::new();
+        overlay(&mut tree, written, "", &mut unknown).map_err(|invalid| sources.blame(invalid))?;
+        notes.extend(unknown.iter().map(|field| notes::unknown(field, &sources)));
+        mode
+    } else {
+        let given = settings.iter().find(|setting| setting.flag.field == "mode");
+        let given = given
+            .map(|setting| setting.value.clone())
+            .filter(|mode| mode != "");
+        tree["mode"] = given.unwrap_or_else(|| json!("nftables"));
+        tree["mode"].clone()
+    };
+    for Setting { flag, value } in settings {
+        if file.is_some() && !flag.overrides_file() && !flag.field.is_empty() {
+            notes.push(notes::replaced(flag));
+        } else {
+            notes.extend(flag.is_inert().then(|| notes::inert_flag(flag)));
+            apply(&mut tree, flag, value, &mut sources);
+        }
+    }
+    derive_defaults(&mut tree);
+    let document = deserialize(tree).map_err(|invalid| sources.blame(invalid))?;
+    notes.extend(notes::other_mode(&mode));
+    notes.extend(notes::without_effect(&document, &sources));
+    Ok(Merged {
+        document,
+        sources,
+        notes,
+    })
+}
+
+/// Copies what a file sets. The defaults name every field, so they also tell which are unknown.
+fn overlay(
+    section: &mut Value,
+    written: Value,
+    prefix: &str,
+    unknown: &mut Vec<String>,
+) -> Result<(), Invalid> {
+    let Value::Object(written) = written else {
+        return Err(Invalid {
+            field: prefix.trim_end_matches('.').to_owned(),
+            problem: format!("cannot use {written}; write `name: value` lines, indented under it"),
+        });
+    };
+    for (key, value) in written {
+        let field = format!("{prefix}{key}");
+        match section.get_mut(&key) {
+            None => unknown.push(field),
+            Some(_) if is_unset(&key, &value) => {}
+            Some(inner) if inner.as_object().is_some_and(|fields| !fields.is_empty()) => {
+                overlay(inner, value, &format!("{field}."), unknown)?;
+            }
+            Some(slot) => *slot = value,
+        }
+    }
+    Ok(())
+}
+
+/// kubeadm writes Go's zero values for the fields that it leaves alone.
+fn is_unset(key: &str, value: &Value) -> bool {
+    let is_zero = || {
+        value.as_f64() == Some(0.0)
+            || value.as_str().and_then(GoDuration::parse) == Some(GoDuration::default())
+    };
+    value.is_null() || value == "" || ZERO_IS_DEFAULT.contains(&key) && is_zero()
+}
+
+fn apply(tree: &mut Value, flag: &'static Flag, value: &Value, sources: &mut Sources) {
+    // An empty value asks for the default, except that it switches a server off.
+    if flag.field.is_empty() || value == "" && !flag.field.ends_with("BindAddress") {
+        return;
+    }
+    // The nftables section has no flags of its own, and borrows these.
+    let borrowed = ["masqueradeAll", "minSyncPeriod", "syncPeriod"];
+    let field = match flag.field.strip_prefix("iptables.") {
+        Some(key) if tree["mode"] == "nftables" && borrowed.contains(&key) => {
+            format!("nftables.{key}")
+        }
+        _ => flag.field.to_owned(),
+    };
+    *field.split('.').fold(tree, |tree, key| &mut tree[key]) = value.clone();
+    sources.flags.insert(field, flag);
+}
+
+fn derive_defaults(tree: &mut Value) {
+    let bind_address = tree["bindAddress"].as_str().and_then(parse_ip);
+    let (healthz, metrics) = match bind_address {
+        Some(ip) if ip.is_ipv6() => ("[::]:10256", "[::1]:10249"),
+        _ => ("0.0.0.0:10256", "127.0.0.1:10249"),
+    };
+    for (field, default) in [
+        ("healthzBindAddress", healthz),
+        ("metricsBindAddress", metrics),
+    ] {
+        if tree[field].is_null() {
+            tree[field] = default.into();
+        }
+    }
+    if tree["mode"] == "nftables" && tree["nodePortAddresses"] == json!([]) {
+        tree["nodePortAddresses"] = json!(["primary"]);
+    }
+}
+
+fn deserialize(tree: Value) -> Result<Document, Invalid> {
+    serde_path_to_error::deserialize(tree).map_err(|error| {
+        let message = error.inner().to_string();
+        let problem = match message.rsplit_once(", expected ") {
+            Some((found, expected)) => {
+                let found = found
+                    .trim_start_matches("invalid type: ")
+                    .trim_start_matches("invalid value: ");
+                let found = found.trim_start_matches("unknown variant ");
+                format!("cannot use {found}; give {}", in_plain_words(expected))
+            }
+            None => message,
+        };
+        Invalid {
+            field: error.path().to_string(),
+            problem,
+        }
+    })
+}
+
+/// serde names Rust's types.
+fn in_plain_words(expected: &str) -> &str {
+    match expected {
+        "i32" => "a whole number of at most 32 bits, without quotes",
+        "u32" => "a whole number from 0 to 4294967295, without quotes",
+        "f64" => "a number, without quotes",
+        "a boolean" => "true or false, without quotes",
+        "a string" => "one piece of text, in quotes",
+        "a sequence" => "a list, such as [first, second]",
+        "a map" => "`name: value` lines",
+        "string or map" => "one of `iptables`, `ipvs`, `nftables`",
+        other => other,
+    }
+}

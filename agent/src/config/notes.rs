@@ -1,0 +1,139 @@
+//! What to tell the user about settings that will not do what they did in kube-proxy.
+
+use serde_json::{Value, json};
+
+use super::check::{EXTERNAL_IPS_GATE, NODE_HINTS_GATE};
+use super::document::{self, Document, Mode, field};
+use super::flags::{self, Flag};
+use super::merge::Sources;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Note {
+    /// Nothing is lost.
+    Info(String),
+    /// Probably a mistake, or a change in behaviour.
+    Warning(String),
+}
+
+const WINDOWS: &str = "it is for Windows";
+
+/// Fields without effect that [`flags::INERT`] does not cover.
+const INERT_FIELDS: &[(&str, &str)] = &[
+    ("clientConnection.acceptContentTypes", flags::PROTOBUF),
+    ("logging.vmodule", flags::ONE_VERBOSITY),
+    ("nftables.masqueradeBit", flags::NO_MARK),
+    ("nftables.minSyncPeriod", flags::NO_DELAY),
+    ("portRange", "Sluice opens no port per Service"),
+    ("windowsRunAsService", WINDOWS),
+    ("winkernel", WINDOWS),
+];
+
+pub fn unknown(path: &str, sources: &Sources) -> Note {
+    let (section, key) = path.rsplit_once('.').unwrap_or(("", path));
+    let defaults = document::defaults();
+    let known = if section.is_empty() {
+        &defaults
+    } else {
+        field(&defaults, section)
+    };
+    let mut names = known
+        .as_object()
+        .into_iter()
+        .flat_map(|fields| fields.keys());
+    let hint = match names.find(|name| name.eq_ignore_ascii_case(key)) {
+        Some(name) => format!("; did you mean {name}?"),
+        None => String::new(),
+    };
+    Note::Warning(format!(
+        "unknown field {} is ignored{hint}",
+        sources.name(path)
+    ))
+}
+
+pub fn replaced(flag: &Flag) -> Note {
+    if flag.is_inert() {
+        return inert_flag(flag);
+    }
+    Note::Warning(format!(
+        "--{} has no effect beside --config: set it in the file",
+        flag.name
+    ))
+}
+
+pub fn inert_flag(flag: &Flag) -> Note {
+    Note::Info(format!("--{} has no effect: {}", flag.name, flag.help))
+}
+
+/// Takes the mode as written, since one that was left out deserves no line.
+pub fn other_mode(mode: &Value) -> Option<Note> {
+    let mode = mode
+        .as_str()
+        .filter(|mode| ["iptables", "ipvs"].contains(mode))?;
+    Some(Note::Info(format!(
+        "mode {mode} only selects settings and defaults: Sluice always uses nftables, and {}",
+        flags::NO_LOCALHOST
+    )))
+}
+
+/// One note for each field that was moved off its default in vain.
+pub fn without_effect(document: &Document, sources: &Sources) -> Vec<Note> {
+    let (tree, defaults) = (json!(document), document::defaults());
+    let inert = flags::INERT.iter().map(|flag| (flag.field, flag.help));
+    let fields = inert
+        .chain(INERT_FIELDS.iter().copied())
+        .chain(unread(document));
+    let mut notes: Vec<_> = fields
+        .filter(|(path, _)| field(&tree, path) != field(&defaults, path))
+        // These flags have had their line, and a refusal of localhost is what Sluice does anyway.
+        .filter(|(path, _)| !sources.flag(path).is_some_and(Flag::is_inert))
+        .filter(|(path, _)| *path != "iptables.localhostNodePorts")
+        .map(|(path, reason)| Note::Info(format!("{} has no effect: {reason}", sources.name(path))))
+        .collect();
+    for gate in document.feature_gates.keys() {
+        if ![NODE_HINTS_GATE, EXTERNAL_IPS_GATE].contains(&gate.as_str()) {
+            notes.push(Note::Info(format!(
+                "feature gate {gate} has no effect: Sluice has no such gate"
+            )));
+        }
+    }
+    if document
+        .node_port_addresses
+        .iter()
+        .any(|entry| entry.trim() == "localhost")
+    {
+        let name = sources.name("nodePortAddresses");
+        notes.push(Note::Warning(format!(
+            "{name}: localhost has no effect: {}",
+            flags::NO_LOCALHOST
+        )));
+    }
+    notes
+}
+
+/// Fields that count only under another `mode` or `detectLocalMode`.
+fn unread(document: &Document) -> impl Iterator<Item = (&'static str, &'static str)> {
+    const MODE: &str = "it belongs to another mode";
+    const DETECTOR: &str = "it belongs to another detectLocalMode";
+    let (mode, detector) = (document.mode, document.detect_local_mode.as_str());
+    [
+        ("iptables.masqueradeAll", mode != Mode::Nftables, MODE),
+        ("iptables.syncPeriod", mode == Mode::Iptables, MODE),
+        ("ipvs.syncPeriod", mode == Mode::Ipvs, MODE),
+        ("nftables.masqueradeAll", mode == Mode::Nftables, MODE),
+        ("nftables.syncPeriod", mode == Mode::Nftables, MODE),
+        ("clusterCIDR", detector == "ClusterCIDR", DETECTOR),
+        (
+            "detectLocal.bridgeInterface",
+            detector == "BridgeInterface",
+            DETECTOR,
+        ),
+        (
+            "detectLocal.interfaceNamePrefix",
+            detector == "InterfaceNamePrefix",
+            DETECTOR,
+        ),
+    ]
+    .into_iter()
+    .filter(|(_, read, _)| !read)
+    .map(|(path, _, reason)| (path, reason))
+}
