@@ -1,0 +1,173 @@
+//! A small cluster: a control plane, two nodes and a client outside, on one LAN.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use serde_json::Value;
+
+use crate::barrier::{self, Barrier};
+use crate::cluster::{Api, Lease};
+use crate::network::{Lan, Netns};
+use crate::{
+    Endpoint, Finished, Host, Launch, Node, Proxy, Resource, Served, Service, Slice, plan,
+};
+
+pub struct Bed {
+    /// Oldest first. They come before the rest so that they are killed first.
+    proxies: Mutex<Vec<Arc<Proxy>>>,
+    pub a: Node,
+    pub b: Node,
+    /// A client outside the cluster, whose packets for Services arrive at node `a`.
+    pub outside: Host,
+    pub lan: Lan,
+    pub api: Api,
+    pub control: Lease,
+    barrier: Barrier,
+    clients: AtomicU32,
+}
+
+impl Bed {
+    /// A bed with the proxy under test on both nodes.
+    pub fn start() -> Self {
+        Self::start_with(&Launch::default())
+    }
+
+    pub fn start_with(launch: &Launch) -> Self {
+        let bed = Self::without_proxies();
+        bed.spawn_proxy(&bed.a, launch);
+        bed.spawn_proxy(&bed.b, launch);
+        bed.sync();
+        bed
+    }
+
+    pub fn without_proxies() -> Self {
+        Self::around(Lease::pooled())
+    }
+
+    /// A bed without proxies around the given control plane.
+    pub fn around(control: Lease) -> Self {
+        let lan = Lan::create();
+        lan.plug(
+            "control-plane",
+            control.netns.clone(),
+            plan::API_SERVER,
+            plan::GATEWAY,
+        );
+        let (a, b) = (Node::create(&lan, 'a', 1), Node::create(&lan, 'b', 2));
+        for (node, other) in [(&a, &b), (&b, &a)] {
+            other.route(node.pod_cidr, node.ips);
+            lan.gateway.route(node.pod_cidr, node.ips);
+            control.api.create(Resource::Nodes, &node.object());
+        }
+        Self {
+            proxies: Mutex::default(),
+            outside: lan.plug("outside", Netns::create(), plan::LAN.nth(100), a.ips),
+            a,
+            b,
+            lan,
+            api: control.api.clone(),
+            control,
+            barrier: Barrier::default(),
+            clients: AtomicU32::new(1),
+        }
+    }
+
+    /// Another client outside the cluster, whose packets for Services arrive at `node`.
+    pub fn client_of(&self, node: &Node) -> Host {
+        let number = self.clients.fetch_add(1, Ordering::Relaxed);
+        let (name, ips) = (format!("outside-{number}"), plan::LAN.nth(100 + number));
+        self.lan.plug(&name, Netns::create(), ips, node.ips)
+    }
+
+    /// Starts a proxy, and waits until it has programmed the node.
+    #[track_caller]
+    pub fn start_proxy(&self, node: &Node, launch: &Launch) -> Arc<Proxy> {
+        let proxy = self.spawn_proxy(node, launch);
+        self.barrier.pass(&self.api, &self.lan.gateway, &[&proxy]);
+        proxy
+    }
+
+    /// Starts a proxy, and waits for nothing.
+    pub fn spawn_proxy(&self, node: &Node, launch: &Launch) -> Arc<Proxy> {
+        let proxy = Arc::new(Proxy::spawn(&self.control, node, launch));
+        self.proxies
+            .lock()
+            .expect("a sound list")
+            .push(proxy.clone());
+        proxy
+    }
+
+    /// Runs a launch that ends by itself, such as one with `--check` or `--cleanup`.
+    #[track_caller]
+    pub fn run_proxy(&self, node: &Node, launch: &Launch) -> Finished {
+        Proxy::spawn(&self.control, node, launch).wait()
+    }
+
+    /// The proxy that was started last on `node`.
+    #[track_caller]
+    pub fn proxy(&self, node: &Node) -> Arc<Proxy> {
+        self.newest_proxy(node).expect("a proxy on the node")
+    }
+
+    fn newest_proxy(&self, node: &Node) -> Option<Arc<Proxy>> {
+        let proxies = self.proxies.lock().expect("a sound list");
+        proxies
+            .iter()
+            .rfind(|proxy| proxy.node.name == node.name)
+            .cloned()
+    }
+
+    /// Waits until every change to Services and slices so far is in the kernel of each node,
+    /// but for nodes whose proxy the test has stopped.
+    ///
+    /// What a proxy does after a commit, such as clearing flows, may still be under way.
+    #[track_caller]
+    pub fn sync(&self) {
+        let proxies = [&self.a, &self.b].map(|node| self.newest_proxy(node));
+        let proxies = proxies.iter().flatten().filter(|proxy| !proxy.was_ended());
+        let proxies: Vec<&Proxy> = proxies.map(Arc::as_ref).collect();
+        self.barrier.pass(&self.api, &self.lan.gateway, &proxies);
+    }
+
+    /// Writes a Service and its one slice, and waits until they are applied.
+    #[track_caller]
+    pub fn serve(
+        &self,
+        service: &Service,
+        endpoints: impl IntoIterator<Item = Endpoint>,
+    ) -> Served {
+        let served = self.api.put_service(service);
+        self.set_endpoints(&served, endpoints);
+        served
+    }
+
+    /// Creates or changes a Service alone, and waits until that is applied.
+    #[track_caller]
+    pub fn set_service(&self, service: &Service) -> Served {
+        let served = self.api.put_service(service);
+        self.sync();
+        served
+    }
+
+    /// Replaces the endpoints in a Service's first slice, and waits until that is applied.
+    #[track_caller]
+    pub fn set_endpoints(&self, service: &Served, endpoints: impl IntoIterator<Item = Endpoint>) {
+        self.set_slice(&Slice::new(service.name(), endpoints));
+    }
+
+    #[track_caller]
+    pub fn set_slice(&self, slice: &Slice) {
+        self.api.put_slice(slice);
+        self.sync();
+    }
+
+    /// Patches a Node and its status, and waits until that is applied. It must stay eligible.
+    #[track_caller]
+    pub fn patch_node(&self, node: &Node, patch: &Value) {
+        let path = Resource::Nodes.named(&node.name);
+        self.api.patch(&path, patch);
+        self.api.patch(&format!("{path}/status"), patch);
+        barrier::pass_node(&self.api, &self.proxy(node));
+        self.sync();
+    }
+}

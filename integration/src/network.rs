@@ -1,0 +1,14 @@
+//! Machines made of network namespaces, and the links between them.
+
+mod address;
+mod host;
+mod lan;
+mod netns;
+mod node;
+pub mod plan;
+
+pub use address::{Family, Ips, Subnet};
+pub use host::{Host, Response};
+pub use lan::Lan;
+pub use netns::Netns;
+pub use node::{Node, Pod};

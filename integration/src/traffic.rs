@@ -1,0 +1,16 @@
+//! Packets: servers that say who they are, and clients that report what happened.
+//!
+//! TCP, UDP and SCTP carry the same exchange. The client sends a request, and
+//! the server answers with its name and the source address that it saw.
+
+mod assertions;
+mod flow;
+mod sctp;
+mod server;
+mod steady;
+mod target;
+
+pub use flow::{Answer, Flow, Outcome};
+pub use server::Server;
+pub use steady::{Steady, Tally};
+pub use target::{Frontend, Protocol, Target};

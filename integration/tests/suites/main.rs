@@ -1,0 +1,33 @@
+//! All suites, in one binary that runs inside the sandbox.
+
+use std::num::NonZero;
+use std::process::ExitCode;
+use std::thread;
+
+use libtest_mimic::Arguments;
+use sluice_integration::sandbox;
+
+/// Lists a module's tests. One that is left out is dead code, which the lints refuse.
+macro_rules! tests {
+    ($($test:ident),+ $(,)?) => {
+        pub fn tests() -> Vec<libtest_mimic::Trial> {
+            let (_, suite) = module_path!().split_once("::").expect("a module");
+            vec![$(libtest_mimic::Trial::test(format!("{suite}::{}", stringify!($test)), || {
+                $test();
+                Ok(())
+            })),+]
+        }
+    };
+}
+
+mod cluster_ip;
+
+fn main() -> ExitCode {
+    sandbox::enter();
+    let mut arguments = Arguments::from_args();
+    // Each thread needs a control plane. Tests often wait, so one more than the cores pays off.
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    arguments.test_threads.get_or_insert((cores + 1).min(6));
+    let suites = [cluster_ip::tests()];
+    libtest_mimic::run(&arguments, suites.into_iter().flatten().collect()).exit_code()
+}
