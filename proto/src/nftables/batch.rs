@@ -166,6 +166,12 @@ impl Batch {
         self.buffer
     }
 
+    /// Leaves the batch open. The kernel then checks every message, and commits none.
+    pub fn rehearse(mut self) -> Vec<u8> {
+        Header::request_ack(&mut self.buffer[self.last_message_at..]);
+        self.buffer
+    }
+
     fn message(
         &mut self,
         kind: u16,

@@ -112,7 +112,7 @@ fn text(field: Option<impl ToString>) -> String {
     field.map_or_else(|| "?".to_owned(), |field| field.to_string())
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Element {
     /// Empty for the catch-all element, `*`.
     pub key: Concat,
@@ -121,7 +121,7 @@ pub struct Element {
     pub value: Option<Value>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Value {
     Data(Concat),
     Verdict(Box<Verdict>),

@@ -56,7 +56,7 @@ pub enum Interface<'a> {
     Prefixed(&'a str),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Accept,
     Drop,

@@ -1,0 +1,223 @@
+//! Decides who gets traffic: objects in, routes and endpoints out.
+//!
+//! This module knows nothing of sockets, clocks or nftables. The work for an
+//! update is proportional to the object in it, not to the cluster.
+
+mod claims;
+mod endpoints;
+#[cfg(test)]
+pub mod fixtures;
+mod host;
+mod objects;
+mod ports;
+mod route;
+mod sizes;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+
+use itertools::Itertools;
+use sluice_proto::netlink::Family;
+
+use claims::{Claimant, Claims};
+pub use host::{Addresses, Detector, Settings, Shape};
+pub use objects::{
+    Change, Endpoint, Hint, Location, Node, ObjectName, Policy, PortName, Service, ServiceCidr,
+    ServicePort, Slice, State, Update,
+};
+use ports::Ports;
+pub use route::{Exposure, Frontend, PortChange, PortId, Route, Standing, Target};
+pub use sizes::Sizes;
+
+/// What a `healthCheckNodePort` reports in one family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HealthCheck {
+    pub port: u16,
+    /// Distinct IPs of local ready endpoints. Draining ones do not count:
+    /// the failing check is what moves the load balancer's traffic away.
+    pub local_endpoints: usize,
+}
+
+#[derive(Debug)]
+pub struct Routing {
+    settings: Settings,
+    services: HashMap<ObjectName, Service>,
+    slices: HashMap<ObjectName, Slice>,
+    service_cidrs: BTreeMap<ObjectName, ServiceCidr>,
+    /// Outlives the Node's deletion, which must not open NodePorts on more addresses.
+    node: Node,
+    node_exists: bool,
+    interfaces: Vec<IpAddr>,
+
+    shapes: Vec<Shape>,
+    addresses: Vec<Addresses>,
+    claims: Claims,
+    ports: Ports,
+}
+
+impl Routing {
+    pub fn new(settings: Settings) -> Self {
+        let mut routing = Self {
+            settings,
+            services: HashMap::new(),
+            slices: HashMap::new(),
+            service_cidrs: BTreeMap::new(),
+            node: Node::default(),
+            node_exists: false,
+            interfaces: Vec::new(),
+            shapes: Vec::new(),
+            addresses: Vec::new(),
+            claims: Claims::default(),
+            ports: Ports::default(),
+        };
+        routing.follow_host();
+        routing
+    }
+
+    /// Takes an update in, and returns what it changes.
+    pub fn apply(&mut self, update: Update) -> Vec<PortChange> {
+        match update {
+            Update::Services(change) => {
+                for (name, service) in change.edits(self.services.keys()) {
+                    self.set_service(name, service);
+                }
+            }
+            Update::Slices(change) => {
+                for (name, slice) in change.edits(self.slices.keys()) {
+                    self.set_slice(name, slice);
+                }
+            }
+            Update::ServiceCidrs(change) => {
+                for (name, cidr) in change.edits(self.service_cidrs.keys()) {
+                    self.service_cidrs.remove(&name);
+                    self.service_cidrs.extend(cidr.map(|cidr| (name, cidr)));
+                }
+                self.follow_host();
+            }
+            Update::Node(change) => self.set_node(change),
+            Update::Addresses(interfaces) => {
+                self.interfaces = interfaces;
+                self.follow_host();
+            }
+        }
+        self.ports.publish(|id| {
+            let service = self.services.get(&id.service)?;
+            let claimant = Claimant::find(id, service, &self.addresses)?;
+            Some(self.claims.route(&claimant))
+        })
+    }
+
+    /// Every port, as if it were new.
+    pub fn everything(&self) -> impl Iterator<Item = PortChange> {
+        self.ports.everything()
+    }
+
+    /// One for each family that is served.
+    pub fn shapes(&self) -> &[Shape] {
+        &self.shapes
+    }
+
+    /// One for each family that is served.
+    pub fn addresses(&self) -> &[Addresses] {
+        &self.addresses
+    }
+
+    pub fn node(&self) -> Option<&Node> {
+        self.node_exists.then_some(&self.node)
+    }
+
+    pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
+        self.slices.get(name)
+    }
+
+    pub fn owner(&self, frontend: Frontend) -> Option<&PortId> {
+        self.claims.winner(frontend)
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        Sizes {
+            services: self.services.len(),
+            ..self.ports.sizes()
+        }
+    }
+
+    pub fn health_check(&self, name: &ObjectName, family: Family) -> Option<HealthCheck> {
+        let service = self.services.get(name)?;
+        let port = service.health_check_port?;
+        let claimants = Claimant::all(name, service, &self.addresses);
+        let mut claimants = claimants.filter(|c| c.id.family == family).peekable();
+        claimants.peek()?;
+        let endpoints = claimants.filter_map(|claimant| self.ports.endpoints(&claimant.id));
+        let ips = endpoints.flat_map(|endpoints| endpoints.local_ready_ips());
+        Some(HealthCheck {
+            port,
+            local_endpoints: ips.unique().count(),
+        })
+    }
+
+    fn set_service(&mut self, name: ObjectName, service: Option<Service>) {
+        let old = self.services.remove(&name);
+        if old != service {
+            let claimants = |service| Claimant::all(&name, service, &self.addresses);
+            for claimant in old.iter().flat_map(claimants) {
+                self.ports.reroute(self.claims.withdraw(&claimant));
+            }
+            for claimant in service.iter().flat_map(claimants) {
+                self.ports.reroute(self.claims.stake(&claimant));
+            }
+        }
+        self.services.extend(service.map(|service| (name, service)));
+    }
+
+    fn set_slice(&mut self, name: ObjectName, slice: Option<Slice>) {
+        let (old, zone) = (self.slices.remove(&name), self.node.zone.as_ref());
+        self.ports.replace_slice(old.as_ref(), slice.as_ref(), zone);
+        self.slices.extend(slice.map(|slice| (name, slice)));
+    }
+
+    fn set_node(&mut self, change: Change<Node>) {
+        let node = match change {
+            Change::Put(_, node) => Some(node),
+            Change::Remove(_) => None,
+            Change::Replace(mut nodes) => match nodes.pop() {
+                Some((_, None)) => return,
+                listed => listed.and_then(|(_, node)| node),
+            },
+        };
+        self.node_exists = node.is_some();
+        let Some(node) = node else { return };
+        if node.zone != self.node.zone {
+            for slice in self.slices.values().map(Some) {
+                self.ports.replace_slice(slice, None, self.node.zone.as_ref());
+                self.ports.replace_slice(None, slice, node.zone.as_ref());
+            }
+        }
+        self.node = node;
+        self.follow_host();
+    }
+
+    /// Derives the shapes and addresses again, and moves the frontends that depend on them.
+    fn follow_host(&mut self) {
+        let cidrs = self.service_cidrs.values().flat_map(|object| &object.cidrs);
+        let cidrs: Vec<_> = cidrs.copied().collect();
+        let (settings, node) = (&self.settings, &self.node);
+        let families = || settings.families.iter().copied();
+        self.shapes = families().map(|f| settings.shape(f, node, &cidrs)).collect();
+
+        let addresses = families().map(|f| settings.addresses(f, node, &self.interfaces, &cidrs));
+        let old = std::mem::replace(&mut self.addresses, addresses.collect());
+        if old == self.addresses {
+            return;
+        }
+        for (name, service) in &self.services {
+            for claimant in Claimant::all(name, service, &old) {
+                self.ports.reroute(self.claims.withdraw(&claimant));
+            }
+            for claimant in Claimant::all(name, service, &self.addresses) {
+                self.ports.reroute(self.claims.stake(&claimant));
+            }
+        }
+    }
+}

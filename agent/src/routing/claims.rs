@@ -1,0 +1,163 @@
+//! Which port gets a frontend, when several ask for it.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use sluice_proto::netlink::Family;
+
+use super::host::{Addresses, of_family};
+use super::{Exposure, Frontend, ObjectName, PortId, Route, Service, ServicePort};
+
+/// The least claim wins. Nothing in it depends on the node, or on the order of events.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Claim {
+    external: bool,
+    created: i64,
+    port: PortId,
+}
+
+/// A port of a Service in one family, with what its frontends follow from.
+pub struct Claimant<'a> {
+    pub id: PortId,
+    service: &'a Service,
+    port: &'a ServicePort,
+    addresses: &'a Addresses,
+}
+
+impl<'a> Claimant<'a> {
+    /// A Service is served in the families in which it has a cluster IP, and in no other.
+    pub fn all(
+        name: &'a ObjectName,
+        service: &'a Service,
+        addresses: &'a [Addresses],
+    ) -> impl Iterator<Item = Self> {
+        let served = addresses.iter().filter(|addresses| {
+            let mut families = service.cluster_ips.iter().map(|&ip| Family::of(ip));
+            families.any(|family| family == addresses.family)
+        });
+        served.flat_map(move |addresses| {
+            service.ports.iter().map(move |port| Self {
+                id: PortId {
+                    service: name.clone(),
+                    family: addresses.family,
+                    name: port.name.clone(),
+                },
+                service,
+                port,
+                addresses,
+            })
+        })
+    }
+
+    pub fn find(id: &'a PortId, service: &'a Service, addresses: &'a [Addresses]) -> Option<Self> {
+        Self::all(&id.service, service, addresses).find(|claimant| claimant.id == *id)
+    }
+
+    fn of_family(&self, ips: &'a [IpAddr]) -> impl Iterator<Item = IpAddr> + use<'a> {
+        let family = self.id.family;
+        ips.iter().copied().filter(move |&ip| Family::of(ip) == family)
+    }
+
+    /// The frontends that the port asks for, each once.
+    fn frontends(&self) -> Vec<(Frontend, Exposure)> {
+        let Self { service, port, .. } = self;
+        let (protocol, number) = (port.name.protocol, Some(port.port));
+        let mut frontends = Vec::new();
+        for (exposure, ips, port) in [
+            (Exposure::ClusterIp, &service.cluster_ips, number),
+            (Exposure::LoadBalancer, &service.load_balancer_ips, number),
+            (Exposure::ExternalIp, &service.external_ips, number),
+            (Exposure::NodePort, &self.addresses.node_ports, port.node_port),
+        ] {
+            let Some(port) = port else { continue };
+            let frontend = |ip| (Frontend { ip, protocol, port }, exposure);
+            frontends.extend(self.of_family(ips).map(frontend));
+        }
+        frontends.sort();
+        frontends.dedup_by_key(|(frontend, _)| *frontend);
+        frontends
+    }
+
+    fn source_ranges(&self) -> Vec<IpNet> {
+        let mut ranges: Vec<_> = of_family(&self.service.source_ranges, self.id.family).collect();
+        if ranges.iter().any(|range| range.prefix_len() == 0) {
+            return Vec::new();
+        }
+        // A node that holds the load balancer's IP uses it as its source address.
+        if let Some(node_ip) = self.addresses.node_ip
+            && ranges.iter().any(|range| range.contains(&node_ip))
+        {
+            let own = self.of_family(&self.service.load_balancer_ips);
+            ranges.extend(own.map(IpNet::from));
+        }
+        // The kernel refuses intervals that overlap.
+        IpNet::aggregate(&ranges)
+    }
+}
+
+/// The claims on each frontend, sorted.
+#[derive(Debug, Default)]
+pub struct Claims(HashMap<Frontend, Vec<Claim>>);
+
+impl Claims {
+    /// Returns the ports whose routes this may change.
+    pub fn stake(&mut self, claimant: &Claimant<'_>) -> Vec<PortId> {
+        let mut affected = vec![claimant.id.clone()];
+        for (frontend, exposure) in claimant.frontends() {
+            let claim = Claim {
+                external: exposure != Exposure::ClusterIp,
+                created: claimant.service.created,
+                port: claimant.id.clone(),
+            };
+            let claims = self.0.entry(frontend).or_default();
+            let place = claims.partition_point(|other| *other < claim);
+            if place == 0 {
+                affected.extend(claims.iter().map(|loser| loser.port.clone()));
+            }
+            claims.reserve_exact(1);
+            claims.insert(place, claim);
+        }
+        affected
+    }
+
+    /// Returns the ports whose routes this may change.
+    pub fn withdraw(&mut self, claimant: &Claimant<'_>) -> Vec<PortId> {
+        let mut affected = vec![claimant.id.clone()];
+        for (frontend, _) in claimant.frontends() {
+            let mut claims = self.0.remove(&frontend).unwrap_or_default();
+            let won = claims.first().is_some_and(|c| c.port == claimant.id);
+            claims.retain(|claim| claim.port != claimant.id);
+            if won {
+                affected.extend(claims.iter().map(|rival| rival.port.clone()));
+            }
+            if !claims.is_empty() {
+                self.0.insert(frontend, claims);
+            }
+        }
+        affected
+    }
+
+    pub fn winner(&self, frontend: Frontend) -> Option<&PortId> {
+        Some(&self.0.get(&frontend)?.first()?.port)
+    }
+
+    pub fn route(&self, claimant: &Claimant<'_>) -> Route {
+        let (mut frontends, mut conflicts) = (claimant.frontends(), Vec::new());
+        frontends.retain(|&(frontend, _)| {
+            let rival = self.winner(frontend).filter(|port| **port != claimant.id);
+            conflicts.extend(rival.map(|port| (frontend, port.service.clone())));
+            rival.is_none()
+        });
+        frontends.shrink_to_fit();
+        Route {
+            frontends,
+            conflicts,
+            internal_policy: claimant.service.internal_policy,
+            external_policy: claimant.service.external_policy,
+            affinity: claimant.service.affinity,
+            health_check_port: claimant.service.health_check_port,
+            source_ranges: claimant.source_ranges(),
+        }
+    }
+}

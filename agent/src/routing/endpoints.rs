@@ -1,0 +1,207 @@
+//! Which endpoints of a port get new connections.
+//!
+//! Counts of the endpoints decide the rule, and the rule decides each endpoint
+//! alone. So one endpoint's change looks at no other, unless it changes the rule.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use itertools::Itertools;
+
+use super::{Endpoint, Hint, Location, Standing, State, Target};
+
+/// What one slice says about an endpoint. Of several listings, the least wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listing {
+    state: State,
+    location: Location,
+    node_hint: Hint,
+    zone_hint: Hint,
+}
+
+impl Listing {
+    const LEAST: Self = Self {
+        state: State::Ready,
+        location: Location::Here,
+        node_hint: Hint::Us,
+        zone_hint: Hint::Us,
+    };
+
+    pub fn new(endpoint: &Endpoint, zone: Option<&String>) -> Self {
+        Self {
+            state: endpoint.state,
+            location: endpoint.location,
+            node_hint: endpoint.node_hint,
+            zone_hint: match &endpoint.zone_hints {
+                None => Hint::Absent,
+                Some(zones) if zone.is_some_and(|zone| zones.contains(zone)) => Hint::Us,
+                Some(_) => Hint::Others,
+            },
+        }
+    }
+}
+
+/// The rule of each pool. Each falls back on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Selection {
+    cluster: Choice,
+    local: Choice,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Choice {
+    HintedForNode,
+    HintedForZone,
+    Ready,
+    /// The last resort: a pod that still serves is better than a refusal.
+    Draining,
+}
+
+impl Choice {
+    fn takes(self, listing: Listing) -> bool {
+        let ready = listing.state == State::Ready;
+        match self {
+            Self::HintedForNode => ready && listing.node_hint == Hint::Us,
+            Self::HintedForZone => ready && listing.zone_hint == Hint::Us,
+            Self::Ready => ready,
+            Self::Draining => listing.state == State::Draining,
+        }
+    }
+}
+
+impl Selection {
+    fn standing(self, listing: Listing) -> Standing {
+        Standing {
+            in_cluster_pool: self.cluster.takes(listing),
+            in_local_pool: listing.location == Location::Here && self.local.takes(listing),
+            serving: !matches!(listing.state, State::Unready | State::Stopped),
+            hairpin: listing.location != Location::Elsewhere,
+        }
+    }
+}
+
+/// Counts of distinct endpoints.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub ready: i32,
+    pub draining: i32,
+    pub unusable: i32,
+    /// Local, and ready or draining.
+    pub local: i32,
+    node_hints: Hints,
+    zone_hints: Hints,
+}
+
+/// Counts of ready endpoints, by their hints of one kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Hints {
+    us: i32,
+    absent: i32,
+}
+
+impl Hints {
+    fn count(&mut self, hint: Hint, by: i32) {
+        match hint {
+            Hint::Us => self.us += by,
+            Hint::Absent => self.absent += by,
+            Hint::Others => {}
+        }
+    }
+
+    /// Hints count only if every ready endpoint has them, and they leave us one.
+    fn apply(self) -> bool {
+        self.absent == 0 && self.us > 0
+    }
+}
+
+/// The endpoints of one port, from all of its slices.
+#[derive(Debug, Default)]
+pub struct Endpoints {
+    /// How many times each listing occurs.
+    listings: BTreeMap<(Target, Listing), u32>,
+    local_ready: BTreeSet<Target>,
+    tally: Tally,
+}
+
+impl Endpoints {
+    pub fn add(&mut self, target: Target, listing: Listing) {
+        let before = self.winner(target);
+        *self.listings.entry((target, listing)).or_default() += 1;
+        self.recount(target, before, Some(before.map_or(listing, |b| b.min(listing))));
+    }
+
+    pub fn remove(&mut self, target: Target, listing: Listing) {
+        let before = self.winner(target);
+        if let Some(times @ 2..) = self.listings.remove(&(target, listing)) {
+            self.listings.insert((target, listing), times - 1);
+        }
+        self.recount(target, before, self.winner(target));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.listings.is_empty()
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    pub fn local_ready_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.local_ready.iter().map(|target| target.ip)
+    }
+
+    pub fn selection(&self) -> Selection {
+        let cluster = match self.tally {
+            Tally { ready: 0, .. } => Choice::Draining,
+            Tally { node_hints, .. } if node_hints.apply() => Choice::HintedForNode,
+            Tally { zone_hints, .. } if zone_hints.apply() => Choice::HintedForZone,
+            _ => Choice::Ready,
+        };
+        let local = match self.local_ready.is_empty() {
+            true => Choice::Draining,
+            false => Choice::Ready,
+        };
+        Selection { cluster, local }
+    }
+
+    pub fn standing(&self, target: Target) -> Standing {
+        let standing = |listing| self.selection().standing(listing);
+        self.winner(target).map(standing).unwrap_or_default()
+    }
+
+    pub fn standings(&self) -> impl Iterator<Item = (Target, Standing)> {
+        let selection = self.selection();
+        let winners = self.listings.keys().dedup_by(|a, b| a.0 == b.0);
+        winners.map(move |&(target, listing)| (target, selection.standing(listing)))
+    }
+
+    fn winner(&self, target: Target) -> Option<Listing> {
+        let (&(found, listing), _) = self.listings.range((target, Listing::LEAST)..).next()?;
+        (found == target).then_some(listing)
+    }
+
+    fn recount(&mut self, target: Target, before: Option<Listing>, after: Option<Listing>) {
+        for (listing, by) in [(before, -1), (after, 1)] {
+            let Some(listing) = listing else { continue };
+            let (tally, here) = (&mut self.tally, listing.location == Location::Here);
+            match listing.state {
+                State::Ready => {
+                    tally.ready += by;
+                    tally.node_hints.count(listing.node_hint, by);
+                    tally.zone_hints.count(listing.zone_hint, by);
+                }
+                State::Draining => tally.draining += by,
+                State::Serving | State::Unready | State::Stopped => {
+                    tally.unusable += by;
+                    continue;
+                }
+            }
+            tally.local += by * i32::from(here);
+            match (here && listing.state == State::Ready, by) {
+                (true, 1) => drop(self.local_ready.insert(target)),
+                (true, _) => drop(self.local_ready.remove(&target)),
+                (false, _) => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The state of every port, and what has changed since it was last published.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use itertools::{EitherOrBoth, Itertools};
+
+use super::endpoints::{Endpoints, Listing, Selection, Tally};
+use super::{Endpoint, PortChange, PortId, Route, Sizes, Slice, Standing, Target};
+
+/// A port exists as soon as its Service or one of its slices does.
+#[derive(Debug, Default)]
+struct Port {
+    endpoints: Endpoints,
+    published: Option<Published>,
+}
+
+#[derive(Debug)]
+struct Published {
+    route: Arc<Route>,
+    selection: Selection,
+    tally: Tally,
+}
+
+#[derive(Debug, Default)]
+struct Dirty {
+    route: bool,
+    targets: Vec<Target>,
+}
+
+#[derive(Debug, Default)]
+pub struct Ports {
+    ports: HashMap<PortId, Port>,
+    dirty: BTreeMap<PortId, Dirty>,
+    sizes: Sizes,
+}
+
+impl Ports {
+    /// Replaces one version of a slice with another, touching only what differs.
+    pub fn replace_slice(&mut self, old: Option<&Slice>, new: Option<&Slice>, zone: Option<&String>) {
+        for port in slice_ports(old).merge_join_by(slice_ports(new), |a, b| a.0.cmp(&b.0)) {
+            let (id, old, new) = match port {
+                EitherOrBoth::Both((id, old), (_, new)) => (id, old, new),
+                EitherOrBoth::Left((id, old)) => (id, old, &[][..]),
+                EitherOrBoth::Right((id, new)) => (id, &[][..], new),
+            };
+            self.replace_endpoints(id, old, new, zone);
+        }
+    }
+
+    fn replace_endpoints(
+        &mut self,
+        (id, number): (PortId, u16),
+        old: &[Endpoint],
+        new: &[Endpoint],
+        zone: Option<&String>,
+    ) {
+        let port = self.ports.entry(id.clone()).or_default();
+        let dirty = self.dirty.entry(id).or_default();
+        for pair in old.iter().merge_join_by(new, Ord::cmp) {
+            let (endpoint, edit): (_, fn(&mut Endpoints, Target, Listing)) = match pair {
+                EitherOrBoth::Both(..) => continue,
+                EitherOrBoth::Left(endpoint) => (endpoint, Endpoints::remove),
+                EitherOrBoth::Right(endpoint) => (endpoint, Endpoints::add),
+            };
+            let target = Target {
+                ip: endpoint.ip,
+                port: number,
+            };
+            edit(&mut port.endpoints, target, Listing::new(endpoint, zone));
+            // An unpublished port will announce all of its endpoints anyway.
+            if port.published.is_some() {
+                dirty.targets.push(target);
+            }
+        }
+    }
+
+    pub fn reroute(&mut self, ports: Vec<PortId>) {
+        for id in ports {
+            self.dirty.entry(id).or_default().route = true;
+        }
+    }
+
+    /// Returns what changed since the last call. `route` is asked only about rerouted ports.
+    pub fn publish(&mut self, route: impl Fn(&PortId) -> Option<Route>) -> Vec<PortChange> {
+        let mut changes = Vec::new();
+        for (id, dirty) in std::mem::take(&mut self.dirty) {
+            let port = self.ports.entry(id.clone()).or_default();
+            let before = port.published.take();
+            let route = match dirty.route {
+                true => route(&id).map(Arc::new),
+                false => before.as_ref().map(|before| before.route.clone()),
+            };
+            port.published = route.clone().map(|route| Published {
+                route,
+                selection: port.endpoints.selection(),
+                tally: port.endpoints.tally(),
+            });
+            for (state, by) in [(&before, -1), (&port.published, 1)] {
+                if let Some(Published { route, tally, .. }) = state {
+                    self.sizes.count(id.family, route, *tally, by);
+                }
+            }
+            let endpoints = port.news(before.as_ref(), dirty.targets);
+            if route.is_none() && port.endpoints.is_empty() {
+                self.ports.remove(&id);
+            }
+            let change = PortChange {
+                port: id,
+                route,
+                previous: before.map(|before| before.route),
+                endpoints,
+            };
+            if change.is_rerouted() || !change.endpoints.is_empty() {
+                changes.push(change);
+            }
+        }
+        changes
+    }
+
+    /// Every published port, as if it were new.
+    pub fn everything(&self) -> impl Iterator<Item = PortChange> {
+        self.ports.iter().filter_map(|(id, port)| {
+            Some(PortChange {
+                port: id.clone(),
+                route: Some(port.published.as_ref()?.route.clone()),
+                previous: None,
+                endpoints: port.endpoints.standings().collect(),
+            })
+        })
+    }
+
+    pub fn endpoints(&self, id: &PortId) -> Option<&Endpoints> {
+        Some(&self.ports.get(id)?.endpoints)
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        self.sizes
+    }
+}
+
+impl Port {
+    fn news(
+        &self,
+        before: Option<&Published>,
+        mut targets: Vec<Target>,
+    ) -> Vec<(Target, Standing)> {
+        let Some(now) = &self.published else {
+            return Vec::new();
+        };
+        if before.is_none() {
+            return self.endpoints.standings().collect();
+        }
+        if before.is_some_and(|before| before.selection != now.selection) {
+            targets.extend(self.endpoints.standings().map(|(target, _)| target));
+        }
+        targets.sort();
+        targets.dedup();
+        let standing = |target| (target, self.endpoints.standing(target));
+        targets.into_iter().map(standing).collect()
+    }
+}
+
+/// Each port of a slice with its number, in order, and the endpoints that it has.
+fn slice_ports(slice: Option<&Slice>) -> impl Iterator<Item = ((PortId, u16), &[Endpoint])> {
+    slice.into_iter().flat_map(|slice| {
+        slice.ports.iter().map(|(name, number)| {
+            let id = PortId {
+                service: slice.service.clone(),
+                family: slice.family,
+                name: name.clone(),
+            };
+            ((id, *number), &*slice.endpoints)
+        })
+    })
+}

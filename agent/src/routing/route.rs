@@ -1,0 +1,125 @@
+//! What routing decides for each port of a Service.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use sluice_proto::netlink::{Family, Protocol};
+
+use super::{ObjectName, Policy, PortName};
+
+/// One port of one Service in one family: the unit of routing.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PortId {
+    pub service: ObjectName,
+    pub family: Family,
+    pub name: PortName,
+}
+
+/// An address, protocol and port that clients connect to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Frontend {
+    pub ip: IpAddr,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+impl Frontend {
+    pub fn family(self) -> Family {
+        Family::of(self.ip)
+    }
+}
+
+impl fmt::Display for Frontend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = SocketAddr::new(self.ip, self.port);
+        write!(f, "{address}/{}", self.protocol)
+    }
+}
+
+/// The address and port of an endpoint. It is smaller than a `SocketAddr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Target {
+    pub ip: IpAddr,
+    pub port: u16,
+}
+
+impl From<SocketAddr> for Target {
+    fn from(address: SocketAddr) -> Self {
+        Self {
+            ip: address.ip(),
+            port: address.port(),
+        }
+    }
+}
+
+/// Why a Service has a frontend. If it has several reasons, the earliest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exposure {
+    ClusterIp,
+    LoadBalancer,
+    ExternalIp,
+    NodePort,
+}
+
+/// Everything about a port but its endpoints.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub frontends: Vec<(Frontend, Exposure)>,
+    /// Frontends that the port asks for, and the Services that have them instead.
+    pub conflicts: Vec<(Frontend, ObjectName)>,
+    pub internal_policy: Policy,
+    pub external_policy: Policy,
+    pub affinity: Option<Duration>,
+    pub health_check_port: Option<u16>,
+    /// Disjoint sources that may use the load balancer IPs. Empty admits all.
+    pub source_ranges: Vec<IpNet>,
+}
+
+impl Route {
+    /// The sources that may use a frontend, if not all may.
+    pub fn guard(&self, exposure: Exposure) -> Option<&[IpNet]> {
+        let guarded = exposure == Exposure::LoadBalancer && !self.source_ranges.is_empty();
+        guarded.then_some(&self.source_ranges)
+    }
+}
+
+/// What an endpoint is good for. The default is an endpoint that is not listed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub in_cluster_pool: bool,
+    pub in_local_pool: bool,
+    /// It may keep its UDP flows.
+    pub serving: bool,
+    /// It may run on this node, and so be its own client.
+    pub hairpin: bool,
+}
+
+impl Standing {
+    pub fn is_in(self, pool: Policy) -> bool {
+        match pool {
+            Policy::Cluster => self.in_cluster_pool,
+            Policy::Local => self.in_local_pool,
+        }
+    }
+}
+
+/// The news about one port.
+#[derive(Clone, Debug)]
+pub struct PortChange {
+    pub port: PortId,
+    /// `None` if the port is gone, and its endpoints with it.
+    pub route: Option<Arc<Route>>,
+    /// `None` if the port is new.
+    pub previous: Option<Arc<Route>>,
+    /// The endpoints whose standing may have changed. For a new port, all.
+    pub endpoints: Vec<(Target, Standing)>,
+}
+
+impl PortChange {
+    pub fn is_rerouted(&self) -> bool {
+        self.route != self.previous
+    }
+}

@@ -1,0 +1,123 @@
+//! A table as it was read back from the kernel. Anyone may have written it.
+
+use std::collections::HashMap;
+
+use sluice_proto::netlink::Family;
+use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Rule};
+
+use super::diff::Scope;
+use super::sets::{Lane, SetId, read_target};
+use super::affinity;
+use crate::routing::{Frontend, Target};
+
+#[derive(Clone, Debug)]
+pub struct Found {
+    family: Family,
+    /// The table exists, and is not dormant.
+    pub(super) awake: bool,
+    pub(super) chains: HashMap<Name, (ListedChain, Vec<Rule>)>,
+    pub(super) sets: HashMap<Name, ListedSet>,
+    pub(super) members: HashMap<Name, Vec<Element>>,
+    pub(super) elements: HashMap<Scope, Vec<(SetId, Element)>>,
+}
+
+impl Found {
+    /// No table at all.
+    pub fn absent(family: Family) -> Self {
+        Self {
+            family,
+            awake: false,
+            chains: HashMap::new(),
+            sets: HashMap::new(),
+            members: HashMap::new(),
+            elements: HashMap::new(),
+        }
+    }
+
+    /// A table whose elements are yet to be added.
+    pub fn new(
+        family: Family,
+        dormant: bool,
+        chains: Vec<ListedChain>,
+        rules: Vec<(Name, Rule)>,
+        sets: Vec<ListedSet>,
+    ) -> Self {
+        let mut found = Self::absent(family);
+        found.awake = !dormant;
+        // What is written inside a rule goes with that rule.
+        for chain in chains.into_iter().filter(|chain| !chain.bound) {
+            found.chains.insert(chain.name.clone(), (chain, Vec::new()));
+        }
+        for set in sets.into_iter().filter(|set| !set.is_anonymous()) {
+            found.sets.insert(set.name.clone(), set);
+        }
+        for (chain, rule) in rules {
+            if let Some((_, rules)) = found.chains.get_mut(&chain) {
+                rules.push(rule);
+            }
+        }
+        found
+    }
+
+    /// The sets whose elements matter. Pins are the packets' business, and the sweeper's.
+    pub fn sets_to_read(&self) -> Vec<Name> {
+        let fixed = SetId::all().map(|id| id.set().name);
+        let fixed = fixed.filter(|name| self.sets.contains_key(name));
+        let members = self.sets.keys().filter(|name| affinity::is_members(name));
+        fixed.chain(members.cloned()).collect()
+    }
+
+    /// Takes in the contents of one of [`Self::sets_to_read`].
+    pub fn add_elements(&mut self, set: Name, elements: Vec<Element>) {
+        if affinity::is_members(&set) {
+            self.members.insert(set, elements);
+        } else if let Some(id) = SetId::all().find(|id| id.set().name == set) {
+            for element in elements {
+                let scope = scope(self.family, id, &element).unwrap_or(Scope::Table);
+                self.elements.entry(scope).or_default().push((id, element));
+            }
+        }
+    }
+
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// Whether packets are being translated, by an earlier run's table.
+    pub fn is_serving(&self) -> bool {
+        let mut chains = self.chains.values();
+        self.awake && chains.any(|(chain, rules)| chain.is_base() && !rules.is_empty())
+    }
+
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.elements.keys().filter_map(|scope| match scope {
+            Scope::Frontend(frontend) => Some(*frontend),
+            _ => None,
+        })
+    }
+
+    pub(super) fn slots(&self, frontend: Frontend, lane: Lane) -> Vec<(u32, Target)> {
+        let slot = |(set, element): &(SetId, Element)| {
+            let mut key = element.key.fields(self.family);
+            let _frontend = (key.ip(), key.protocol(), key.port());
+            let index = key.index().filter(|_| *set == SetId::Slots(lane))?;
+            Some((index, read_target(self.family, element.data()?)?))
+        };
+        let elements = self.elements.get(&Scope::Frontend(frontend));
+        elements.into_iter().flatten().filter_map(slot).collect()
+    }
+}
+
+/// What an element is about, if it makes any sense.
+fn scope(family: Family, set: SetId, element: &Element) -> Option<Scope> {
+    let mut key = element.key.fields(family);
+    let ip = key.ip()?;
+    let protocol = match set {
+        SetId::Hairpins => return Some(Scope::Hairpin(ip)),
+        SetId::ClusterIps => return Some(Scope::ClusterIp(ip)),
+        SetId::Allowed(protocol) => protocol,
+        _ => key.protocol()?,
+    };
+    let port = key.port()?;
+    Some(Scope::Frontend(Frontend { ip, protocol, port }))
+}

@@ -1,0 +1,299 @@
+//! The elements of one port of a Service.
+//!
+//! A pool of n endpoints fills the slots 0 to n - 1 of each frontend that uses
+//! it. A new endpoint is appended, and the last one moves into a hole.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use indexmap::IndexSet;
+use sluice_proto::nftables::{Concat, Element, Value, Verdict};
+
+use super::diff::{Diff, Edit, Scope};
+use super::sets::{Lane, SetId, frontend_key, target_key};
+use super::{Found, Pool};
+use crate::routing::{Exposure, Frontend, Policy, PortId, Route, Standing, Target};
+
+/// An element that several ports may need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Shared {
+    Hairpin(IpAddr),
+    ClusterIp(IpAddr),
+}
+
+impl Shared {
+    pub fn scope(self) -> Scope {
+        match self {
+            Self::Hairpin(ip) => Scope::Hairpin(ip),
+            Self::ClusterIp(ip) => Scope::ClusterIp(ip),
+        }
+    }
+
+    pub fn record(self, edit: Edit, diff: &mut Diff) {
+        let (set, key) = match self {
+            Self::Hairpin(ip) => (SetId::Hairpins, Concat::default().ip(ip).ip(ip)),
+            Self::ClusterIp(ip) => (SetId::ClusterIps, Concat::default().ip(ip)),
+        };
+        diff.element(edit, self.scope(), set, Element::new(key));
+    }
+}
+
+/// A frontend drawing from a pool, in one lane.
+#[derive(Clone, Copy)]
+struct Use {
+    frontend: Frontend,
+    lane: Lane,
+    pool: Policy,
+}
+
+/// What a lane's size classes and `elsewhere` depend on.
+type Classes = [Option<u32>; Policy::ALL.len()];
+
+#[derive(Debug)]
+pub struct Port {
+    route: Arc<Route>,
+    /// By policy, in the order of the slots. Both are kept, because a route can change.
+    pools: [IndexSet<Target>; Policy::ALL.len()],
+    hairpins: BTreeSet<Target>,
+}
+
+impl Port {
+    /// The port under another route, or a new one without endpoints.
+    pub fn rerouted(port: Option<Self>, route: Arc<Route>) -> Self {
+        let (pools, hairpins) = port.map(|p| (p.pools, p.hairpins)).unwrap_or_default();
+        Self {
+            route,
+            pools,
+            hairpins,
+        }
+    }
+
+    pub fn adopt(route: Arc<Route>, endpoints: &[(Target, Standing)], found: &Found) -> Self {
+        let with = |test: &dyn Fn(Standing) -> bool| -> Vec<Target> {
+            let matching = endpoints.iter().filter(|(_, standing)| test(*standing));
+            matching.map(|&(target, _)| target).collect()
+        };
+        let pools = Policy::ALL.map(|pool| {
+            let uses = uses(&route).filter(|user| user.pool == pool);
+            let slots = uses.map(|user| found.slots(user.frontend, user.lane));
+            let slots = slots.max_by_key(Vec::len).unwrap_or_default();
+            arrange(with(&|standing| standing.is_in(pool)), &slots)
+        });
+        Self {
+            hairpins: with(&|standing| standing.hairpin).into_iter().collect(),
+            route,
+            pools,
+        }
+    }
+
+    pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
+        self.route.frontends.iter().map(|&(frontend, _)| frontend)
+    }
+
+    pub fn shared(&self) -> impl Iterator<Item = Shared> {
+        let frontends = self.route.frontends.iter();
+        let cluster_ips = frontends.filter(|(_, exposure)| *exposure == Exposure::ClusterIp);
+        let cluster_ips = cluster_ips.map(|(frontend, _)| Shared::ClusterIp(frontend.ip));
+        cluster_ips.chain(self.hairpins.iter().map(|t| Shared::Hairpin(t.ip)))
+    }
+
+    /// The pools that need the objects of affinity, and their timeout.
+    pub fn pools(&self, id: &PortId) -> impl Iterator<Item = (Pool, Duration)> {
+        let pools = Policy::ALL.into_iter();
+        pools.filter_map(|policy| self.pinned(id, policy).zip(self.route.affinity))
+    }
+
+    fn pinned(&self, id: &PortId, pool: Policy) -> Option<Pool> {
+        let used = || uses(&self.route).any(|user| user.pool == pool);
+        (self.route.affinity.is_some() && used()).then(|| Pool::new(id, pool))
+    }
+
+    pub fn overflow(&self) -> usize {
+        let excess = |user: Use| {
+            let endpoints = self.pools[user.pool as usize].len();
+            endpoints.saturating_sub(user.lane.capacity() as usize)
+        };
+        uses(&self.route).map(excess).max().unwrap_or(0)
+    }
+
+    /// Records every element that is this port's alone.
+    pub fn elements(&self, id: &PortId, edit: Edit, diff: &mut Diff) {
+        for &(frontend, exposure) in &self.route.frontends {
+            self.properties(frontend, exposure, edit, diff);
+        }
+        self.sizes(self.classes(), edit, diff);
+        for policy in Policy::ALL {
+            let targets = &self.pools[policy as usize];
+            for index in 0..targets.len() {
+                self.slot(policy, index, edit, diff);
+            }
+            if let Some(pool) = self.pinned(id, policy) {
+                self.jumps(policy, &pool, edit, diff);
+                for &target in targets {
+                    diff.member(edit, &pool, target);
+                }
+            }
+        }
+    }
+
+    /// Moves endpoints into and out of the pools, at a cost that ignores the others.
+    pub fn update(&mut self, id: &PortId, endpoints: &[(Target, Standing)], diff: &mut Diff) {
+        let classes = self.classes();
+        for policy in Policy::ALL {
+            let pool = self.pinned(id, policy);
+            // Newcomers go first, so that they are what fills the holes.
+            for edit in [Edit::Add, Edit::Delete] {
+                for &(target, standing) in endpoints {
+                    let moved = match (edit, standing.is_in(policy)) {
+                        (Edit::Add, true) => self.append(policy, target, diff),
+                        (Edit::Delete, false) => self.remove(policy, target, diff),
+                        _ => false,
+                    };
+                    if moved && let Some(pool) = &pool {
+                        diff.member(edit, pool, target);
+                    }
+                }
+            }
+        }
+        if classes != self.classes() {
+            self.sizes(classes, Edit::Delete, diff);
+            self.sizes(self.classes(), Edit::Add, diff);
+        }
+    }
+
+    /// Returns what this does to the port's share in the endpoint's hairpin.
+    pub fn set_hairpin(&mut self, target: Target, wanted: bool) -> Option<Edit> {
+        match wanted {
+            true => self.hairpins.insert(target).then_some(Edit::Add),
+            false => self.hairpins.remove(&target).then_some(Edit::Delete),
+        }
+    }
+
+    fn append(&mut self, pool: Policy, target: Target, diff: &mut Diff) -> bool {
+        let (index, new) = self.pools[pool as usize].insert_full(target);
+        if new {
+            self.slot(pool, index, Edit::Add, diff);
+        }
+        new
+    }
+
+    fn remove(&mut self, pool: Policy, target: Target, diff: &mut Diff) -> bool {
+        let targets = &self.pools[pool as usize];
+        let Some(hole) = targets.get_index_of(&target) else {
+            return false;
+        };
+        let last = targets.len() - 1;
+        self.slot(pool, last, Edit::Delete, diff);
+        if hole != last {
+            self.slot(pool, hole, Edit::Delete, diff);
+        }
+        self.pools[pool as usize].swap_remove_index(hole);
+        self.slot(pool, hole, Edit::Add, diff);
+        true
+    }
+
+    fn slot(&self, pool: Policy, index: usize, edit: Edit, diff: &mut Diff) {
+        let target = self.pools[pool as usize].get_index(index);
+        let (Some(&target), Ok(index)) = (target, u32::try_from(index)) else {
+            return;
+        };
+        for user in uses(&self.route).filter(|u| u.pool == pool && index < u.lane.capacity()) {
+            let key = frontend_key(user.frontend).index(index);
+            let element = Element::mapping(key, Value::Data(target_key(target)));
+            let scope = Scope::Frontend(user.frontend);
+            diff.element(edit, scope, SetId::Slots(user.lane), element);
+        }
+    }
+
+    fn classes(&self) -> Classes {
+        self.pools.each_ref().map(|pool| Lane::Main.class(pool.len()))
+    }
+
+    fn sizes(&self, classes: Classes, edit: Edit, diff: &mut Diff) {
+        let anywhere = classes[Policy::Cluster as usize].is_some();
+        for user in uses(&self.route) {
+            let set = match classes[user.pool as usize] {
+                Some(class) => SetId::Upto(user.lane, class.min(user.lane.capacity())),
+                None if anywhere => SetId::Elsewhere,
+                None => continue,
+            };
+            list(user.frontend, set, edit, diff);
+        }
+    }
+
+    fn properties(&self, frontend: Frontend, exposure: Exposure, edit: Edit, diff: &mut Diff) {
+        let external = exposure != Exposure::ClusterIp;
+        let local = self.route.external_policy == Policy::Local;
+        let guard = self.route.guard(exposure);
+        for (set, holds) in [
+            (SetId::Frontends, true),
+            (SetId::External, external),
+            (SetId::LocalOnly, external && local),
+            (SetId::Guarded, guard.is_some()),
+        ] {
+            if holds {
+                list(frontend, set, edit, diff);
+            }
+        }
+        for range in guard.unwrap_or_default() {
+            let key = |ip| Concat::default().ip(frontend.ip).port(frontend.port).ip(ip);
+            let element = Element::interval(key(range.network()), key(range.broadcast()));
+            let set = SetId::Allowed(frontend.protocol);
+            diff.element(edit, Scope::Frontend(frontend), set, element);
+        }
+    }
+
+    fn jumps(&self, policy: Policy, pool: &Pool, edit: Edit, diff: &mut Diff) {
+        for user in uses(&self.route).filter(|user| user.pool == policy) {
+            for (set, chain) in [
+                (SetId::Pinned(user.lane), pool.pinned()),
+                (SetId::Pinning(user.lane), pool.pinning()),
+            ] {
+                let jump = Value::Verdict(Box::new(Verdict::Jump(chain)));
+                let element = Element::mapping(frontend_key(user.frontend), jump);
+                diff.element(edit, Scope::Frontend(user.frontend), set, element);
+            }
+        }
+    }
+}
+
+fn list(frontend: Frontend, set: SetId, edit: Edit, diff: &mut Diff) {
+    let element = Element::new(frontend_key(frontend));
+    diff.element(edit, Scope::Frontend(frontend), set, element);
+}
+
+/// Under `externalTrafficPolicy: Local`, pods and the node still get the Cluster pool.
+fn uses(route: &Route) -> impl Iterator<Item = Use> {
+    route.frontends.iter().flat_map(|&(frontend, exposure)| {
+        let (main, local) = match exposure {
+            Exposure::ClusterIp => (route.internal_policy, false),
+            _ => (Policy::Cluster, route.external_policy == Policy::Local),
+        };
+        let local = local.then_some((Lane::Local, Policy::Local));
+        let lanes = [(Lane::Main, main)].into_iter().chain(local);
+        lanes.map(move |(lane, pool)| Use {
+            frontend,
+            lane,
+            pool,
+        })
+    })
+}
+
+/// Orders a pool so that as many endpoints as possible stay in their slots.
+fn arrange(targets: Vec<Target>, slots: &[(u32, Target)]) -> IndexSet<Target> {
+    let mut unplaced: IndexSet<Target> = targets.into_iter().collect();
+    if slots.is_empty() {
+        return unplaced;
+    }
+    let mut places = vec![None; unplaced.len()];
+    for (index, target) in slots {
+        if let Some(place @ None) = places.get_mut(*index as usize) {
+            *place = unplaced.swap_take(target);
+        }
+    }
+    let mut pool = IndexSet::with_capacity(places.len());
+    pool.extend(places.iter().filter_map(|p| p.or_else(|| unplaced.pop())));
+    pool
+}

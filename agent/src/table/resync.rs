@@ -1,0 +1,162 @@
+//! From whatever the kernel holds to what it should hold: both start and repair.
+//!
+//! A table that is right gets no write. One that is not keeps serving while it
+//! is mended: new sets are filled, then the rules switch, then the old goes.
+
+use std::time::Duration;
+
+use sluice_proto::netlink::Protocol;
+use sluice_proto::nftables::{Chain, Operation, Set};
+
+use super::diff::{Diff, Edit, Scope, Unit};
+use super::port::Shared;
+use super::sets::SetId;
+use super::{Found, Pool, Table, rules};
+use crate::routing::{ObjectName, Policy, PortId, PortName, Shape};
+
+impl Table {
+    /// Hands out the units that turn `found` into this table.
+    ///
+    /// Returns the one that deletes what is left over. It belongs in a later
+    /// batch: a packet can miss both a base chain and its replacement in one.
+    pub fn resync(&self, mut found: Found, to: &mut impl FnMut(Unit)) -> Option<Unit> {
+        let (family, chains) = (self.family(), rules::chains(&self.shape));
+        let unit = |scope, operations| Unit::new(family, scope, operations);
+        let mut first = Vec::new();
+        if self.clashes_with(&found, &chains) {
+            first.push(Operation::DeleteTable);
+            found = Found::absent(family);
+        }
+        if !found.awake {
+            first.push(Operation::AddTable);
+            // The kernel refuses to wake a table and add a base chain in one batch.
+            if !found.chains.is_empty() {
+                return unit(Scope::Table, first);
+            }
+        }
+        first.extend(found.claim_sets(SetId::all().map(SetId::set)));
+        unit(Scope::Table, first).map(&mut *to);
+
+        let (hairpins, cluster_ips): (Vec<Shared>, Vec<Shared>) =
+            self.owners.keys().partition(|shared| matches!(shared, Shared::Hairpin(_)));
+        self.resync_shared(&hairpins, &mut found, to);
+        self.resync_ports(&mut found, to);
+        self.resync_shared(&cluster_ips, &mut found, to);
+        for scope in found.elements.keys().cloned().collect::<Vec<_>>() {
+            let mut diff = Diff::default();
+            found.claim_elements(scope, &mut diff);
+            diff.write(family, to);
+        }
+        unit(Scope::Table, found.claim_chains(chains)).map(&mut *to);
+        unit(Scope::Table, found.leftovers())
+    }
+
+    fn resync_ports(&self, found: &mut Found, to: &mut impl FnMut(Unit)) {
+        for (id, port) in &self.ports {
+            let mut diff = Diff::default();
+            for (pool, timeout) in port.pools(id) {
+                let mut operations = found.claim_sets(pool.sets());
+                operations.extend(found.claim_chains(pool.chains(timeout).into()));
+                for element in found.members.remove(&pool.members().name).unwrap_or_default() {
+                    diff.member_element(Edit::Delete, &pool, element);
+                }
+                Unit::new(id.family, Scope::Pool(pool), operations).map(&mut *to);
+            }
+            for frontend in port.frontends() {
+                found.claim_elements(Scope::Frontend(frontend), &mut diff);
+            }
+            port.elements(id, Edit::Add, &mut diff);
+            diff.write(id.family, to);
+        }
+    }
+
+    fn resync_shared(&self, shared: &[Shared], found: &mut Found, to: &mut impl FnMut(Unit)) {
+        for shared in shared {
+            let mut diff = Diff::default();
+            found.claim_elements(shared.scope(), &mut diff);
+            shared.record(Edit::Add, &mut diff);
+            diff.write(self.family(), to);
+        }
+    }
+
+    /// Whether something that rules may refer to has one of our names and another type.
+    ///
+    /// No layout reuses a name in that way, so this table is not Sluice's work,
+    /// and starting afresh loses nothing.
+    fn clashes_with(&self, found: &Found, chains: &[Chain]) -> bool {
+        let pools: Vec<_> = self.pools().collect();
+        let mut sets = SetId::all().map(SetId::set).chain(pools.iter().flat_map(Pool::sets));
+        let other_type = |set: Set| {
+            let listed = found.sets.get(&set.name);
+            listed.is_some_and(|listed| !listed.is(self.family(), &set))
+        };
+        let unhooked = |chain: &Chain| {
+            let listed = found.chains.get(&chain.name);
+            chain.base.is_some() && listed.is_some_and(|(listed, _)| !listed.is_base())
+        };
+        sets.any(other_type) || chains.iter().any(unhooked)
+    }
+}
+
+/// Each claim takes objects out of the listing, so that only leftovers stay in it.
+impl Found {
+    fn claim_sets(&mut self, sets: impl Iterator<Item = Set>) -> Vec<Operation> {
+        let missing = sets.filter(|set| self.sets.remove(&set.name).is_none());
+        missing.map(Operation::AddSet).collect()
+    }
+
+    fn claim_chains(&mut self, chains: Vec<Chain>) -> Vec<Operation> {
+        let (mut operations, mut refills) = (Vec::new(), Vec::new());
+        for chain in chains {
+            let add = Operation::AddChain(chain.name.clone(), chain.base);
+            match self.chains.remove(&chain.name) {
+                None => operations.push(add),
+                // A base chain, to which nothing can refer.
+                Some((listed, _)) if !listed.has_base(chain.base) => {
+                    operations.extend([Operation::DeleteChain(listed.name), add]);
+                }
+                Some((_, listed)) => {
+                    let mut pairs = chain.rules.iter().zip(&listed);
+                    if listed.len() == chain.rules.len() && pairs.all(|(ours, it)| ours.is(it)) {
+                        continue;
+                    }
+                }
+            }
+            refills.extend(rules::refill(chain));
+        }
+        // A rule can only jump to a chain that is already there.
+        operations.extend(refills);
+        operations
+    }
+
+    fn claim_elements(&mut self, scope: Scope, diff: &mut Diff) {
+        for (set, element) in self.elements.remove(&scope).unwrap_or_default() {
+            diff.element(Edit::Delete, scope.clone(), set, element);
+        }
+    }
+
+    /// Rules refer to sets and chains, and maps to chains.
+    fn leftovers(self) -> Vec<Operation> {
+        let rules = self.chains.keys().cloned().map(Operation::FlushChain);
+        let sets = self.sets.into_keys().map(Operation::DeleteSet);
+        let chains = self.chains.keys().cloned().map(Operation::DeleteChain);
+        rules.chain(sets).chain(chains).collect()
+    }
+}
+
+/// A table from nothing that uses every feature of the kernel that any Service could need.
+pub fn sample(shape: Shape) -> Vec<Operation> {
+    let (found, mut operations) = (Found::absent(shape.family), Vec::new());
+    let port = PortId {
+        service: ObjectName::new("default", "sample"),
+        family: shape.family,
+        name: PortName {
+            protocol: Protocol::Tcp,
+            name: "".into(),
+        },
+    };
+    let table = Table::adopt(shape, std::iter::empty(), &found);
+    table.resync(found, &mut |unit| operations.extend(unit.operations));
+    operations.extend(Pool::new(&port, Policy::Cluster).create(Duration::from_secs(1)));
+    operations
+}

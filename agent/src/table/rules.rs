@@ -1,0 +1,271 @@
+//! The chains that every table has. They depend on the node's shape, never on a Service.
+//!
+//! All are nat chains, so only the first packet of a connection passes them.
+
+use sluice_proto::netlink::Protocol;
+use sluice_proto::nftables::Selector::{Daddr, Dport, L4proto, Random, Saddr};
+use sluice_proto::nftables::Statement::{self, In, Vmap};
+use sluice_proto::nftables::{Base, Chain, Hook, Interface, Name, Operation, Rule, Selector};
+use sluice_proto::nftables::{Set, Verdict};
+
+use super::sets::{FRONTEND, Lane, SetId};
+use crate::routing::{Detector, Shape};
+
+/// An empty chain that tells a later release which layout it has found.
+const LAYOUT: &str = "layout-1";
+
+/// Just ahead of a kube-proxy that is still installed.
+const EARLY: i32 = -101;
+/// After any other proxy has had its turn.
+const LATE: i32 = 100;
+
+/// More than half of a class is filled, so ten misses in a row skew the choice by under 0.1 %.
+const DRAWS: usize = 10;
+
+/// The frontend of a connection whose destination has been translated.
+const ORIGINAL: &[Selector] = &[Selector::OriginalDaddr, L4proto, Selector::OriginalDport];
+
+pub fn chains(shape: &Shape) -> Vec<Chain> {
+    let rules = Rules(shape);
+    let mut chains = vec![chain(Name::fixed(LAYOUT), Vec::new())];
+    chains.extend(rules.arriving());
+    for lane in Lane::ALL {
+        chains.push(rules.pick(lane));
+        chains.extend(lane.classes().map(|class| rules.draw(lane, class)));
+    }
+    chains.extend(rules.refusing());
+    chains.extend(rules.remembering());
+    chains.extend(rules.leaving());
+    chains
+}
+
+pub fn chain(name: Name, rules: Vec<Rule>) -> Chain {
+    Chain {
+        name,
+        base: None,
+        rules,
+    }
+}
+
+/// Replaces a chain's rules.
+pub fn refill(Chain { name, rules, .. }: Chain) -> impl Iterator<Item = Operation> {
+    let flush = Operation::FlushChain(name.clone());
+    let add = move |rule| Operation::AddRule(name.clone(), rule);
+    [flush].into_iter().chain(rules.into_iter().map(add))
+}
+
+fn regular<const N: usize>(name: &'static str, rules: [Vec<Rule>; N]) -> Chain {
+    chain(Name::fixed(name), rules.concat())
+}
+
+fn base(name: Name, hook: Hook, priority: i32, rules: Vec<Rule>) -> Chain {
+    Chain {
+        name,
+        base: Some(Base { hook, priority }),
+        rules,
+    }
+}
+
+fn goto(chain: &'static str) -> Statement<'static> {
+    Statement::Verdict(Verdict::Goto(Name::fixed(chain)))
+}
+
+const RETURN: Statement<'_> = Statement::Verdict(Verdict::Return);
+const DROP: Statement<'_> = Statement::Verdict(Verdict::Drop);
+
+struct Rules<'a>(&'a Shape);
+
+impl Rules<'_> {
+    /// From the first packet to the choice of a lane.
+    fn arriving(&self) -> [Chain; 5] {
+        let enter = self.listed(SetId::Frontends, goto("frontend"));
+        let guard = Statement::Verdict(Verdict::Jump(Name::fixed("guard")));
+        let allowed = Protocol::ALL.into_iter().flat_map(|protocol| {
+            let set = SetId::Allowed(protocol).set();
+            self.rule(&[Statement::Protocol(protocol), In(set.key, &set), RETURN])
+        });
+        [
+            base(Name::fixed("prerouting"), Hook::Prerouting, EARLY, enter.clone()),
+            base(Name::fixed("output"), Hook::Output, EARLY, enter),
+            regular("frontend", [
+                self.listed(SetId::Guarded, guard),
+                self.listed(SetId::LocalOnly, goto("local-frontend")),
+                self.rule(&[goto("pick")]),
+            ]),
+            regular("guard", [allowed.collect(), self.rule(&[DROP])]),
+            regular("local-frontend", [
+                self.arriving_from_pod(goto("pick")),
+                self.rule(&[Statement::FromLocal, goto("pick")]),
+                self.rule(&[goto("local-pick")]),
+            ]),
+        ]
+    }
+
+    fn pick(&self, lane: Lane) -> Chain {
+        let draw = |class| Statement::Verdict(Verdict::Goto(lane.class_name("draw", class)));
+        let mut rules = self.rule(&[Vmap(FRONTEND, &SetId::Pinned(lane).set())]);
+        for class in lane.classes() {
+            rules.extend(self.listed(SetId::Upto(lane, class), draw(class)));
+        }
+        // Also catches a packet that looked at the classes while its frontend moved.
+        rules.extend(self.rule(&[draw(1)]));
+        chain(lane.name("pick"), rules)
+    }
+
+    /// A draw that finds an empty slot goes on to the next rule.
+    ///
+    /// The classes do not cascade: the kernel allows 16 levels of chains.
+    fn draw(&self, lane: Lane, class: u32) -> Chain {
+        let slots = [SetId::Slots(lane).set()];
+        let draw = |below| {
+            let key = [Daddr, L4proto, Dport, Random(below)];
+            self.rule(&[Statement::Dnat(&key, &slots)])
+        };
+        let first_slot = Statement::Verdict(Verdict::Goto(lane.class_name("draw", 1)));
+        let rules = match class {
+            // Twice: before Linux 6.17, a lookup that races a commit can miss.
+            1 => vec![
+                draw(1),
+                draw(1),
+                self.listed(SetId::Elsewhere, DROP),
+                self.rule(&[goto("refuse")]),
+            ],
+            // Both slots are filled.
+            2 => vec![draw(2), self.rule(&[first_slot])],
+            _ => {
+                let mut rules = vec![draw(class); DRAWS];
+                rules.extend([draw(class / 2), self.rule(&[first_slot])]);
+                rules
+            }
+        };
+        chain(lane.class_name("draw", class), rules.concat())
+    }
+
+    /// For a Service address that nothing has translated.
+    fn refusing(&self) -> [Chain; 4] {
+        let cluster_ips = SetId::ClusterIps.set();
+        let in_use = In(&[Daddr], &cluster_ips);
+        let mut late = self.rule(&[in_use.clone(), goto("unclaimed")]);
+        for cidr in &self.0.service_cidrs {
+            let inside = Statement::Prefix(Daddr, cidr.network(), cidr.prefix_len());
+            late.extend(self.rule(&[inside, goto("unclaimed")]));
+        }
+        [
+            base(Name::fixed("prerouting-late"), Hook::Prerouting, LATE, late.clone()),
+            base(Name::fixed("output-late"), Hook::Output, LATE, late),
+            regular("unclaimed", [
+                // A node-local DNS cache, for one, listens on a cluster IP.
+                self.rule(&[Statement::ToLocal, RETURN]),
+                self.rule(&[in_use, goto("refuse")]),
+                self.rule(&[DROP]),
+            ]),
+            regular("refuse", [
+                // ICMP errors are rate-limited, and a client that gets none hangs.
+                self.rule(&[Statement::Protocol(Protocol::Tcp), Statement::Reset]),
+                self.rule(&[Statement::Reject]),
+            ]),
+        ]
+    }
+
+    /// Pins are written early, because the first chain that masquerades ends its hook.
+    fn remembering(&self) -> [Chain; 5] {
+        let pin = |lane| self.for_original(&[Vmap(ORIGINAL, &SetId::Pinning(lane).set())]);
+        let enter = self.was_listed(SetId::Frontends, goto("remember"));
+        [
+            base(Name::fixed("input-early"), Hook::Input, EARLY, enter.clone()),
+            base(Name::fixed("postrouting-early"), Hook::Postrouting, EARLY, enter),
+            regular("remember", [
+                self.was_listed(SetId::LocalOnly, goto("local-remember")),
+                self.rule(&[goto("pin")]),
+            ]),
+            regular("local-remember", [
+                self.leaving_from_pod(goto("pin")),
+                self.rule(&[Statement::FromLocal, goto("pin")]),
+                pin(Lane::Local),
+            ]),
+            regular("pin", [pin(Lane::Main)]),
+        ]
+    }
+
+    /// Masquerading is decided from the original destination, so no packet mark is needed.
+    fn leaving(&self) -> [Chain; 3] {
+        let Shape { masquerade_priority: priority, .. } = *self.0;
+        // A chain cannot change its priority. With a new name it overlaps its predecessor.
+        let name = format!("postrouting-at-{priority}").into();
+        let enter = self.was_listed(SetId::Frontends, goto("leaving"));
+        let masquerade = self.rule(&[Statement::Masquerade]);
+        let to_cluster_ip = match (self.0.masquerade_all, &self.0.detector) {
+            (true, _) => masquerade,
+            (false, Some(_)) => [self.leaving_from_pod(RETURN), masquerade].concat(),
+            (false, None) => Vec::new(),
+        };
+        let hairpins = SetId::Hairpins.set();
+        [
+            base(name, Hook::Postrouting, priority, enter),
+            regular("leaving", [
+                self.rule(&[In(hairpins.key, &hairpins), Statement::Masquerade]),
+                self.was_listed(SetId::LocalOnly, goto("local-leaving")),
+                self.was_listed(SetId::External, Statement::Masquerade),
+                to_cluster_ip,
+            ]),
+            regular("local-leaving", [
+                self.leaving_from_pod(RETURN),
+                self.rule(&[Statement::FromLocal, Statement::Masquerade]),
+            ]),
+        ]
+    }
+
+    fn rule(&self, statements: &[Statement<'_>]) -> Vec<Rule> {
+        vec![Rule::new(self.0.family, statements)]
+    }
+
+    /// Acts if the packet's destination is a frontend in the set.
+    fn listed(&self, set: SetId, action: Statement<'_>) -> Vec<Rule> {
+        self.rule(&[In(FRONTEND, &set.set()), action])
+    }
+
+    /// Acts if the connection's original destination is a frontend in the set.
+    fn was_listed(&self, set: SetId, action: Statement<'_>) -> Vec<Rule> {
+        let set: Set = set.set();
+        self.for_original(&[In(ORIGINAL, &set), action])
+    }
+
+    /// `nft` can only load `ct original proto-dst` in a rule that names one protocol.
+    fn for_original(&self, statements: &[Statement<'_>]) -> Vec<Rule> {
+        let rule = |protocol| self.rule(&[&[Statement::Protocol(protocol)], statements].concat());
+        Protocol::ALL.into_iter().flat_map(rule).collect()
+    }
+
+    fn arriving_from_pod(&self, action: Statement<'_>) -> Vec<Rule> {
+        match (&self.0.detector, self.pod_interface()) {
+            (_, Some(interface)) => self.rule(&[Statement::Iifname(interface), action]),
+            (Some(Detector::Cidr(cidr)), _) => {
+                let inside = Statement::Prefix(Saddr, cidr.network(), cidr.prefix_len());
+                self.rule(&[inside, action])
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// A packet that `br_netfilter` keeps on its bridge has no input interface any more.
+    fn leaving_from_pod(&self, action: Statement<'_>) -> Vec<Rule> {
+        let mut rules = self.arriving_from_pod(action.clone());
+        if let Some(interface) = self.pod_interface() {
+            rules.extend(self.rule(&[
+                Statement::NoInputInterface,
+                Statement::Oifname(interface),
+                Statement::NotFromLocal,
+                action,
+            ]));
+        }
+        rules
+    }
+
+    fn pod_interface(&self) -> Option<Interface<'_>> {
+        match self.0.detector.as_ref()? {
+            Detector::Cidr(_) => None,
+            Detector::Bridge(name) => Some(Interface::Named(name)),
+            Detector::InterfacePrefix(prefix) => Some(Interface::Prefixed(prefix)),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The sets that every table has, and the keys in them.
+
+use sluice_proto::netlink::{Family, Protocol};
+use sluice_proto::nftables::Selector::{Daddr, Dport, L4proto, Random, Saddr};
+use sluice_proto::nftables::{Concat, Mapping, Name, Selector, Set, Storage};
+
+use crate::routing::{Frontend, Target};
+
+pub const FRONTEND: &[Selector] = &[Daddr, L4proto, Dport];
+pub const TARGET: &[Selector] = &[Daddr, Dport];
+
+/// One of the two copies of the slots, and of everything that draws from them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    Main,
+    /// For outside clients, under `externalTrafficPolicy: Local`.
+    Local,
+}
+
+impl Lane {
+    pub const ALL: [Self; 2] = [Self::Main, Self::Local];
+
+    /// The most slots that a frontend can have.
+    pub fn capacity(self) -> u32 {
+        match self {
+            Self::Main => 65_536,
+            Self::Local => 1_024,
+        }
+    }
+
+    /// The sizes of the classes: `numgen` needs a constant modulus.
+    pub fn classes(self) -> impl Iterator<Item = u32> {
+        (0..=self.capacity().ilog2()).map(|power| 1 << power)
+    }
+
+    /// The smallest class that holds this many endpoints, or else the largest.
+    pub fn class(self, endpoints: usize) -> Option<u32> {
+        let endpoints = u32::try_from(endpoints).unwrap_or(u32::MAX);
+        (endpoints > 0).then(|| endpoints.min(self.capacity()).next_power_of_two())
+    }
+
+    pub fn name(self, stem: &'static str) -> Name {
+        match self {
+            Self::Main => Name::fixed(stem),
+            Self::Local => format!("local-{stem}").into(),
+        }
+    }
+
+    pub fn class_name(self, stem: &'static str, class: u32) -> Name {
+        format!("{}-{class}", self.name(stem)).into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SetId {
+    /// Every frontend that is served.
+    Frontends,
+    /// Frontends other than cluster IPs.
+    External,
+    /// External frontends under `externalTrafficPolicy: Local`.
+    LocalOnly,
+    /// Frontends with source ranges.
+    Guarded,
+    /// Frontends under a Local policy whose endpoints are all on other nodes.
+    Elsewhere,
+    /// The source ranges. `nft` 1.0.6 cannot list a protocol inside an interval.
+    Allowed(Protocol),
+    /// Frontend and index to endpoint.
+    Slots(Lane),
+    /// The frontends of one size class.
+    Upto(Lane, u32),
+    /// Frontend to the chain that reads its pins.
+    Pinned(Lane),
+    /// Frontend to the chain that writes its pins.
+    Pinning(Lane),
+    ClusterIps,
+    /// Source and destination of a connection from an endpoint to itself.
+    Hairpins,
+}
+
+impl SetId {
+    /// The kernel finds a set by walking them in order, so the busiest is first.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let single = [
+            Self::Frontends,
+            Self::External,
+            Self::LocalOnly,
+            Self::Guarded,
+            Self::Elsewhere,
+            Self::ClusterIps,
+            Self::Hairpins,
+        ];
+        let laned = Lane::ALL.into_iter().flat_map(|lane| {
+            let classes = lane.classes().map(move |class| Self::Upto(lane, class));
+            classes.chain([Self::Pinned(lane), Self::Pinning(lane)])
+        });
+        let slots = Lane::ALL.map(Self::Slots).into_iter();
+        let allowed = Protocol::ALL.map(Self::Allowed);
+        slots.chain(single).chain(laned).chain(allowed)
+    }
+
+    pub fn set(self) -> Set {
+        let plain = |name, key| Set {
+            name,
+            key,
+            mapping: None,
+            storage: Storage::Plain,
+        };
+        let verdicts = |name| Set {
+            mapping: Some(Mapping::Verdict),
+            ..plain(name, FRONTEND)
+        };
+        match self {
+            Self::Frontends => plain(Name::fixed("frontends"), FRONTEND),
+            Self::External => plain(Name::fixed("external"), FRONTEND),
+            Self::LocalOnly => plain(Name::fixed("local-only"), FRONTEND),
+            Self::Guarded => plain(Name::fixed("guarded"), FRONTEND),
+            Self::Elsewhere => plain(Name::fixed("elsewhere"), FRONTEND),
+            Self::Allowed(protocol) => Set {
+                storage: Storage::Interval,
+                ..plain(format!("allowed-{protocol}").into(), &[Daddr, Dport, Saddr])
+            },
+            // The modulus only gives the index its type.
+            Self::Slots(lane) => Set {
+                mapping: Some(Mapping::Data(TARGET)),
+                ..plain(lane.name("slots"), &[Daddr, L4proto, Dport, Random(1)])
+            },
+            Self::Upto(lane, class) => plain(lane.class_name("upto", class), FRONTEND),
+            Self::Pinned(lane) => verdicts(lane.name("pinned")),
+            Self::Pinning(lane) => verdicts(lane.name("pinning")),
+            Self::ClusterIps => plain(Name::fixed("cluster-ips"), &[Daddr]),
+            Self::Hairpins => plain(Name::fixed("hairpins"), &[Saddr, Daddr]),
+        }
+    }
+}
+
+pub fn frontend_key(Frontend { ip, protocol, port }: Frontend) -> Concat {
+    Concat::default().ip(ip).protocol(protocol).port(port)
+}
+
+pub fn target_key(Target { ip, port }: Target) -> Concat {
+    Concat::default().ip(ip).port(port)
+}
+
+pub fn read_target(family: Family, key: &Concat) -> Option<Target> {
+    let mut fields = key.fields(family);
+    Some(Target {
+        ip: fields.ip()?,
+        port: fields.port()?,
+    })
+}
