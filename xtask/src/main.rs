@@ -1,1 +1,56 @@
-fn main() {}
+//! The commands behind `cargo xtask`. Each fetches what it needs, builds, and hands over.
+
+mod bench;
+mod demo;
+mod differential;
+mod process;
+mod test;
+mod tools;
+mod workspace;
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+
+use crate::workspace::Workspace;
+
+/// Sluice's chores. Each gets the programs it needs by itself, and runs in private
+/// network namespaces, away from this machine's network and your current cluster.
+#[derive(Debug, Parser)]
+#[command(name = "cargo xtask", bin_name = "cargo xtask")]
+enum Task {
+    /// Show traffic following a Service's endpoints; --keep leaves the cluster running
+    Demo(Forwarded),
+    /// Check formatting and lints, then run the unit and integration tests
+    Test {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Measure Sluice and kube-proxy on the same API server
+    Bench(Forwarded),
+    /// Compare where Sluice and kube-proxy send packets in random clusters
+    Differential(Forwarded),
+}
+
+#[derive(Debug, Args)]
+struct Forwarded {
+    /// Passed on to the program; `-- --help` builds it and lists its options
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    args: Vec<OsString>,
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    anyhow::ensure!(
+        cfg!(target_os = "linux"),
+        "Sluice needs Linux; use a virtual machine"
+    );
+    let workspace = Workspace::locate()?;
+    match task {
+        Task::Demo(forwarded) => demo::run(&workspace, &forwarded.args),
+        Task::Test { filter } => test::run(&workspace, filter.as_deref()),
+        Task::Bench(forwarded) => bench::run(&workspace, &forwarded.args),
+        Task::Differential(forwarded) => differential::run(&workspace, &forwarded.args),
+    }
+}

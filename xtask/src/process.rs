@@ -1,0 +1,48 @@
+//! Running other programs.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// Announces a step in the style of Cargo's own lines.
+pub fn announce(verb: &str, subject: &str) {
+    eprintln!("{verb:>12} {subject}");
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command
+        .status()
+        .with_context(|| format!("cannot start `{}`", line(command)))?;
+    ensure!(status.success(), "`{}` failed ({status})", line(command));
+    Ok(())
+}
+
+/// Returns what the program printed. Its stderr stays on the terminal.
+pub fn read(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("cannot start `{}`", line(command)))?;
+    ensure!(
+        output.status.success(),
+        "`{}` failed ({})",
+        line(command),
+        output.status
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Becomes the program, so that signals reach it, the shell waits for its
+/// clean-up, and its exit status is ours. Returns only on failure.
+pub fn hand_over(command: &mut Command) -> Result<()> {
+    Err(command.exec()).with_context(|| format!("cannot start `{}`", line(command)))
+}
+
+fn line(command: &Command) -> String {
+    let words = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args());
+    words
+        .map(|word| word.to_string_lossy())
+        .collect::<Vec<_>>()
+        .join(" ")
+}

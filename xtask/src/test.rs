@@ -1,0 +1,113 @@
+//! `cargo xtask test`
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use walkdir::{DirEntry, WalkDir};
+
+use crate::process::{self, announce};
+use crate::tools::{self, Tools};
+use crate::workspace::Workspace;
+
+/// Runs the quickest checks first.
+pub fn run(workspace: &Workspace, filter: Option<&str>) -> Result<()> {
+    let tools = Tools::provide(
+        workspace,
+        &[tools::TEST_BED, tools::KUBE_PROXY, tools::CHECKS],
+    )?;
+
+    announce("Checking", "formatting");
+    process::run(&mut workspace.cargo(&["fmt", "--all", "--check"]))
+        .context("the formatting check failed; `cargo fmt --all` applies the changes")?;
+
+    announce("Checking", "shell scripts");
+    let mut shellcheck = Command::new("shellcheck");
+    tools.expose(&mut shellcheck)?;
+    process::run(shellcheck.args(scripts(workspace)?))?;
+
+    announce("Checking", "lints");
+    let mut clippy = workspace.cargo(&["clippy", "--locked", "--workspace", "--all-targets"]);
+    process::run(clippy.args(["--", "--deny=warnings"]))?;
+
+    let built = workspace.build_for_tests()?;
+    announce("Running", "unit and integration tests");
+    let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--no-fail-fast"]);
+    built.expose(&mut tests)?;
+    tools.expose(&mut tests)?;
+    process::hand_over(tests.args(filter))
+}
+
+fn scripts(workspace: &Workspace) -> Result<Vec<PathBuf>> {
+    let is_source = |entry: &DirEntry| {
+        let generated =
+            entry.depth() == 1 && matches!(entry.file_name().to_str(), Some(".git" | "target"));
+        !generated && entry.path() != workspace.target
+    };
+    let mut scripts = Vec::new();
+    for entry in WalkDir::new(&workspace.root)
+        .sort_by_file_name()
+        .into_iter()
+        .filter_entry(is_source)
+    {
+        let entry = entry?;
+        let path = entry.path();
+        if entry.file_type().is_file()
+            && is_script(path).with_context(|| format!("cannot read {path:?}"))?
+        {
+            scripts.push(entry.into_path());
+        }
+    }
+    Ok(scripts)
+}
+
+fn is_script(path: &Path) -> Result<bool> {
+    let mut start = Vec::new();
+    File::open(path)?.take(128).read_to_end(&mut start)?;
+    let start = String::from_utf8_lossy(&start);
+    let shebang = start
+        .lines()
+        .next()
+        .and_then(|line| line.strip_prefix("#!"));
+    let is_shell = |line: &str| {
+        line.split(['/', ' '])
+            .any(|word| matches!(word, "sh" | "bash"))
+    };
+    Ok(
+        shebang.is_some_and(is_shell)
+            || path.extension().is_some_and(|extension| extension == "sh"),
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn scripts_are_found_by_name_or_first_line_outside_build_output() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().to_owned();
+        for (name, content) in [
+            (".ci/run", "#!/bin/sh -e\n"),
+            ("a/sourced.sh", "x=1\n"),
+            ("b/tool", "#!/usr/bin/env bash\n"),
+            ("b/other", "#!/usr/bin/env python3\n# bash\n"),
+            (".git/hooks/pre-commit", "#!/bin/sh\n"),
+            ("target/x.sh", ""),
+            ("moved/x.sh", ""),
+        ] {
+            fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
+            fs::write(root.join(name), content).unwrap();
+        }
+        let workspace = Workspace {
+            target: root.join("moved"),
+            root: root.clone(),
+        };
+        let expected = [".ci/run", "a/sourced.sh", "b/tool"].map(|name| root.join(name));
+        assert_eq!(scripts(&workspace).unwrap(), expected);
+    }
+}

@@ -1,0 +1,54 @@
+//! etcd and Kubernetes from conda-forge.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::{ETCD_VERSION, KUBERNETES_VERSION, Tools};
+use crate::process::{self, announce};
+
+/// Written last. An environment cannot be built aside and moved, since it records its own path.
+const COMPLETE: &str = ".complete";
+
+pub fn find(tools: &Tools) -> Option<PathBuf> {
+    ["micromamba", "mamba", "conda"]
+        .into_iter()
+        .find_map(|name| tools.find(name))
+}
+
+/// The folder with the programs, if an earlier installation ran to its end.
+pub fn installed(prefix: &Path) -> Option<PathBuf> {
+    prefix.join(COMPLETE).exists().then(|| prefix.join("bin"))
+}
+
+pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
+    announce(
+        "Installing",
+        &format!("Kubernetes {KUBERNETES_VERSION} and etcd {ETCD_VERSION} from conda-forge"),
+    );
+    if prefix.exists() {
+        fs::remove_dir_all(prefix)
+            .with_context(|| format!("cannot remove the unfinished {prefix:?}"))?;
+    }
+    process::run(
+        Command::new(conda)
+            .args([
+                "create",
+                "--yes",
+                "--override-channels",
+                "--channel=conda-forge",
+                "--prefix",
+            ])
+            .arg(prefix)
+            .arg(format!("kubernetes-server={KUBERNETES_VERSION}"))
+            .arg(format!("kubernetes-client={KUBERNETES_VERSION}"))
+            .arg(format!("etcd={ETCD_VERSION}"))
+            // Progress must not end up in a benchmark's saved output.
+            .stdout(io::stderr()),
+    )?;
+    fs::write(prefix.join(COMPLETE), "")?;
+    Ok(prefix.join("bin"))
+}

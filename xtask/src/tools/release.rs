@@ -1,0 +1,148 @@
+//! etcd and Kubernetes from the projects' own releases.
+
+#[cfg(test)]
+mod tests;
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{ETCD_VERSION, KUBERNETES_VERSION, Program, Source};
+use crate::process::{self, announce};
+
+pub struct Releases {
+    kubernetes: String,
+    etcd: String,
+    /// The processor, by Go's name for it.
+    architecture: &'static str,
+    curl: fn() -> Command,
+}
+
+impl Releases {
+    pub fn from_environment() -> Result<Self> {
+        let base = |variable, default: &str| {
+            let mirror = env::var(variable).ok().filter(|url| !url.is_empty());
+            mirror
+                .as_deref()
+                .unwrap_or(default)
+                .trim_end_matches('/')
+                .to_owned()
+        };
+        Ok(Self {
+            kubernetes: base("SLUICE_KUBERNETES_MIRROR", "https://dl.k8s.io/release"),
+            etcd: base(
+                "SLUICE_ETCD_MIRROR",
+                "https://github.com/etcd-io/etcd/releases/download",
+            ),
+            architecture: match env::consts::ARCH {
+                "x86_64" => "amd64",
+                "aarch64" => "arm64",
+                other => bail!("no download is known for {other}"),
+            },
+            curl: || Command::new("curl"),
+        })
+    }
+
+    /// The program appears in `folder` only when it is whole and its checksum is right.
+    pub fn fetch(&self, Program(name, source): Program, folder: &Path) -> Result<()> {
+        // A fixed name, so that the next run clears what Ctrl-C left of this one.
+        let staging = folder.join(".partial");
+        if staging.exists() {
+            fs::remove_dir_all(&staging)?;
+        }
+        fs::create_dir(&staging)?;
+        let (staged, architecture) = (staging.join(name), self.architecture);
+        match source {
+            Source::Kubernetes => {
+                let url = format!(
+                    "{}/v{KUBERNETES_VERSION}/bin/linux/{architecture}/{name}",
+                    self.kubernetes
+                );
+                self.download(&url, &format!("{url}.sha256"), &staged)?;
+            }
+            Source::Etcd => {
+                let release = format!("{}/v{ETCD_VERSION}", self.etcd);
+                let stem = format!("etcd-v{ETCD_VERSION}-linux-{architecture}");
+                let archive = staging.join("archive");
+                self.download(
+                    &format!("{release}/{stem}.tar.gz"),
+                    &format!("{release}/SHA256SUMS"),
+                    &archive,
+                )?;
+                let mut tar = Command::new("tar");
+                tar.args([
+                    "--extract",
+                    "--gzip",
+                    "--no-same-owner",
+                    "--strip-components=1",
+                    "--file=archive",
+                ]);
+                process::run(tar.arg(format!("{stem}/{name}")).current_dir(&staging))?;
+            }
+            Source::Debian(package) => bail!("the package {package} did not provide it"),
+        }
+        fs::set_permissions(&staged, PermissionsExt::from_mode(0o755))?;
+        fs::rename(staged, folder.join(name))?;
+        Ok(fs::remove_dir_all(staging)?)
+    }
+
+    fn download(&self, url: &str, checksums_url: &str, path: &Path) -> Result<()> {
+        announce("Downloading", url);
+        let checksums = process::read(self.curl(checksums_url).args(["--silent", "--show-error"]))?;
+        let name = url.rsplit('/').next().unwrap_or(url);
+        let published = checksum(&checksums, name)
+            .with_context(|| format!("{checksums_url} has no checksum for {name}"))?;
+        process::run(
+            self.curl(url)
+                .args(["--progress-bar", "--output"])
+                .arg(path),
+        )?;
+        let output = process::read(Command::new("sha256sum").stdin(fs::File::open(path)?))?;
+        let actual = checksum(&output, "-").context("sha256sum printed no checksum")?;
+        ensure!(
+            actual.eq_ignore_ascii_case(published),
+            "{url} has the checksum {actual}, but {published} is published"
+        );
+        Ok(())
+    }
+
+    fn curl(&self, url: &str) -> Command {
+        let mut command = (self.curl)();
+        command.args([
+            "--fail",
+            "--location",
+            "--proto-redir",
+            "=https",
+            "--retry",
+            "3",
+        ]);
+        // Gives up on a dead connection, however long a live one takes.
+        command.args([
+            "--connect-timeout",
+            "30",
+            "--speed-limit",
+            "1",
+            "--speed-time",
+            "60",
+        ]);
+        command.args(["--url", url]);
+        command
+    }
+}
+
+/// Kubernetes publishes a bare checksum per file, and etcd one list in `sha256sum`'s format.
+fn checksum<'a>(listing: &'a str, name: &str) -> Option<&'a str> {
+    listing.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        let sum = words
+            .next()
+            .filter(|sum| sum.len() == 64 && sum.chars().all(|c| c.is_ascii_hexdigit()))?;
+        words
+            .next()
+            .is_none_or(|file| file.trim_start_matches('*') == name)
+            .then_some(sum)
+    })
+}
