@@ -9,6 +9,7 @@ mod tools;
 mod workspace;
 
 use std::ffi::OsString;
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser};
@@ -40,8 +41,18 @@ struct Forwarded {
     args: Vec<OsString>,
 }
 
-fn main() -> Result<()> {
-    let task = Task::parse();
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // Returning the error would bury it under a backtrace wherever RUST_BACKTRACE is set.
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
     anyhow::ensure!(
         cfg!(target_os = "linux"),
         "Sluice needs Linux; use a virtual machine"

@@ -113,10 +113,6 @@ impl Tools {
     /// Puts the programs on a command's `PATH`.
     pub fn expose(&self, command: &mut Command) -> Result<()> {
         command.env("PATH", env::join_paths(&self.folders)?);
-        if cfg!(target_arch = "aarch64") {
-            // etcd 3.4 refuses to start on Arm without this.
-            command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
-        }
         Ok(())
     }
 
