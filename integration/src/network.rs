@@ -1,6 +1,7 @@
 //! Machines made of network namespaces, and the links between them.
 
 mod address;
+mod commits;
 mod host;
 mod lan;
 mod netns;
@@ -8,6 +9,7 @@ mod node;
 pub mod plan;
 
 pub use address::{Family, Ips, Subnet};
+pub use commits::Commits;
 pub use host::{Host, Response};
 pub use lan::Lan;
 pub use netns::Netns;

@@ -68,12 +68,15 @@ impl Api {
     pub(super) fn new(netns: Netns, certificate: &str) -> Self {
         let certificate = Certificate::from_pem(certificate.as_bytes()).expect("a certificate");
         let roots = RootCerts::new_with_certs(&[certificate]);
+        let tls = TlsConfig::builder()
+            .root_certs(roots)
+            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
         let config = Agent::config_builder()
             .proxy(None)
             .http_status_as_error(false)
             .max_idle_connections_per_host(10)
             .timeout_global(Some(Duration::from_secs(120)))
-            .tls_config(TlsConfig::builder().root_certs(roots).build());
+            .tls_config(tls.build());
         Self {
             netns,
             agent: config.build().into(),

@@ -48,6 +48,10 @@ impl Service {
         self.spec(json!({"ipFamilyPolicy": "SingleStack", "ipFamilies": [family.to_string()]}))
     }
 
+    pub fn cluster_ips(self, ips: Ips) -> Self {
+        self.spec(json!({"clusterIP": ips.v4, "clusterIPs": ips.both()}))
+    }
+
     pub fn node_port(self) -> Self {
         self.spec(json!({"type": "NodePort"}))
     }

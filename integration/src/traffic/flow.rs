@@ -145,13 +145,18 @@ impl Flow {
         }
     }
 
-    fn exchange(&self, patience: Duration) -> io::Result<Answer> {
-        self.socket.set_read_timeout(Some(patience))?;
+    /// Sends a request on a connected flow, and does not wait for the answer.
+    pub fn send(&self) -> io::Result<()> {
         match self.socket.send(&self.request()) {
             // The sender's own rules stopped it. Whether they also refused it is still to be heard.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
-            result => _ = result?,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
+            result => result.map(drop),
         }
+    }
+
+    fn exchange(&self, patience: Duration) -> io::Result<Answer> {
+        self.socket.set_read_timeout(Some(patience))?;
+        self.send()?;
         let mut buffer = [0; 512];
         loop {
             let length = match (&self.socket).read(&mut buffer) {

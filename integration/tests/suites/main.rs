@@ -20,7 +20,15 @@ macro_rules! tests {
     };
 }
 
+mod bad_objects;
+mod churn;
 mod cluster_ip;
+mod evenness;
+mod life_cycle;
+mod protobuf;
+mod selection;
+mod table;
+mod verdicts;
 
 fn main() -> ExitCode {
     sandbox::enter();
@@ -28,6 +36,16 @@ fn main() -> ExitCode {
     // Each thread needs a control plane. Tests often wait, so one more than the cores pays off.
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     arguments.test_threads.get_or_insert((cores + 1).min(6));
-    let suites = [cluster_ip::tests()];
+    let suites = [
+        bad_objects::tests(),
+        churn::tests(),
+        cluster_ip::tests(),
+        evenness::tests(),
+        life_cycle::tests(),
+        protobuf::tests(),
+        selection::tests(),
+        table::tests(),
+        verdicts::tests(),
+    ];
     libtest_mimic::run(&arguments, suites.into_iter().flatten().collect()).exit_code()
 }
