@@ -68,6 +68,7 @@ impl Api {
     pub(super) fn new(netns: Netns, certificate: &str) -> Self {
         let certificate = Certificate::from_pem(certificate.as_bytes()).expect("a certificate");
         let roots = RootCerts::new_with_certs(&[certificate]);
+        #[expect(deprecated, reason = "ring is the provider of the whole workspace")]
         let tls = TlsConfig::builder()
             .root_certs(roots)
             .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());

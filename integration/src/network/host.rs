@@ -62,6 +62,11 @@ impl Host {
     /// Gives an interface more addresses, and returns this host as it is known by them.
     pub fn add_addresses(&self, interface: &str, ips: Ips) -> Self {
         self.assign(interface, ips, ips.alone());
+        self.known_as(ips)
+    }
+
+    /// The same host, sending from and listening on others of its addresses.
+    pub fn known_as(&self, ips: Ips) -> Self {
         Self {
             ips,
             ..self.clone()

@@ -29,7 +29,7 @@ impl Lan {
         switch.ip(&format!("link set {port} master switch"));
         let host = Host::new(name, netns, ips);
         host.configure(plan::LAN, router);
-        host.wait_for_link(&self.gateway);
+        host.wait_for_link(plan::GATEWAY);
         host
     }
 }

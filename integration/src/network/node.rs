@@ -49,7 +49,7 @@ impl Node {
     }
 
     /// The Node, as a kubelet would register it.
-    pub(crate) fn object(&self) -> Value {
+    pub fn object(&self) -> Value {
         let addresses = self.ips.both();
         let addresses = addresses.map(|ip| json!({"type": "InternalIP", "address": ip}));
         json!({
@@ -123,9 +123,7 @@ impl Node {
     }
 
     fn start_pod(&self, host: Host, gateway: Ips) -> Pod {
-        let mut router = self.host.clone();
-        router.ips = gateway;
-        host.wait_for_link(&router);
+        host.wait_for_link(gateway);
         Pod::start(host, self, plan::TARGET_PORT)
     }
 

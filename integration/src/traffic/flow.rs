@@ -9,7 +9,7 @@ use nix::sys::socket::{MsgFlags, recv, setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use super::{Protocol, Target, sctp};
-use crate::{Family, Host, wait_for};
+use crate::{Family, Host, Ips, wait_for};
 
 /// TCP repeats a SYN after a second. Giving up earlier keeps that from hiding a lost packet.
 const HANDSHAKE: Duration = Duration::from_millis(900);
@@ -76,8 +76,8 @@ impl Host {
     }
 
     /// Waits until packets pass a new link, which the kernel activates in the background.
-    pub(crate) fn wait_for_link(&self, peer: &Self) {
-        for target in &peer.ips.port(9).protocol(Protocol::Tcp) {
+    pub(crate) fn wait_for_link(&self, peer: Ips) {
+        for target in &peer.port(9).protocol(Protocol::Tcp) {
             wait_for(&format!("the link of {}", self.name), || {
                 match self.flow(target).ask_within(Duration::from_millis(50)) {
                     Outcome::Reset => Ok(()),

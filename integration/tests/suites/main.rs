@@ -20,13 +20,26 @@ macro_rules! tests {
     };
 }
 
+mod affinity;
 mod bad_objects;
 mod churn;
 mod cluster_ip;
+mod conflicts;
+mod conntrack;
+mod detectors;
 mod evenness;
+mod events;
+mod frontends;
+mod health;
+mod hints;
 mod life_cycle;
+mod metrics;
+mod neighbours;
+mod policies;
+mod preflight;
 mod protobuf;
 mod selection;
+mod source_ranges;
 mod table;
 mod verdicts;
 
@@ -37,13 +50,26 @@ fn main() -> ExitCode {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     arguments.test_threads.get_or_insert((cores + 1).min(6));
     let suites = [
+        affinity::tests(),
         bad_objects::tests(),
         churn::tests(),
         cluster_ip::tests(),
+        conflicts::tests(),
+        conntrack::tests(),
+        detectors::tests(),
         evenness::tests(),
+        events::tests(),
+        frontends::tests(),
+        health::tests(),
+        hints::tests(),
         life_cycle::tests(),
+        metrics::tests(),
+        neighbours::tests(),
+        policies::tests(),
+        preflight::tests(),
         protobuf::tests(),
         selection::tests(),
+        source_ranges::tests(),
         table::tests(),
         verdicts::tests(),
     ];

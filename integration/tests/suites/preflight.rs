@@ -1,0 +1,157 @@
+//! `sluice --check`, and the same findings in the log of a starting agent.
+
+use serde_json::json;
+use sluice_integration::cluster::User;
+use sluice_integration::{Bed, Finished, Launch, Node, Program, Resource, eventually, plan};
+
+tests![
+    a_clean_node_passes_and_stays_as_it_is,
+    missing_permissions_fail,
+    an_unreachable_api_server_fails,
+    a_forward_policy_of_drop_fails,
+    node_ports_on_localhost_are_reported,
+    the_interface_of_ipvs_mode_is_reported,
+    leftovers_of_nftables_mode_are_reported_and_kept,
+    leftovers_of_iptables_mode_are_reported,
+    calicos_table_is_reported,
+];
+
+fn sluice() -> Launch {
+    Launch::of(Program::Sluice)
+}
+
+fn check(bed: &Bed, node: &Node, launch: Launch) -> Finished {
+    bed.run_proxy(node, &launch.flag("--check"))
+}
+
+#[track_caller]
+fn assert_mentions(finished: &Finished, words: &[&str]) {
+    for word in words {
+        assert!(
+            finished.output.contains(word),
+            "no {word:?} in:\n{}",
+            finished.output
+        );
+    }
+}
+
+/// Asserts that node `a` has a finding about `subject`, in `--check` and in a starting agent.
+#[track_caller]
+fn assert_found(bed: &Bed, subject: &str, fix: &str) -> Finished {
+    let finished = check(bed, &bed.a, sluice());
+    assert_mentions(&finished, &[subject, fix]);
+    let clean = check(bed, &bed.b, sluice());
+    assert!(
+        !clean.output.contains(fix),
+        "a clean node gets the same advice:\n{}",
+        clean.output
+    );
+
+    let agent = bed.spawn_proxy(&bed.a, &sluice());
+    agent.wait_for_line(&[subject]);
+    eventually("the finding in the metrics", || {
+        agent.metric(r#"sluice_problems{kind="preflight"}"#) > 0.0
+    });
+    finished
+}
+
+fn a_clean_node_passes_and_stays_as_it_is() {
+    let bed = Bed::without_proxies();
+    let state = || {
+        let timeout = bed
+            .a
+            .netns
+            .sysctl("netfilter/nf_conntrack_tcp_timeout_established");
+        (
+            bed.a.netns.nft("list ruleset"),
+            timeout,
+            bed.api.list(Resource::Events),
+        )
+    };
+    let before = state();
+    let finished = check(&bed, &bed.a, sluice());
+    assert!(finished.status.success(), "{finished:?}");
+    assert_eq!(state(), before);
+
+    // It also runs beside an agent, whose tables and ports are no finding.
+    let agent = bed.start_proxy(&bed.a, &sluice());
+    let beside = check(&bed, &bed.a, sluice());
+    assert!(beside.status.success(), "{beside:?}");
+    agent.wait_for_metric(r#"sluice_problems{kind="preflight"}"#, 0.0);
+}
+
+fn missing_permissions_fail() {
+    let bed = Bed::without_proxies();
+    let finished = check(&bed, &bed.a, sluice().user(User::Nobody));
+    assert!(!finished.status.success(), "{finished:?}");
+    assert_mentions(
+        &finished,
+        &["services", "endpointslices", "nodes", "system:node-proxier"],
+    );
+}
+
+fn an_unreachable_api_server_fails() {
+    let bed = Bed::without_proxies();
+    let closed = (plan::GATEWAY.v4, 6443).into();
+    let finished = check(&bed, &bed.a, sluice().server(closed));
+    assert!(!finished.status.success(), "{finished:?}");
+    assert_mentions(&finished, &[&closed.to_string()]);
+}
+
+fn a_forward_policy_of_drop_fails() {
+    for program in ["iptables", "ip6tables"] {
+        let bed = Bed::without_proxies();
+        bed.a
+            .netns
+            .run(program, &["--policy", "FORWARD", "DROP"], "");
+        let finished = assert_found(&bed, "FORWARD", "ACCEPT");
+        assert!(!finished.status.success(), "{finished:?}");
+    }
+}
+
+fn node_ports_on_localhost_are_reported() {
+    let bed = Bed::without_proxies();
+    bed.a.netns.set_sysctl("ipv4/conf/all/route_localnet", "1");
+    assert_found(&bed, "route_localnet", "route_localnet=0");
+}
+
+fn the_interface_of_ipvs_mode_is_reported() {
+    let bed = Bed::without_proxies();
+    // A bridge stands in for the dummy link, which not every kernel has.
+    bed.a.netns.ip("link add kube-ipvs0 type bridge");
+    bed.a.add_addresses("kube-ipvs0", plan::SERVICES.nth(80));
+    assert_found(&bed, "kube-ipvs0", "kube-proxy --cleanup");
+}
+
+fn leave_rules_of_kube_proxy(bed: &Bed, mode: &str) {
+    let config =
+        json!({"mode": mode, "iptables": {"minSyncPeriod": "1ms", "localhostNodePorts": false}});
+    bed.start_proxy(&bed.a, &Launch::of(Program::KubeProxy).config(config))
+        .kill();
+}
+
+fn leftovers_of_nftables_mode_are_reported_and_kept() {
+    let bed = Bed::without_proxies();
+    leave_rules_of_kube_proxy(&bed, "nftables");
+    let leftovers = || {
+        bed.a
+            .netns
+            .nft("list table ip kube-proxy; list table ip6 kube-proxy")
+    };
+    let before = leftovers();
+    assert_found(&bed, "kube-proxy", "kube-proxy --cleanup");
+    bed.sync();
+    assert_eq!(leftovers(), before);
+}
+
+fn leftovers_of_iptables_mode_are_reported() {
+    let bed = Bed::without_proxies();
+    leave_rules_of_kube_proxy(&bed, "iptables");
+    assert_found(&bed, "KUBE-SERVICES", "kube-proxy --cleanup");
+}
+
+fn calicos_table_is_reported() {
+    let bed = Bed::without_proxies();
+    bed.a.netns.nft("add table ip calico");
+    assert_found(&bed, "Calico", "nftablesMode");
+}
