@@ -1,1 +1,49 @@
-fn main() {}
+//! `sluice`, a Kubernetes Service proxy. `ARCHITECTURE.md` is the map of this crate.
+
+mod address;
+mod apply;
+mod cluster;
+mod commands;
+mod config;
+mod kernel;
+mod logging;
+mod preflight;
+mod process;
+mod report;
+mod routing;
+mod table;
+mod tuning;
+
+use std::process::ExitCode;
+
+use config::Action;
+
+fn main() -> ExitCode {
+    let invocation = match config::load() {
+        Ok(invocation) => invocation,
+        Err(error) => {
+            eprintln!("sluice: {}", logging::escape(&report::describe(&error)));
+            return ExitCode::FAILURE;
+        }
+    };
+    logging::init(&invocation.config.logging);
+    process::exit_on_panic();
+    invocation.log_notes();
+    let outcome = match &invocation.action {
+        Action::Run => commands::run(&invocation),
+        Action::Check => commands::check(&invocation.config),
+        Action::Cleanup => commands::cleanup(),
+        Action::InitOnly => {
+            commands::tune(&invocation.config);
+            Ok(())
+        }
+        Action::WriteConfig(path) => invocation.write_config(path).map_err(Into::into),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{}", report::describe(&*error));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -7,6 +7,7 @@ mod claims;
 mod endpoints;
 #[cfg(test)]
 pub mod fixtures;
+mod flows;
 mod host;
 mod objects;
 mod ports;
@@ -22,6 +23,7 @@ use itertools::Itertools;
 use sluice_proto::netlink::Family;
 
 use claims::{Claimant, Claims};
+pub use flows::{Serving, Suspects};
 pub use host::{Addresses, Detector, Settings, Shape};
 pub use objects::{
     Change, Endpoint, Hint, Location, Node, ObjectName, Policy, PortName, Service, ServiceCidr,
@@ -132,6 +134,10 @@ impl Routing {
         self.slices.get(name)
     }
 
+    pub fn has_port(&self, id: &PortId) -> bool {
+        self.ports.endpoints(id).is_some()
+    }
+
     pub fn owner(&self, frontend: Frontend) -> Option<&PortId> {
         self.claims.winner(frontend)
     }
@@ -190,7 +196,8 @@ impl Routing {
         let Some(node) = node else { return };
         if node.zone != self.node.zone {
             for slice in self.slices.values().map(Some) {
-                self.ports.replace_slice(slice, None, self.node.zone.as_ref());
+                self.ports
+                    .replace_slice(slice, None, self.node.zone.as_ref());
                 self.ports.replace_slice(None, slice, node.zone.as_ref());
             }
         }
@@ -204,7 +211,9 @@ impl Routing {
         let cidrs: Vec<_> = cidrs.copied().collect();
         let (settings, node) = (&self.settings, &self.node);
         let families = || settings.families.iter().copied();
-        self.shapes = families().map(|f| settings.shape(f, node, &cidrs)).collect();
+        self.shapes = families()
+            .map(|f| settings.shape(f, node, &cidrs))
+            .collect();
 
         let addresses = families().map(|f| settings.addresses(f, node, &self.interfaces, &cidrs));
         let old = std::mem::replace(&mut self.addresses, addresses.collect());

@@ -98,9 +98,12 @@ impl Table {
         Unit::new(shape.family, Scope::Table, changed.flat_map(rules::refill))
     }
 
-    /// The number of a port's endpoints that are left without a slot.
-    pub fn overflow(&self, id: &PortId) -> usize {
-        self.ports.get(id).map_or(0, Port::overflow)
+    /// A warning, if a port has more endpoints than slots.
+    pub fn overflow(&self, id: &PortId) -> Option<String> {
+        let (service, limit) = (&id.service, self.ports.get(id)?.exceeded_limit()?);
+        Some(format!(
+            "Service {service} has more endpoints than slots: only {limit} get traffic"
+        ))
     }
 
     /// Every pool that has affinity.

@@ -56,7 +56,9 @@ impl<'a> Claimant<'a> {
 
     fn of_family(&self, ips: &'a [IpAddr]) -> impl Iterator<Item = IpAddr> + use<'a> {
         let family = self.id.family;
-        ips.iter().copied().filter(move |&ip| Family::of(ip) == family)
+        ips.iter()
+            .copied()
+            .filter(move |&ip| Family::of(ip) == family)
     }
 
     /// The frontends that the port asks for, each once.
@@ -68,7 +70,11 @@ impl<'a> Claimant<'a> {
             (Exposure::ClusterIp, &service.cluster_ips, number),
             (Exposure::LoadBalancer, &service.load_balancer_ips, number),
             (Exposure::ExternalIp, &service.external_ips, number),
-            (Exposure::NodePort, &self.addresses.node_ports, port.node_port),
+            (
+                Exposure::NodePort,
+                &self.addresses.node_ports,
+                port.node_port,
+            ),
         ] {
             let Some(port) = port else { continue };
             let frontend = |ip| (Frontend { ip, protocol, port }, exposure);

@@ -127,7 +127,11 @@ impl Endpoints {
     pub fn add(&mut self, target: Target, listing: Listing) {
         let before = self.winner(target);
         *self.listings.entry((target, listing)).or_default() += 1;
-        self.recount(target, before, Some(before.map_or(listing, |b| b.min(listing))));
+        self.recount(
+            target,
+            before,
+            Some(before.map_or(listing, |b| b.min(listing))),
+        );
     }
 
     pub fn remove(&mut self, target: Target, listing: Listing) {

@@ -140,7 +140,6 @@ pub enum Hint {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
-    pub uid: String,
     /// The `InternalIP` addresses, then the `ExternalIP` addresses.
     pub ips: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,

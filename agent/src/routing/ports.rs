@@ -37,7 +37,12 @@ pub struct Ports {
 
 impl Ports {
     /// Replaces one version of a slice with another, touching only what differs.
-    pub fn replace_slice(&mut self, old: Option<&Slice>, new: Option<&Slice>, zone: Option<&String>) {
+    pub fn replace_slice(
+        &mut self,
+        old: Option<&Slice>,
+        new: Option<&Slice>,
+        zone: Option<&String>,
+    ) {
         for port in slice_ports(old).merge_join_by(slice_ports(new), |a, b| a.0.cmp(&b.0)) {
             let (id, old, new) = match port {
                 EitherOrBoth::Both((id, old), (_, new)) => (id, old, new),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -57,6 +58,14 @@ impl Unit {
             _ => 0,
         };
         self.operations.iter().map(count).sum()
+    }
+}
+
+/// In the manner of `nft`, a line for each element.
+impl fmt::Display for Unit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut operations = self.operations.iter();
+        operations.try_for_each(|operation| operation.display(self.family).fmt(f))
     }
 }
 
@@ -133,7 +142,7 @@ impl Diff {
         self.elements.merge(later.elements);
     }
 
-    /// The pools of one family that lose a member, and so may have stale pins.
+    /// The pools that lose a member, and so may have stale pins.
     pub fn shrunk_pools(&self) -> impl Iterator<Item = &Pool> {
         let members = self.members.0.iter();
         let lost = members.filter(|(_, edit)| **edit == Edit::Delete);

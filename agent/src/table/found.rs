@@ -3,18 +3,18 @@
 use std::collections::HashMap;
 
 use sluice_proto::netlink::Family;
-use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Rule};
+use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Operation, Rule};
 
-use super::diff::Scope;
-use super::sets::{Lane, SetId, read_target};
 use super::affinity;
+use super::diff::{Scope, Unit};
+use super::sets::{Lane, SetId, read_target};
 use crate::routing::{Frontend, Target};
 
 #[derive(Clone, Debug)]
 pub struct Found {
     family: Family,
-    /// The table exists, and is not dormant.
-    pub(super) awake: bool,
+    pub(super) exists: bool,
+    dormant: bool,
     pub(super) chains: HashMap<Name, (ListedChain, Vec<Rule>)>,
     pub(super) sets: HashMap<Name, ListedSet>,
     pub(super) members: HashMap<Name, Vec<Element>>,
@@ -26,7 +26,8 @@ impl Found {
     pub fn absent(family: Family) -> Self {
         Self {
             family,
-            awake: false,
+            exists: false,
+            dormant: false,
             chains: HashMap::new(),
             sets: HashMap::new(),
             members: HashMap::new(),
@@ -43,7 +44,7 @@ impl Found {
         sets: Vec<ListedSet>,
     ) -> Self {
         let mut found = Self::absent(family);
-        found.awake = !dormant;
+        (found.exists, found.dormant) = (true, dormant);
         // What is written inside a rule goes with that rule.
         for chain in chains.into_iter().filter(|chain| !chain.bound) {
             found.chains.insert(chain.name.clone(), (chain, Vec::new()));
@@ -86,7 +87,17 @@ impl Found {
     /// Whether packets are being translated, by an earlier run's table.
     pub fn is_serving(&self) -> bool {
         let mut chains = self.chains.values();
-        self.awake && chains.any(|(chain, rules)| chain.is_base() && !rules.is_empty())
+        !self.dormant && chains.any(|(chain, rules)| chain.is_base() && !rules.is_empty())
+    }
+
+    pub fn exists(&self) -> bool {
+        self.exists
+    }
+
+    /// Wakes a dormant table. The kernel wants that in a batch without new base chains.
+    pub fn wake(&self) -> Option<Unit> {
+        let wake = self.dormant.then_some(Operation::AddTable);
+        Unit::new(self.family, Scope::Table, wake)
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {

@@ -110,12 +110,11 @@ impl Port {
         (self.route.affinity.is_some() && used()).then(|| Pool::new(id, pool))
     }
 
-    pub fn overflow(&self) -> usize {
-        let excess = |user: Use| {
-            let endpoints = self.pools[user.pool as usize].len();
-            endpoints.saturating_sub(user.lane.capacity() as usize)
-        };
-        uses(&self.route).map(excess).max().unwrap_or(0)
+    pub fn exceeded_limit(&self) -> Option<u32> {
+        let full = |u: &Use| self.pools[u.pool as usize].len() > u.lane.capacity() as usize;
+        uses(&self.route)
+            .find(full)
+            .map(|user| user.lane.capacity())
     }
 
     /// Records every element that is this port's alone.
@@ -208,7 +207,9 @@ impl Port {
     }
 
     fn classes(&self) -> Classes {
-        self.pools.each_ref().map(|pool| Lane::Main.class(pool.len()))
+        self.pools
+            .each_ref()
+            .map(|pool| Lane::Main.class(pool.len()))
     }
 
     fn sizes(&self, classes: Classes, edit: Edit, diff: &mut Diff) {

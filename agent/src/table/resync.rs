@@ -27,18 +27,16 @@ impl Table {
             first.push(Operation::DeleteTable);
             found = Found::absent(family);
         }
-        if !found.awake {
+        if !found.exists {
             first.push(Operation::AddTable);
-            // The kernel refuses to wake a table and add a base chain in one batch.
-            if !found.chains.is_empty() {
-                return unit(Scope::Table, first);
-            }
         }
         first.extend(found.claim_sets(SetId::all().map(SetId::set)));
         unit(Scope::Table, first).map(&mut *to);
 
-        let (hairpins, cluster_ips): (Vec<Shared>, Vec<Shared>) =
-            self.owners.keys().partition(|shared| matches!(shared, Shared::Hairpin(_)));
+        let (hairpins, cluster_ips): (Vec<Shared>, Vec<Shared>) = self
+            .owners
+            .keys()
+            .partition(|shared| matches!(shared, Shared::Hairpin(_)));
         self.resync_shared(&hairpins, &mut found, to);
         self.resync_ports(&mut found, to);
         self.resync_shared(&cluster_ips, &mut found, to);
@@ -57,7 +55,11 @@ impl Table {
             for (pool, timeout) in port.pools(id) {
                 let mut operations = found.claim_sets(pool.sets());
                 operations.extend(found.claim_chains(pool.chains(timeout).into()));
-                for element in found.members.remove(&pool.members().name).unwrap_or_default() {
+                for element in found
+                    .members
+                    .remove(&pool.members().name)
+                    .unwrap_or_default()
+                {
                     diff.member_element(Edit::Delete, &pool, element);
                 }
                 Unit::new(id.family, Scope::Pool(pool), operations).map(&mut *to);
@@ -85,7 +87,9 @@ impl Table {
     /// and starting afresh loses nothing.
     fn clashes_with(&self, found: &Found, chains: &[Chain]) -> bool {
         let pools: Vec<_> = self.pools().collect();
-        let mut sets = SetId::all().map(SetId::set).chain(pools.iter().flat_map(Pool::sets));
+        let mut sets = SetId::all()
+            .map(SetId::set)
+            .chain(pools.iter().flat_map(Pool::sets));
         let other_type = |set: Set| {
             let listed = found.sets.get(&set.name);
             listed.is_some_and(|listed| !listed.is(self.family(), &set))

@@ -85,19 +85,30 @@ impl Rules<'_> {
             self.rule(&[Statement::Protocol(protocol), In(set.key, &set), RETURN])
         });
         [
-            base(Name::fixed("prerouting"), Hook::Prerouting, EARLY, enter.clone()),
+            base(
+                Name::fixed("prerouting"),
+                Hook::Prerouting,
+                EARLY,
+                enter.clone(),
+            ),
             base(Name::fixed("output"), Hook::Output, EARLY, enter),
-            regular("frontend", [
-                self.listed(SetId::Guarded, guard),
-                self.listed(SetId::LocalOnly, goto("local-frontend")),
-                self.rule(&[goto("pick")]),
-            ]),
+            regular(
+                "frontend",
+                [
+                    self.listed(SetId::Guarded, guard),
+                    self.listed(SetId::LocalOnly, goto("local-frontend")),
+                    self.rule(&[goto("pick")]),
+                ],
+            ),
             regular("guard", [allowed.collect(), self.rule(&[DROP])]),
-            regular("local-frontend", [
-                self.arriving_from_pod(goto("pick")),
-                self.rule(&[Statement::FromLocal, goto("pick")]),
-                self.rule(&[goto("local-pick")]),
-            ]),
+            regular(
+                "local-frontend",
+                [
+                    self.arriving_from_pod(goto("pick")),
+                    self.rule(&[Statement::FromLocal, goto("pick")]),
+                    self.rule(&[goto("local-pick")]),
+                ],
+            ),
         ]
     }
 
@@ -151,19 +162,30 @@ impl Rules<'_> {
             late.extend(self.rule(&[inside, goto("unclaimed")]));
         }
         [
-            base(Name::fixed("prerouting-late"), Hook::Prerouting, LATE, late.clone()),
+            base(
+                Name::fixed("prerouting-late"),
+                Hook::Prerouting,
+                LATE,
+                late.clone(),
+            ),
             base(Name::fixed("output-late"), Hook::Output, LATE, late),
-            regular("unclaimed", [
-                // A node-local DNS cache, for one, listens on a cluster IP.
-                self.rule(&[Statement::ToLocal, RETURN]),
-                self.rule(&[in_use, goto("refuse")]),
-                self.rule(&[DROP]),
-            ]),
-            regular("refuse", [
-                // ICMP errors are rate-limited, and a client that gets none hangs.
-                self.rule(&[Statement::Protocol(Protocol::Tcp), Statement::Reset]),
-                self.rule(&[Statement::Reject]),
-            ]),
+            regular(
+                "unclaimed",
+                [
+                    // A node-local DNS cache, for one, listens on a cluster IP.
+                    self.rule(&[Statement::ToLocal, RETURN]),
+                    self.rule(&[in_use, goto("refuse")]),
+                    self.rule(&[DROP]),
+                ],
+            ),
+            regular(
+                "refuse",
+                [
+                    // ICMP errors are rate-limited, and a client that gets none hangs.
+                    self.rule(&[Statement::Protocol(Protocol::Tcp), Statement::Reset]),
+                    self.rule(&[Statement::Reject]),
+                ],
+            ),
         ]
     }
 
@@ -172,24 +194,43 @@ impl Rules<'_> {
         let pin = |lane| self.for_original(&[Vmap(ORIGINAL, &SetId::Pinning(lane).set())]);
         let enter = self.was_listed(SetId::Frontends, goto("remember"));
         [
-            base(Name::fixed("input-early"), Hook::Input, EARLY, enter.clone()),
-            base(Name::fixed("postrouting-early"), Hook::Postrouting, EARLY, enter),
-            regular("remember", [
-                self.was_listed(SetId::LocalOnly, goto("local-remember")),
-                self.rule(&[goto("pin")]),
-            ]),
-            regular("local-remember", [
-                self.leaving_from_pod(goto("pin")),
-                self.rule(&[Statement::FromLocal, goto("pin")]),
-                pin(Lane::Local),
-            ]),
+            base(
+                Name::fixed("input-early"),
+                Hook::Input,
+                EARLY,
+                enter.clone(),
+            ),
+            base(
+                Name::fixed("postrouting-early"),
+                Hook::Postrouting,
+                EARLY,
+                enter,
+            ),
+            regular(
+                "remember",
+                [
+                    self.was_listed(SetId::LocalOnly, goto("local-remember")),
+                    self.rule(&[goto("pin")]),
+                ],
+            ),
+            regular(
+                "local-remember",
+                [
+                    self.leaving_from_pod(goto("pin")),
+                    self.rule(&[Statement::FromLocal, goto("pin")]),
+                    pin(Lane::Local),
+                ],
+            ),
             regular("pin", [pin(Lane::Main)]),
         ]
     }
 
     /// Masquerading is decided from the original destination, so no packet mark is needed.
     fn leaving(&self) -> [Chain; 3] {
-        let Shape { masquerade_priority: priority, .. } = *self.0;
+        let Shape {
+            masquerade_priority: priority,
+            ..
+        } = *self.0;
         // A chain cannot change its priority. With a new name it overlaps its predecessor.
         let name = format!("postrouting-at-{priority}").into();
         let enter = self.was_listed(SetId::Frontends, goto("leaving"));
@@ -202,16 +243,22 @@ impl Rules<'_> {
         let hairpins = SetId::Hairpins.set();
         [
             base(name, Hook::Postrouting, priority, enter),
-            regular("leaving", [
-                self.rule(&[In(hairpins.key, &hairpins), Statement::Masquerade]),
-                self.was_listed(SetId::LocalOnly, goto("local-leaving")),
-                self.was_listed(SetId::External, Statement::Masquerade),
-                to_cluster_ip,
-            ]),
-            regular("local-leaving", [
-                self.leaving_from_pod(RETURN),
-                self.rule(&[Statement::FromLocal, Statement::Masquerade]),
-            ]),
+            regular(
+                "leaving",
+                [
+                    self.rule(&[In(hairpins.key, &hairpins), Statement::Masquerade]),
+                    self.was_listed(SetId::LocalOnly, goto("local-leaving")),
+                    self.was_listed(SetId::External, Statement::Masquerade),
+                    to_cluster_ip,
+                ],
+            ),
+            regular(
+                "local-leaving",
+                [
+                    self.leaving_from_pod(RETURN),
+                    self.rule(&[Statement::FromLocal, Statement::Masquerade]),
+                ],
+            ),
         ]
     }
 

@@ -79,6 +79,11 @@ impl WatchDecoder {
         self.buffer.extend_from_slice(chunk);
     }
 
+    /// Whether no part of an event is waiting for the rest.
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
     /// The next event, or `None` until more bytes are pushed.
     pub fn next_event(&mut self) -> Result<Option<WatchEvent>, Error> {
         let Some(&length) = self.buffer.first_chunk() else {
@@ -102,7 +107,7 @@ impl WatchDecoder {
 
     /// Checks that the body did not end inside a frame.
     pub fn finish(self) -> Result<(), Error> {
-        self.buffer.is_empty().then_some(()).ok_or(Error::Truncated)
+        self.is_empty().then_some(()).ok_or(Error::Truncated)
     }
 }
 

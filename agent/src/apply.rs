@@ -1,0 +1,293 @@
+//! The loop that joins the parts. Its thread owns all routing state and the socket that writes.
+//!
+//! It takes every waiting event, plans, commits, and reports. No timer delays
+//! a change: events share a batch only if they arrive during a commit.
+
+mod aftercare;
+mod audit;
+mod gate;
+mod pace;
+mod pending;
+mod repair;
+mod start;
+mod triage;
+mod writer;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::mpsc;
+use tracing::{debug, warn};
+
+use aftercare::Aftercare;
+use audit::Auditor;
+use gate::Gate;
+use pending::Pending;
+use repair::{Cause, Repairs};
+pub use start::start;
+use writer::{Blame, Committer};
+
+use crate::config::Config;
+use crate::kernel::lock::Lock;
+use crate::kernel::{self, Alarm, Monitor};
+use crate::report::{Extent, Problems, Report, Stamp};
+use crate::routing::{Change, PortChange, PortId, Routing, Update};
+use crate::table::{Diff, Found, Scope, Table};
+
+/// A full queue makes the watches wait, which bounds memory under any burst.
+const QUEUE_LENGTH: usize = 256;
+
+#[derive(Debug)]
+pub enum Event {
+    /// Only watch events have a stamp.
+    Update(Update, Option<Stamp>),
+    /// This process is now the node's one writer.
+    Locked(Lock),
+    Alarm(Alarm),
+    /// What an audit found to differ.
+    Audited(Result<Vec<Scope>, kernel::Error>),
+}
+
+/// The way to the loop, which lives as long as the process.
+#[derive(Clone, Debug)]
+pub struct Queue(mpsc::Sender<Event>);
+
+impl Queue {
+    pub async fn send(&self, event: Event) {
+        self.0.send(event).await.expect("the loop never ends");
+    }
+
+    fn send_blocking(&self, event: Event) {
+        self.0.blocking_send(event).expect("the loop never ends");
+    }
+}
+
+struct Applier {
+    config: Arc<Config>,
+    routing: Routing,
+    /// One for each family. `None` while the kernel's state is unknown.
+    tables: Option<Vec<Table>>,
+    /// The tables as read while the first lists were on their way.
+    found: Option<Vec<Found>>,
+    pending: Pending,
+
+    gate: Gate,
+    lock: Option<Lock>,
+    committer: Committer,
+    monitor: Monitor,
+    repairs: Repairs,
+    auditor: Auditor,
+    aftercare: Aftercare,
+
+    report: Report,
+    conflicts: Problems<PortId>,
+    overflows: Problems<PortId>,
+    node_problems: Problems<()>,
+}
+
+impl Applier {
+    fn run(mut self, mut queue: mpsc::Receiver<Event>) -> anyhow::Result<std::convert::Infallible> {
+        let timer = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()?;
+        let mut events = Vec::new();
+        loop {
+            let (next, deadline) = (queue.recv_many(&mut events, QUEUE_LENGTH), self.deadline());
+            timer.block_on(async {
+                match deadline {
+                    Some(deadline) => drop(tokio::time::timeout_at(deadline.into(), next).await),
+                    None => drop(next.await),
+                }
+            });
+            let began = Instant::now();
+            for event in events.drain(..) {
+                self.take(event)?;
+            }
+            if self.lock.is_some() && self.gate.opens(self.routing.node(), began)? {
+                self.act(began);
+            }
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        match (self.lock.as_ref()?, self.gate.is_open()) {
+            (_, false) => self.gate.deadline(),
+            (_, true) => {
+                let audit = self.auditor.due().filter(|_| self.tables.is_some());
+                self.repairs.due().into_iter().chain(audit).min()
+            }
+        }
+    }
+
+    fn take(&mut self, event: Event) -> anyhow::Result<()> {
+        match event {
+            Event::Update(update, stamp) => self.update(update, stamp),
+            Event::Locked(lock) => {
+                self.lock = Some(lock);
+                self.monitor.listen()?;
+                self.found = self.read_tables().ok();
+            }
+            // A reading from before the alarm is of no use.
+            Event::Alarm(_) if self.found.is_some() => self.found = None,
+            Event::Alarm(Alarm::Tampered(culprit)) => self.repairs.ask(Cause::Tampered(culprit)),
+            Event::Alarm(Alarm::Overrun) => self.auditor.hurry(),
+            Event::Audited(suspects) => {
+                if self
+                    .auditor
+                    .conclude(suspects, self.committer.stop_noting())
+                {
+                    self.repairs.ask(Cause::Audit);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn update(&mut self, update: Update, stamp: Option<Stamp>) {
+        let taken = Instant::now();
+        self.report.metrics.compatible.taken(&update);
+        self.gate.note(&update);
+        let about_host = !matches!(update, Update::Services(_) | Update::Slices(_));
+        let slice = match &update {
+            Update::Slices(Change::Put(name, slice)) => {
+                (self.routing.slice(name) != Some(slice)).then_some(slice.family)
+            }
+            _ => None,
+        };
+        let changes = self.routing.apply(update);
+        let mut diffs: [Diff; 2] = Default::default();
+        for change in &changes {
+            self.plan(change, &mut diffs[change.port.family as usize]);
+        }
+        if about_host {
+            self.follow_host();
+        } else if let Some(stamp) = stamp.filter(|_| self.gate.is_open()) {
+            // Without a table, there is no telling which elements would have changed.
+            let effective = match self.tables {
+                Some(_) => diffs.iter().any(|diff| !diff.is_empty()),
+                None => !changes.is_empty(),
+            };
+            let sample = crate::report::Sample {
+                stamp,
+                taken,
+                effective,
+                slice,
+            };
+            self.pending.add_sample(sample, &changes, &diffs);
+        }
+        self.pending.add_changes(&changes, diffs);
+        self.aftercare.learn(changes);
+    }
+
+    fn plan(&mut self, change: &PortChange, diff: &mut Diff) {
+        let port = &change.port;
+        if change.is_rerouted() {
+            let conflicts = change.route.iter().flat_map(|route| &route.conflicts);
+            self.conflicts.set(
+                port,
+                conflicts.map(|(frontend, winner)| {
+                    format!(
+                        "Service {} does not get {frontend}: Service {winner} has it",
+                        port.service
+                    )
+                }),
+            );
+        }
+        let mut tables = self.tables.iter_mut().flatten();
+        if let Some(table) = tables.find(|table| table.family() == port.family) {
+            table.apply(change, diff);
+            self.overflows.set(port, table.overflow(port));
+        }
+    }
+
+    fn follow_host(&mut self) {
+        self.pending.addresses = true;
+        let node = self.routing.node();
+        self.report
+            .health
+            .set_leaving(node.is_some_and(|node| node.leaving));
+        if self.gate.has_heard_of_node() {
+            self.node_problems
+                .set(&(), gate::node_problem(&self.config, node));
+        }
+    }
+
+    fn act(&mut self, began: Instant) {
+        if self.pending.is_dirty() {
+            self.report.health.set_waiting(began);
+            self.report.metrics.compatible.sync_requested();
+        }
+        match self.repairs.take_due(began) {
+            Some(cause) => self.repair(cause),
+            None if self.pending.is_dirty() => self.commit(began),
+            None => {}
+        }
+        if self.tables.is_some() && self.auditor.due().is_some_and(|due| due <= began) {
+            self.committer.start_noting();
+            self.auditor.start(&self.routing);
+        }
+    }
+
+    /// Writes the changes since the last commit.
+    fn commit(&mut self, began: Instant) {
+        let Some(tables) = &mut self.tables else {
+            return;
+        };
+        let mut writer = self.committer.begin(&self.routing, Blame::Drift);
+        let (mut pools, mut families) = (Vec::new(), Vec::new());
+        for (table, shape) in tables.iter_mut().zip(self.routing.shapes()) {
+            let diff = std::mem::take(&mut self.pending.diffs[shape.family as usize]);
+            families.extend((!diff.is_empty()).then_some(shape.family));
+            pools.extend(diff.shrunk_pools().cloned());
+            diff.write(shape.family, &mut |unit| writer.push(unit));
+            table
+                .reshape(shape)
+                .into_iter()
+                .for_each(|unit| writer.push(unit));
+        }
+        let outcome = writer.finish();
+        let (metrics, took) = (self.report.metrics.clone(), began.elapsed());
+        match &outcome {
+            Ok(written) => {
+                self.settle(written.sent, pools);
+                debug!("wrote {written} in {took:.1?}");
+            }
+            Err(error) => {
+                warn!("{error}; reading the table back");
+                self.tables = None;
+                self.repairs.ask(Cause::Rejected);
+            }
+        }
+        for family in families
+            .into_iter()
+            .map(|family| metrics.compatible.family(family))
+        {
+            family.observe_sync(Extent::Partial, took);
+            family.sync_failures.inc_by(outcome.is_err().into());
+        }
+    }
+
+    /// Tells everyone that the kernel has caught up.
+    fn settle(&mut self, sent: Instant, pools: Vec<crate::table::Pool>) {
+        let Report {
+            metrics,
+            health,
+            checks,
+        } = &self.report;
+        let mut pending = std::mem::take(&mut self.pending);
+        let (applied, waiting) = pending.take_samples(|service| self.committer.is_aside(service));
+        metrics.applied(applied, sent);
+        self.aftercare
+            .follow_up(pools, std::mem::take(&mut pending.suspects), waiting, sent);
+        for update in pending.check_updates(&self.routing) {
+            checks.send(update).expect("the servers never end");
+        }
+        metrics.set_sizes(&self.routing.sizes());
+        metrics.compatible.in_sync();
+        health.set_updated();
+        if self.committer.has_any_aside() {
+            self.repairs
+                .ask_later(Cause::SetAside, self.config.sync_period);
+        }
+    }
+}

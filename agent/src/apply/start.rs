@@ -1,0 +1,78 @@
+//! Opens the sockets and starts the threads around the loop.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use tokio::sync::mpsc;
+use tracing::info;
+
+use super::Repairs;
+use super::{Aftercare, Applier, Auditor, Committer, Event, Gate, Pending, QUEUE_LENGTH, Queue};
+use crate::config::Config;
+use crate::kernel::lock::Lock;
+use crate::kernel::{self, Monitor, Socket};
+use crate::process::spawn_vital;
+use crate::report::{ProblemKind, Problems, Report};
+use crate::routing::{Routing, Settings};
+
+/// Fails if the kernel will not let the agent work. Nothing is written yet.
+pub fn start(config: Arc<Config>, report: Report) -> anyhow::Result<Queue> {
+    let (mut socket, sweeper) = (Socket::open()?, Socket::open()?);
+    socket.generation()?;
+    let families = kernel::families();
+    for &family in &families {
+        if socket.outline(family)?.is_serving() {
+            report.health.set_serving();
+        }
+    }
+    let (monitor, listener) = Monitor::open(&[&socket, &sweeper])?;
+    let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
+    let (queue, metrics) = (Queue(sender), &report.metrics);
+
+    let alarms = queue.clone();
+    spawn_vital("monitor", move || {
+        let error = listener.run(|alarm| alarms.send_blocking(Event::Alarm(alarm)));
+        Err(error).context("cannot hear of changes to nftables")
+    })?;
+    let locked = queue.clone();
+    spawn_vital("lock", move || {
+        locked.send_blocking(Event::Locked(acquire_lock()?));
+        Ok(())
+    })?;
+
+    let applier = Applier {
+        routing: Routing::new(Settings::new(&config, families)),
+        tables: None,
+        found: None,
+        pending: Pending::default(),
+        gate: Gate::new(&config),
+        lock: None,
+        committer: Committer::new(socket, metrics.clone()),
+        monitor,
+        repairs: Repairs::new(metrics),
+        auditor: Auditor::new(config.sync_period, queue.clone(), metrics.clone()),
+        aftercare: Aftercare::start(sweeper, metrics)?,
+        conflicts: Problems::new(metrics, ProblemKind::Conflict),
+        overflows: Problems::new(metrics, ProblemKind::Value),
+        node_problems: Problems::new(metrics, ProblemKind::Preflight),
+        report,
+        config,
+    };
+    spawn_vital("apply", move || {
+        // This thread has nothing else to do until the lists are in.
+        crate::commands::tune(&applier.config);
+        applier.run(receiver).map(|never| match never {})
+    })?;
+    Ok(queue)
+}
+
+fn acquire_lock() -> anyhow::Result<Lock> {
+    const FAILURE: &str = "cannot make sure that no other agent runs on this node";
+    if let Some(lock) = Lock::try_acquire().context(FAILURE)? {
+        return Ok(lock);
+    }
+    info!("another agent is writing this node's table; standing by until it exits");
+    let lock = Lock::acquire().context(FAILURE)?;
+    info!("the other agent has exited; taking over");
+    Ok(lock)
+}

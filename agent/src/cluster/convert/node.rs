@@ -1,0 +1,55 @@
+//! This node's Node.
+
+use sluice_proto::kubernetes::{self as wire, ObjectMeta};
+
+use super::{Remarks, Resource};
+use crate::config::Config;
+use crate::routing::{Change, Node, Update};
+
+impl Resource for Node {
+    type Wire = wire::Node;
+
+    const KIND: &str = "Node";
+    const API: &str = "/api/v1";
+    const PLURAL: &str = "nodes";
+
+    fn selector(config: &Config) -> Option<(&'static str, String)> {
+        Some((
+            "fieldSelector",
+            format!("metadata.name={}", config.node_name),
+        ))
+    }
+
+    fn metadata(wire: &mut Self::Wire) -> &mut ObjectMeta {
+        &mut wire.metadata
+    }
+
+    fn convert(
+        wire::Node {
+            metadata,
+            spec,
+            status,
+        }: &Self::Wire,
+        _: &Config,
+        remarks: &mut Remarks,
+    ) -> Result<Option<Self>, String> {
+        let addresses = ["InternalIP", "ExternalIP"].into_iter().flat_map(|kind| {
+            let addresses = status.addresses.iter().filter(move |a| a.r#type == kind);
+            addresses.map(|address| &address.address)
+        });
+        let zone = metadata.label("topology.kubernetes.io/zone");
+        let zone = zone.filter(|zone| !zone.is_empty());
+        let mut taints = spec.taints.iter();
+        let doomed = taints.any(|taint| taint.key == "ToBeDeletedByClusterAutoscaler");
+        Ok(Some(Self {
+            ips: remarks.ips("the address", addresses),
+            pod_cidrs: remarks.cidrs("the pod CIDR", &spec.pod_cidrs),
+            zone: zone.map(|zone| String::from_utf8_lossy(zone).into_owned()),
+            leaving: doomed || metadata.deletion_timestamp.is_some(),
+        }))
+    }
+
+    fn update(change: Change<Self>) -> Update {
+        Update::Node(change)
+    }
+}

@@ -1,0 +1,122 @@
+//! Hears of other programs' commits to Sluice's tables.
+
+use std::fmt;
+use std::io;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use sluice_proto::netlink::Body;
+use sluice_proto::nftables::{NOTIFICATIONS, Name, Notification};
+use socket2::{SockFilter, SockRef};
+
+use super::{Error, Socket};
+use crate::table::NAME;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Alarm {
+    /// Another program has changed one of Sluice's tables.
+    Tampered(Culprit),
+    /// Notifications were lost, so one may have.
+    Overrun,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Culprit {
+    process: Name,
+    /// In the machine's first PID namespace.
+    pid: u32,
+}
+
+impl fmt::Display for Culprit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {})", self.process, self.pid)
+    }
+}
+
+/// Switches the listening on and off. It starts off.
+#[derive(Debug)]
+pub struct Monitor(Arc<netlink_sys::Socket>);
+
+#[derive(Debug)]
+pub struct Listener(Socket);
+
+impl Monitor {
+    /// `own` are the sockets whose commits are of no interest.
+    pub fn open(own: &[&Socket]) -> Result<(Self, Listener), Error> {
+        let socket = Socket::open()?;
+        SockRef::from(&socket.inner).attach_filter(&ignoring(own))?;
+        Ok((Self(socket.inner.clone()), Listener(socket)))
+    }
+
+    pub fn listen(&self) -> io::Result<()> {
+        self.0.add_membership(NOTIFICATIONS)
+    }
+
+    /// While anyone listens, the kernel builds a message for every element that is written.
+    pub fn pause(&self) -> io::Result<()> {
+        self.0.drop_membership(NOTIFICATIONS)
+    }
+}
+
+/// A socket filter, so that Sluice's own commits wake no thread and fill no buffer.
+fn ignoring(sockets: &[&Socket]) -> Vec<SockFilter> {
+    const LOAD_WORD: u16 = 0x20;
+    const JUMP_IF_EQUAL: u16 = 0x15;
+    const RETURN: u16 = 0x06;
+    /// The offset of `nlmsg_pid`.
+    const PORT: u32 = 12;
+    let mut program = vec![SockFilter::new(LOAD_WORD, 0, 0, PORT)];
+    for socket in sockets {
+        // A filter loads words as big-endian, and netlink writes them in host order.
+        program.push(SockFilter::new(JUMP_IF_EQUAL, 0, 1, socket.port().to_be()));
+        program.push(SockFilter::new(RETURN, 0, 0, 0));
+    }
+    program.push(SockFilter::new(RETURN, 0, 0, u32::MAX));
+    program
+}
+
+impl Listener {
+    /// Runs until the socket fails.
+    pub fn run(mut self, mut raise: impl FnMut(Alarm)) -> Error {
+        let (mut touched, mut overrun) = (false, false);
+        loop {
+            // An overrun socket drops all until it is empty, so the alarm waits for that.
+            let flags = if overrun {
+                RecvFlags::DONTWAIT
+            } else {
+                RecvFlags::empty()
+            };
+            let messages = match self.0.receive(flags) {
+                Ok(messages) => messages,
+                Err(Errno::NOBUFS) => {
+                    overrun = true;
+                    continue;
+                }
+                Err(Errno::AGAIN) => {
+                    (touched, overrun) = (false, false);
+                    raise(Alarm::Overrun);
+                    continue;
+                }
+                Err(errno) => return errno.into(),
+            };
+            for message in messages {
+                let notification = message.and_then(|message| match message.body {
+                    Body::Data(data) => Notification::read(data),
+                    _ => Ok(None),
+                });
+                match notification {
+                    Ok(Some(Notification::Changed { table, .. })) => {
+                        touched |= table == NAME.as_bytes();
+                    }
+                    Ok(Some(Notification::Committed { process, pid, .. })) if touched => {
+                        touched = false;
+                        raise(Alarm::Tampered(Culprit { process, pid }));
+                    }
+                    Ok(_) => {}
+                    Err(_) => overrun = true,
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Deletes the pins of endpoints that have left their pool.
+
+use std::collections::HashMap;
+
+use sluice_proto::nftables::{Concat, Element, Operation};
+
+use super::{Error, Socket};
+use crate::table::{Pool, Scope, Unit};
+
+/// A pin that expires meanwhile fails its batch, so batches are small and passes repeat.
+const PINS_PER_BATCH: usize = 256;
+const PASSES: usize = 5;
+
+/// Returns the number of pins that it deleted. One that it misses deletes itself when used.
+pub fn sweep(socket: &mut Socket, pool: &Pool) -> Result<usize, Error> {
+    let mut deleted = 0;
+    for _ in 0..PASSES {
+        let stale = stale_clients(socket, pool)?;
+        if stale.is_empty() {
+            break;
+        }
+        for clients in stale.chunks(PINS_PER_BATCH) {
+            let delete = |map| Operation::DeleteElements(map, clients.to_vec());
+            let operations = pool.pins().into_iter().map(delete);
+            let unit = Unit::new(pool.family(), Scope::Pool(pool.clone()), operations);
+            if socket.commit(unit.as_slice()).is_ok() {
+                deleted += clients.len();
+            }
+        }
+    }
+    Ok(deleted)
+}
+
+/// Asks the kernel who the members are: by now a later commit may have changed them.
+fn stale_clients(socket: &mut Socket, pool: &Pool) -> Result<Vec<Element>, Error> {
+    let (family, maps, members) = (pool.family(), pool.pins(), pool.members().name);
+    let mut parts = HashMap::<Concat, Vec<Concat>>::new();
+    for map in &maps {
+        for pin in socket.elements(family, &map.name)? {
+            let part = pin.data().cloned();
+            parts.entry(pin.key).or_default().extend(part);
+        }
+    }
+    let mut clients = HashMap::<Concat, Vec<Element>>::new();
+    for (client, parts) in parts {
+        // Half a pin is being written or is expiring, and sends no packet anywhere.
+        if parts.len() == maps.len() {
+            let endpoint = parts.iter().fold(Concat::default(), Concat::then);
+            clients
+                .entry(endpoint)
+                .or_default()
+                .push(Element::new(client));
+        }
+    }
+    let mut stale = Vec::new();
+    for (endpoint, clients) in clients {
+        if socket
+            .element(family, &members, &Element::new(endpoint))?
+            .is_none()
+        {
+            stale.extend(clients);
+        }
+    }
+    Ok(stale)
+}

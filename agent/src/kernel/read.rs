@@ -1,0 +1,146 @@
+//! Reads tables back.
+
+use rustix::io::Errno;
+use sluice_proto::netlink::Family;
+use sluice_proto::nftables::{Element, ListedChain, Name, Query, Reply};
+
+use super::socket::Dump;
+use super::{Error, Socket};
+use crate::table::{Found, NAME};
+
+/// How often a dump is tried before a doubtful one is used.
+///
+/// That is safe, because writes are checked against the real table: a wrong
+/// one is rejected, and a missing one is found by the next audit.
+const ATTEMPTS: usize = 4;
+
+impl Socket {
+    /// The number of the last commit to any table.
+    pub fn generation(&mut self) -> Result<u32, Error> {
+        let generation = |reply| match reply {
+            Reply::Generation(generation) => Some(generation),
+            _ => None,
+        };
+        match self.list(Family::Ip, Query::Generation, generation) {
+            // This is how nfnetlink answers for a subsystem that it does not have.
+            Err(Error::Failed(errno @ Errno::INVAL)) => Err(Error::Unsupported(errno)),
+            listed => listed?.pop().ok_or(Error::Failed(Errno::NODATA)),
+        }
+    }
+
+    /// Every program's tables, and whether each is dormant.
+    pub fn tables(&mut self, family: Family) -> Result<Vec<(Name, bool)>, Error> {
+        self.list(family, Query::Tables, |reply| match reply {
+            Reply::Table { name, dormant } => Some((name, dormant)),
+            _ => None,
+        })
+    }
+
+    /// Every program's chains, each with its table.
+    pub fn chains(&mut self, family: Family) -> Result<Vec<(Name, ListedChain)>, Error> {
+        self.list(family, Query::Chains, |reply| match reply {
+            Reply::Chain { table, chain } => Some((table, chain)),
+            _ => None,
+        })
+    }
+
+    /// Sluice's table without its elements.
+    pub fn outline(&mut self, family: Family) -> Result<Found, Error> {
+        let tables = self.tables(family)?;
+        let Some((table, dormant)) = tables.iter().find(|(name, _)| *name == NAME) else {
+            return Ok(Found::absent(family));
+        };
+        let chains = self.chains(family)?.into_iter();
+        let chains = chains.filter_map(|(owner, chain)| (owner == NAME).then_some(chain));
+        let rules = self.list(family, Query::Rules { table }, |reply| match reply {
+            Reply::Rule { chain, rule } => Some((chain, rule)),
+            _ => None,
+        })?;
+        let sets = self.list(family, Query::Sets { table }, |reply| match reply {
+            Reply::Set(set) => Some(set),
+            _ => None,
+        })?;
+        Ok(Found::new(family, *dormant, chains.collect(), rules, sets))
+    }
+
+    pub fn table(&mut self, family: Family) -> Result<Found, Error> {
+        let mut found = self.outline(family)?;
+        for set in found.sets_to_read() {
+            let elements = self.elements(family, &set)?;
+            found.add_elements(set, elements);
+        }
+        Ok(found)
+    }
+
+    /// While a set is rehashed, its dump repeats some elements and skips as many, unflagged.
+    pub(super) fn elements(&mut self, family: Family, set: &Name) -> Result<Vec<Element>, Error> {
+        let mut elements = Vec::new();
+        for _ in 0..ATTEMPTS {
+            elements.clear();
+            self.replies(family, Query::Elements { table: &NAME, set }, |reply| {
+                if let Reply::Elements(more) = reply {
+                    elements.extend(more);
+                }
+            })?;
+            let listed = elements.len();
+            elements.sort_unstable();
+            elements.dedup();
+            if elements.len() == listed {
+                break;
+            }
+        }
+        Ok(elements)
+    }
+
+    /// The element with this one's key. Unlike a dump, a lookup is never wrong.
+    pub fn element(
+        &mut self,
+        family: Family,
+        set: &Name,
+        key: &Element,
+    ) -> Result<Option<Element>, Error> {
+        let query = Query::Element {
+            table: &NAME,
+            set,
+            key,
+        };
+        let mut found = self.list(family, query, |reply| match reply {
+            Reply::Elements(mut elements) => elements.pop(),
+            _ => None,
+        })?;
+        Ok(found.pop())
+    }
+
+    fn list<T>(
+        &mut self,
+        family: Family,
+        query: Query<'_>,
+        pick: impl Fn(Reply) -> Option<T>,
+    ) -> Result<Vec<T>, Error> {
+        let mut items = Vec::new();
+        for _ in 0..ATTEMPTS {
+            items.clear();
+            if self.replies(family, query, |reply| items.extend(pick(reply)))? == Dump::Whole {
+                break;
+            }
+        }
+        Ok(items)
+    }
+
+    /// What does not exist has nothing in it.
+    fn replies(
+        &mut self,
+        family: Family,
+        query: Query<'_>,
+        mut each: impl FnMut(Reply),
+    ) -> Result<Dump, Error> {
+        let answer = self.ask(&query.request(family), |data| {
+            Reply::read(data)?.map(&mut each);
+            Ok(())
+        });
+        match answer {
+            Err(Error::Failed(Errno::NOENT)) => Ok(Dump::Whole),
+            answer => answer,
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Whether the kernel can do what Sluice will ask of it.
+
+use ipnet::IpNet;
+use sluice_proto::netlink::Family;
+
+use super::Finding;
+use crate::config::Config;
+use crate::kernel::flows::Conntrack;
+use crate::kernel::{self, Socket};
+use crate::report::describe;
+use crate::routing::{Detector, Shape};
+use crate::table;
+
+pub fn check(config: &Config) -> Vec<Finding> {
+    let opened = Socket::open().and_then(|mut socket| socket.generation().and(Ok(socket)));
+    let mut socket = match opened {
+        Ok(socket) => socket,
+        Err(error) => return vec![Finding::error("cannot use nftables", describe(&error))],
+    };
+    let mut findings = Vec::new();
+    for family in kernel::families() {
+        if let Err(error) = socket.rehearse(family, table::sample(shape(family, config))) {
+            findings.push(Finding::error(
+                format!("this kernel cannot hold Sluice's table for {family}: {error}"),
+                "use Linux 5.13 or later, with the modules nft_chain_nat, nft_nat, nft_masq, \
+                 nft_ct, nft_numgen, nft_fib_ipv4, nft_fib_ipv6, nft_reject_ipv4 and nft_reject_ipv6",
+            ));
+        }
+    }
+    if let Err(error) = Conntrack::probe() {
+        let problem = "cannot list conntrack entries, so UDP flows would stick to dead endpoints";
+        findings.push(Finding::error(problem, describe(&error)));
+    }
+    findings
+}
+
+/// A shape that uses both kinds of match: by prefix and by interface.
+fn shape(family: Family, config: &Config) -> Shape {
+    let everything = match family {
+        Family::Ip => IpNet::V4(Default::default()),
+        Family::Ip6 => IpNet::V6(Default::default()),
+    };
+    Shape {
+        family,
+        detector: Some(Detector::Bridge("bridge".to_owned())),
+        masquerade_all: false,
+        masquerade_priority: config.masquerade_priority,
+        service_cidrs: vec![everything],
+    }
+}

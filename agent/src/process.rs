@@ -1,0 +1,83 @@
+//! The process never lives on half dead: a thread that fails ends it, and the rules stay.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, exit};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing::error;
+
+/// The status with which Rust's runtime reports a panic.
+const PANICKED: i32 = 101;
+
+pub fn exit_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        let thread = std::thread::current();
+        error!(
+            "the thread {} {panic}",
+            thread.name().unwrap_or("without a name")
+        );
+        exit(PANICKED);
+    }));
+}
+
+/// Starts a thread whose failure is the process's.
+pub fn spawn_vital(
+    name: &str,
+    work: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let thread = std::thread::Builder::new().name(name.to_owned());
+    let work = || {
+        if let Err(error) = work() {
+            error!("{}", crate::report::describe(&*error));
+            exit(1);
+        }
+    };
+    thread.spawn(work).map(drop)
+}
+
+/// Each health check port takes a descriptor for each address.
+pub fn raise_descriptor_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // The lower limit is enough for all but the largest clusters.
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+}
+
+/// Starts afresh in the same process, which spares a pod the kubelet's back-off.
+pub fn restart() -> io::Error {
+    let mut arguments = std::env::args_os();
+    match (std::env::current_exe(), arguments.next()) {
+        (Ok(program), Some(name)) => Command::new(program).arg0(name).args(arguments).exec(),
+        (Err(error), _) => error,
+        (_, None) => io::ErrorKind::InvalidInput.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs itself again as the process that panics.
+    #[test]
+    fn a_panic_on_any_thread_ends_the_process() {
+        const CHILD: &str = "SLUICE_TEST_PANIC";
+        if std::env::var_os(CHILD).is_some() {
+            exit_on_panic();
+            drop(std::thread::spawn(|| panic!("on purpose")).join());
+            exit(0);
+        }
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args([
+            "--exact",
+            "process::tests::a_panic_on_any_thread_ends_the_process",
+        ]);
+        let output = child.env(CHILD, "1").output().unwrap();
+        assert_eq!(output.status.code(), Some(PANICKED));
+    }
+}

@@ -1,0 +1,95 @@
+//! Whether the agent is doing its job. An API outage does not count against it.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+#[derive(Debug)]
+pub struct Health {
+    /// How long a change may wait.
+    patience: Duration,
+    state: Mutex<State>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct State {
+    serving: bool,
+    leaving: bool,
+    waiting_since: Option<Instant>,
+    last_updated: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Status {
+    /// No change has waited too long.
+    pub live: bool,
+    /// A table is translating packets: this run's, or an earlier one's.
+    pub serving: bool,
+    /// The node is not about to be deleted.
+    pub eligible: bool,
+    pub last_updated: Option<Timestamp>,
+}
+
+impl Health {
+    pub(super) fn new(patience: Duration) -> Self {
+        Self {
+            patience,
+            state: Mutex::default(),
+        }
+    }
+
+    pub fn set_serving(&self) {
+        self.state.lock().unwrap().serving = true;
+    }
+
+    pub fn set_leaving(&self, leaving: bool) {
+        self.state.lock().unwrap().leaving = leaving;
+    }
+
+    /// There is work for the kernel. The wait counts from the oldest.
+    pub fn set_waiting(&self, since: Instant) {
+        self.state
+            .lock()
+            .unwrap()
+            .waiting_since
+            .get_or_insert(since);
+    }
+
+    pub fn set_updated(&self) {
+        let mut state = self.state.lock().unwrap();
+        (state.serving, state.waiting_since) = (true, None);
+        state.last_updated = Some(Timestamp::now());
+    }
+
+    pub(super) fn status(&self, now: Instant) -> Status {
+        let state = *self.state.lock().unwrap();
+        Status {
+            live: state
+                .waiting_since
+                .is_none_or(|since| now - since < self.patience),
+            serving: state.serving,
+            eligible: !state.leaving,
+            last_updated: state.last_updated,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_waiting_change_decides_and_a_commit_clears_it() {
+        let (health, start) = (Health::new(Duration::from_secs(60)), Instant::now());
+        let at = |seconds| start + Duration::from_secs(seconds);
+        assert!(health.status(at(1000)).live, "an idle agent is live");
+        health.set_waiting(at(0));
+        health.set_waiting(at(30));
+        assert!(health.status(at(59)).live);
+        assert!(!health.status(at(60)).live);
+        assert!(!health.status(at(60)).serving);
+        health.set_updated();
+        assert!(health.status(at(61)).live && health.status(at(61)).serving);
+    }
+}

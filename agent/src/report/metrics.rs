@@ -1,0 +1,252 @@
+//! Sluice's own metrics. None has a label for a Service or a pod.
+
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use prometheus::core::Collector;
+use prometheus::process_collector::ProcessCollector;
+use prometheus::{Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec};
+use prometheus::{IntGauge, IntGaugeVec, Opts, TextEncoder};
+
+use super::ProblemKind;
+use super::compatible::Compatible;
+use super::latency::Latency;
+use crate::routing::Sizes;
+
+/// Creates metrics and registers them. Their names are constants, so neither can fail.
+#[derive(Default)]
+pub(super) struct Registry(prometheus::Registry);
+
+impl Registry {
+    fn add<C: Collector + Clone + 'static>(&self, metric: prometheus::Result<C>) -> C {
+        let metric = metric.expect("the metric is valid");
+        let registered = self.0.register(Box::new(metric.clone()));
+        registered.expect("the metric's name is unique");
+        metric
+    }
+
+    pub fn counters(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+        self.add(IntCounterVec::new(Opts::new(name, help), labels))
+    }
+
+    pub fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.add(IntCounter::new(name, help))
+    }
+
+    pub fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
+        self.add(IntGaugeVec::new(Opts::new(name, help), labels))
+    }
+
+    pub fn gauge(&self, name: &str, help: &str) -> IntGauge {
+        self.add(IntGauge::new(name, help))
+    }
+
+    pub fn seconds(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
+        self.add(GaugeVec::new(Opts::new(name, help), labels))
+    }
+
+    pub fn histograms(
+        &self,
+        name: &str,
+        help: &str,
+        labels: &[&str],
+        buckets: &[f64],
+    ) -> HistogramVec {
+        let options = HistogramOpts::new(name, help).buckets(buckets.to_vec());
+        self.add(HistogramVec::new(options, labels))
+    }
+}
+
+pub struct Metrics {
+    registry: Registry,
+    pub compatible: Compatible,
+    pub(super) latency: Latency,
+    pub commits: IntCounter,
+    pub commit_errors: IntCounter,
+    pub elements_written: IntCounter,
+    pub events_without_effect: IntCounter,
+    pub pins_swept: IntCounter,
+    pub audits: IntCounter,
+    repairs: IntCounterVec,
+    pub(super) problems: IntGaugeVec,
+    sizes: SizeGauges,
+    feeds: Feeds,
+}
+
+impl Metrics {
+    pub(super) fn new() -> Self {
+        let registry = Registry::default();
+        let process = registry.0.register(Box::new(ProcessCollector::for_self()));
+        process.expect("the process metrics are registered once");
+        let build = registry.gauges("sluice_build_info", "Always 1.", &["version"]);
+        build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+        let metrics = Self {
+            compatible: Compatible::new(&registry),
+            latency: Latency::new(&registry),
+            commits: registry.counter("sluice_commits_total", "Batches that the kernel applied."),
+            commit_errors: registry.counter(
+                "sluice_commit_errors_total",
+                "Batches that the kernel rejected or did not answer.",
+            ),
+            elements_written: registry.counter(
+                "sluice_elements_written_total",
+                "Set elements added or deleted.",
+            ),
+            events_without_effect: registry.counter(
+                "sluice_events_without_effect_total",
+                "Events of Services and slices that changed no element.",
+            ),
+            pins_swept: registry.counter(
+                "sluice_pins_swept_total",
+                "Affinity pins deleted because their endpoint left.",
+            ),
+            audits: registry.counter(
+                "sluice_audits_total",
+                "Finished comparisons of the kernel's table with a plan from scratch.",
+            ),
+            repairs: registry.counters(
+                "sluice_repairs_total",
+                "Times that the table was found wrong and mended.",
+                &["cause"],
+            ),
+            problems: registry.gauges(
+                "sluice_problems",
+                "Problems that are going on. The log names each.",
+                &["kind"],
+            ),
+            sizes: SizeGauges::new(&registry),
+            feeds: Feeds::new(&registry),
+            registry,
+        };
+        // A series that appears only with its first event is lost to `increase`.
+        for kind in ProblemKind::ALL {
+            metrics.problems.with_label_values(&[kind.label()]);
+        }
+        metrics
+    }
+
+    pub fn repairs(&self, cause: &str) -> IntCounter {
+        self.repairs.with_label_values(&[cause])
+    }
+
+    pub fn set_sizes(&self, sizes: &Sizes) {
+        let gauges = &self.sizes;
+        gauges
+            .services
+            .set(sizes.services.try_into().unwrap_or(i64::MAX));
+        gauges.ready.set(sizes.ready.into());
+        gauges.draining.set(sizes.draining.into());
+        gauges.unusable.set(sizes.unusable.into());
+        gauges.ports_on_fallback.set(sizes.ports_on_fallback.into());
+        gauges
+            .ports_without_endpoints
+            .set(sizes.ports_without_endpoints.into());
+        self.compatible.set_sizes(sizes);
+    }
+
+    pub fn feed(&self, resource: &str) -> Feed {
+        let Feeds {
+            errors,
+            lists,
+            age,
+            heard,
+        } = &self.feeds;
+        let feed = Feed {
+            errors: errors.with_label_values(&[resource]),
+            lists: lists.with_label_values(&[resource]),
+            heard: Arc::new(Mutex::new(Some(Instant::now()))),
+        };
+        let age = age.with_label_values(&[resource]);
+        heard.lock().unwrap().push((age, feed.heard.clone()));
+        feed
+    }
+
+    pub(super) fn render(&self) -> prometheus::Result<String> {
+        for (age, heard) in &*self.feeds.heard.lock().unwrap() {
+            let heard = *heard.lock().unwrap();
+            age.set(heard.map_or(0.0, |heard| heard.elapsed().as_secs_f64()));
+        }
+        TextEncoder::new().encode_to_string(&self.registry.0.gather())
+    }
+}
+
+struct SizeGauges {
+    services: IntGauge,
+    ready: IntGauge,
+    draining: IntGauge,
+    unusable: IntGauge,
+    ports_on_fallback: IntGauge,
+    ports_without_endpoints: IntGauge,
+}
+
+impl SizeGauges {
+    fn new(registry: &Registry) -> Self {
+        let endpoints = registry.gauges(
+            "sluice_endpoints",
+            "Endpoints, once for each port and family that they serve.",
+            &["state"],
+        );
+        Self {
+            services: registry.gauge("sluice_services", "Services that have a cluster IP."),
+            ready: endpoints.with_label_values(&["ready"]),
+            draining: endpoints.with_label_values(&["draining"]),
+            unusable: endpoints.with_label_values(&["unusable"]),
+            ports_on_fallback: registry.gauge(
+                "sluice_ports_on_fallback",
+                "Service ports that have only terminating endpoints left.",
+            ),
+            ports_without_endpoints: registry.gauge(
+                "sluice_ports_without_endpoints",
+                "Service ports that refuse connections.",
+            ),
+        }
+    }
+}
+
+/// When the API server last spoke of a resource. `None` if it has no such resource.
+type Heard = Arc<Mutex<Option<Instant>>>;
+
+struct Feeds {
+    errors: IntCounterVec,
+    lists: IntCounterVec,
+    age: GaugeVec,
+    heard: Mutex<Vec<(Gauge, Heard)>>,
+}
+
+impl Feeds {
+    fn new(registry: &Registry) -> Self {
+        let labels = &["resource"];
+        Self {
+            errors: registry.counters(
+                "sluice_api_errors_total",
+                "Lists and watches that failed.",
+                labels,
+            ),
+            lists: registry.counters("sluice_api_lists_total", "Lists that were begun.", labels),
+            age: registry.seconds(
+                "sluice_data_age_seconds",
+                "Time since the API server last spoke. A quiet watch speaks once a minute.",
+                labels,
+            ),
+            heard: Mutex::default(),
+        }
+    }
+}
+
+/// The metrics of one resource's lists and watches.
+pub struct Feed {
+    pub errors: IntCounter,
+    pub lists: IntCounter,
+    heard: Heard,
+}
+
+impl Feed {
+    pub fn heard(&self) {
+        *self.heard.lock().unwrap() = Some(Instant::now());
+    }
+
+    /// The cluster lacks the resource, so there is no data to grow old.
+    pub fn give_up(&self) {
+        *self.heard.lock().unwrap() = None;
+    }
+}

@@ -1,0 +1,106 @@
+//! What the health port and the metrics port answer.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::StatusCode;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::compatible::ip_family;
+use super::events::Subject;
+use super::http::{BindError, Handler, Response, Servers, Site, respond, verdict};
+use super::{Health, Metrics};
+use crate::config::Config;
+use crate::kernel;
+
+pub async fn serve(
+    servers: Servers,
+    config: &Config,
+    metrics: Arc<Metrics>,
+    health: Arc<Health>,
+    configz: Value,
+) -> BindError {
+    let site = |address: SocketAddr, purpose: &str, event| Site {
+        address,
+        dual_stack: true,
+        purpose: purpose.to_owned(),
+        event,
+        hard_fail: config.bind_address_hard_fail,
+    };
+    let event = Some((Subject::Node, "FailedToStartProxierHealthcheck"));
+    let probes_site = config
+        .healthz_address
+        .map(|address| site(address, "health checks", event));
+    let metrics_site = config
+        .metrics_address
+        .map(|address| site(address, "metrics", None));
+    let (probed, configz) = (metrics.clone(), Arc::new(configz));
+    tokio::select! {
+        error = serve_if(&servers, probes_site, move |path| probe(path, &health, &probed)) => error,
+        error = serve_if(&servers, metrics_site, move |path| inform(path, &metrics, &configz)) => error,
+    }
+}
+
+async fn serve_if(servers: &Servers, site: Option<Site>, handler: impl Handler) -> BindError {
+    match site {
+        Some(site) => servers.clone().serve(site, handler).await,
+        None => std::future::pending().await,
+    }
+}
+
+fn probe(path: &str, health: &Health, metrics: &Metrics) -> Response {
+    let (status, now) = (health.status(Instant::now()), Timestamp::now());
+    let (healthy, eligible, answers) = match path {
+        "/livez" => (status.live, None, &metrics.compatible.livez),
+        "/healthz" => {
+            let healthy = status.live && status.serving;
+            (healthy, Some(status.eligible), &metrics.compatible.healthz)
+        }
+        _ => return not_found(),
+    };
+    // Go's zero time, which kube-proxy reports before its first sync.
+    let never = || "0001-01-01T00:00:00Z".to_owned();
+    let updated = status
+        .last_updated
+        .map_or_else(never, |time| time.to_string());
+    let passes = healthy && eligible.unwrap_or(true);
+    let mut body = json!({
+        "lastUpdated": if passes { now.to_string() } else { updated.clone() },
+        "currentTime": now.to_string(),
+        "healthy": healthy,
+    });
+    for family in kernel::families() {
+        body["status"][ip_family(family)] = json!({ "lastUpdated": updated, "healthy": healthy });
+    }
+    if let Some(eligible) = eligible {
+        body["nodeEligible"] = eligible.into();
+    }
+    let response = verdict(passes, &body);
+    answers
+        .with_label_values(&[response.status().as_str()])
+        .inc();
+    response
+}
+
+fn inform(path: &str, metrics: &Metrics, configz: &Value) -> Response {
+    match path {
+        "/metrics" => match metrics.render() {
+            Ok(body) => respond(StatusCode::OK, prometheus::TEXT_FORMAT, body),
+            Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
+        },
+        "/healthz" => text(StatusCode::OK, "ok"),
+        "/proxyMode" => text(StatusCode::OK, "nftables"),
+        "/configz" => respond(StatusCode::OK, "application/json", configz.to_string()),
+        _ => not_found(),
+    }
+}
+
+fn text(status: StatusCode, body: &str) -> Response {
+    respond(status, "text/plain; charset=utf-8", body.to_owned())
+}
+
+fn not_found() -> Response {
+    text(StatusCode::NOT_FOUND, "not found\n")
+}
