@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::path::PathBuf;
+use std::process::Command;
 use std::{env, fs};
 
 use serde_json::{Value, json};
@@ -44,6 +45,7 @@ pub struct Launch {
     program: Program,
     config: Option<Value>,
     flags: Vec<String>,
+    wrapper: Vec<String>,
     user: User,
     server: SocketAddr,
 }
@@ -69,6 +71,7 @@ impl Launch {
             program,
             config: Some(config),
             flags: Vec::new(),
+            wrapper: Vec::new(),
             user: User::Proxy,
             server: ControlPlane::address(),
         }
@@ -91,6 +94,12 @@ impl Launch {
         self
     }
 
+    /// Starts it through a command that ends by executing its arguments, such as `setpriv`.
+    pub fn under(mut self, wrapper: &[&str]) -> Self {
+        self.wrapper = wrapper.iter().map(|&word| word.to_owned()).collect();
+        self
+    }
+
     pub fn user(self, user: User) -> Self {
         Self { user, ..self }
     }
@@ -98,6 +107,15 @@ impl Launch {
     /// Has it reach the API server at another address, such as a relay's.
     pub fn server(self, server: SocketAddr) -> Self {
         Self { server, ..self }
+    }
+
+    fn command(&self) -> Command {
+        let Some((wrapper, arguments)) = self.wrapper.split_first() else {
+            return sandbox::command(&self.program.path());
+        };
+        let mut command = sandbox::command(&sandbox::program(wrapper));
+        command.args(arguments).arg(self.program.path());
+        command
     }
 }
 
@@ -116,7 +134,7 @@ impl Proxy {
     pub fn spawn(control: &ControlPlane, node: &Host, launch: &Launch) -> Self {
         let directory = sandbox::directory();
         let kubeconfig = control.kubeconfig(launch.user, launch.server);
-        let mut command = sandbox::command(&launch.program.path());
+        let mut command = launch.command();
         if let Some(mut config) = launch.config.clone() {
             merge(
                 &mut config,

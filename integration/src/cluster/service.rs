@@ -56,6 +56,15 @@ impl Service {
         self.spec(json!({"type": "NodePort"}))
     }
 
+    /// Left to itself, the API server gives each protocol its own number when a Service is edited.
+    pub fn node_port_at(mut self, number: u16) -> Self {
+        let ports = self.0["spec"]["ports"].as_array_mut().expect("ports");
+        ports
+            .iter_mut()
+            .for_each(|port| port["nodePort"] = number.into());
+        self.node_port()
+    }
+
     pub fn external_ips(self, ips: Ips) -> Self {
         self.spec(json!({"externalIPs": ips.both()}))
     }

@@ -15,6 +15,8 @@ impl Lan {
         let gateway = Host::new("gateway", Netns::create(), plan::GATEWAY);
         add_bridge(&gateway.netns, "switch");
         gateway.assign("switch", plan::GATEWAY, plan::LAN);
+        // Without a route, IPv6 would answer with an error where IPv4 stays silent.
+        gateway.netns.ip("route add blackhole ::/0");
         Self {
             gateway,
             ports: AtomicU32::new(0),

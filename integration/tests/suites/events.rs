@@ -9,6 +9,7 @@ tests![
     starting_is_announced_on_the_node,
     a_taken_health_check_port_is_reported_and_tried_again,
     taken_ports_of_its_own_are_reported_and_tried_again,
+    a_taken_port_can_be_made_fatal,
     the_node_proxier_role_is_enough,
 ];
 
@@ -75,7 +76,6 @@ fn taken_ports_of_its_own_are_reported_and_tried_again() {
     for port in [Proxy::HEALTH_PORT, Proxy::METRICS_PORT] {
         agent.wait_for_line(&[&port.to_string(), "in use"]);
     }
-    // kube-proxy raises no Event for its metrics port.
     let event = wait_for_event(&bed, "FailedToStartProxierHealthcheck");
     assert_eq!(
         [&event["type"], &event["regarding"]["name"]],
@@ -85,6 +85,17 @@ fn taken_ports_of_its_own_are_reported_and_tried_again() {
     drop(squatters);
     eventually("health", || agent.health("/healthz").status == 200);
     agent.wait_for_metric(UNBOUND, 0.0);
+}
+
+fn a_taken_port_can_be_made_fatal() {
+    let bed = Bed::without_proxies();
+    let launch = Launch::default().config(json!({"bindAddressHardFail": true}));
+    for port in [Proxy::HEALTH_PORT, Proxy::METRICS_PORT] {
+        let _squatter = occupy(&bed, port);
+        let finished = bed.run_proxy(&bed.a, &launch);
+        assert!(!finished.status.success(), "{finished:?}");
+        assert!(finished.output.contains(&port.to_string()), "{finished:?}");
+    }
 }
 
 fn the_node_proxier_role_is_enough() {

@@ -229,7 +229,7 @@ fn edits_to_a_service_apply_at_once() {
     let edited = Service::new("web")
         .port(81)
         .external_ips(plan::PUBLIC.nth(2))
-        .node_port();
+        .node_port_at(30_080);
     let second = bed.set_service(&edited);
     let frontends = second
         .cluster_ip()

@@ -8,7 +8,9 @@ tests![
     a_clean_node_passes_and_stays_as_it_is,
     missing_permissions_fail,
     an_unreachable_api_server_fails,
-    a_forward_policy_of_drop_fails,
+    a_missing_node_fails,
+    a_missing_capability_fails,
+    a_forward_policy_of_drop_is_reported,
     node_ports_on_localhost_are_reported,
     the_interface_of_ipvs_mode_is_reported,
     leftovers_of_nftables_mode_are_reported_and_kept,
@@ -37,9 +39,11 @@ fn assert_mentions(finished: &Finished, words: &[&str]) {
 
 /// Asserts that node `a` has a finding about `subject`, in `--check` and in a starting agent.
 #[track_caller]
-fn assert_found(bed: &Bed, subject: &str, fix: &str) -> Finished {
+fn assert_found(bed: &Bed, subject: &str, fix: &str) {
     let finished = check(bed, &bed.a, sluice());
     assert_mentions(&finished, &[subject, fix]);
+    // Whether a neighbour breaks traffic depends on rules and clients that Sluice cannot judge.
+    assert!(finished.status.success(), "{finished:?}");
     let clean = check(bed, &bed.b, sluice());
     assert!(
         !clean.output.contains(fix),
@@ -52,7 +56,6 @@ fn assert_found(bed: &Bed, subject: &str, fix: &str) -> Finished {
     eventually("the finding in the metrics", || {
         agent.metric(r#"sluice_problems{kind="preflight"}"#) > 0.0
     });
-    finished
 }
 
 fn a_clean_node_passes_and_stays_as_it_is() {
@@ -98,14 +101,33 @@ fn an_unreachable_api_server_fails() {
     assert_mentions(&finished, &[&closed.to_string()]);
 }
 
-fn a_forward_policy_of_drop_fails() {
+fn a_missing_node_fails() {
+    let bed = Bed::without_proxies();
+    bed.api.delete(&Resource::Nodes.named(&bed.a.name));
+    let finished = check(&bed, &bed.a, sluice());
+    assert!(!finished.status.success(), "{finished:?}");
+    assert_mentions(&finished, &[&bed.a.name, "--hostname-override"]);
+}
+
+fn a_missing_capability_fails() {
+    let bed = Bed::without_proxies();
+    let powerless = [
+        "setpriv",
+        "--bounding-set=-net_admin",
+        "--inh-caps=-net_admin",
+    ];
+    let finished = check(&bed, &bed.a, sluice().under(&powerless));
+    assert!(!finished.status.success(), "{finished:?}");
+    assert_mentions(&finished, &["NET_ADMIN"]);
+}
+
+fn a_forward_policy_of_drop_is_reported() {
     for program in ["iptables", "ip6tables"] {
         let bed = Bed::without_proxies();
         bed.a
             .netns
             .run(program, &["--policy", "FORWARD", "DROP"], "");
-        let finished = assert_found(&bed, "FORWARD", "ACCEPT");
-        assert!(!finished.status.success(), "{finished:?}");
+        assert_found(&bed, "FORWARD", "ACCEPT");
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use bytes::Bytes;
 use prost::Message;
 use serde_json::{Value, json};
-use sluice_integration::cluster::Api;
+use sluice_integration::cluster::{Api, Lease};
 use sluice_integration::{Bed, Endpoint, Family, Resource, Service, Slice, plan};
 use sluice_proto::kubernetes::{self as wire, ListDecoder, MEDIA_TYPE, WatchDecoder, WatchEvent};
 
@@ -14,6 +14,7 @@ mod render;
 tests![
     lists_decode_to_what_json_says,
     watches_decode_to_what_json_says,
+    bookmarks_carry_a_version,
     errors_decode_to_what_json_says,
 ];
 
@@ -195,10 +196,36 @@ fn watches_decode_to_what_json_says() {
     assert_eq!(Vec::from_iter(kinds), ["ADDED", "DELETED", "MODIFIED"]);
 }
 
-fn errors_decode_to_what_json_says() {
+fn bookmarks_carry_a_version() {
     let bed = Bed::without_proxies();
+    let path = Resource::Services.path(None);
+    // The server sends one shortly before the end of a watch, if anything has happened.
+    let mut body = bed.api.stream(
+        &format!("{path}?watch=1&allowWatchBookmarks=1&timeoutSeconds=5"),
+        MEDIA_TYPE,
+    );
+    let written = bed.api.put_service(&Service::new("web")).0["metadata"]["resourceVersion"].take();
+    let (mut decoder, mut byte) = (WatchDecoder::default(), [0]);
+    let bookmark = loop {
+        if let Some(WatchEvent::Bookmark(object)) = decoder.next_event().expect("a sound watch") {
+            break wire::Object::decode(object).expect("a decodable bookmark");
+        }
+        body.read_exact(&mut byte)
+            .expect("a bookmark before the end");
+        decoder.push(&byte);
+    };
+    let number = |version: &str| version.parse::<u64>().expect("a version");
+    assert!(
+        number(&bookmark.metadata.resource_version) >= number(written.as_str().expect("a version"))
+    );
+}
+
+fn errors_decode_to_what_json_says() {
+    // A server knows no versions from before its start.
+    let mut bed = Bed::around(Lease::private(&[]));
+    bed.control.restart_api_server();
     let path = format!(
-        "{}?watch=1&resourceVersion=1",
+        "{}?watch=1&timeoutSeconds=10&resourceVersion=1",
         Resource::Services.path(None)
     );
     let events = watch_both(&bed.api, &path);
