@@ -3,12 +3,18 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use netlink_bindings::nftables::{IterableSetelemAttrs, PushSetelemAttrs, VerdictCode};
+use netlink_bindings::nftables::{
+    DataAttrs, IterableSetelemAttrs, PushDataAttrs, PushSetelemAttrs, VerdictCode,
+};
 use netlink_bindings::traits::Pusher;
+use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 use smallvec::SmallVec;
 
 use super::{Mapping, Name, Selector, Set, Verdict};
-use crate::netlink::{Error, Family, Protocol};
+use crate::netlink::{Error, Family, Protocol, attributes};
+
+/// `NFTA_SET_ELEM_KEY_END`. The bindings number it one too low.
+const KEY_END: u16 = 10;
 
 /// A key or a value as the kernel stores it: fields that each fill whole registers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -163,10 +169,13 @@ impl Element {
             return to.push_flags(&CATCH_ALL.to_be_bytes());
         }
         to = to.nested_key().push_value(&self.key.0).end_nested();
-        match &self.key_end {
-            Some(end) => to.nested_key_end().push_value(&end.0).end_nested(),
-            None => to,
+        if let Some(end) = &self.key_end {
+            let buffer = to.as_vec_mut();
+            let start = push_nested_header(buffer, KEY_END);
+            PushDataAttrs::new(&mut *buffer).push_value(&end.0);
+            finalize_nested_header(buffer, start);
         }
+        to
     }
 
     pub(super) fn write<P: Pusher>(&self, to: PushSetelemAttrs<P>) -> PushSetelemAttrs<P> {
@@ -180,7 +189,8 @@ impl Element {
 
     pub(super) fn read(from: &IterableSetelemAttrs<'_>) -> Result<Self, Error> {
         let key = from.get_key().and_then(|key| key.get_value());
-        let key_end = from.get_key_end().and_then(|end| end.get_value());
+        let key_end = attributes(from.get_buf()).find(|attribute| attribute.kind == KEY_END);
+        let key_end = key_end.map(|end| DataAttrs::new(end.value).get_value());
         let value = match from.get_data() {
             Err(_) => None,
             Ok(data) => Some(match data.get_verdict() {
@@ -201,7 +211,7 @@ impl Element {
         };
         Ok(Self {
             key: key.map(Concat::from).unwrap_or_default(),
-            key_end: key_end.ok().map(|end| Box::new(end.into())),
+            key_end: key_end.transpose()?.map(|end| Box::new(end.into())),
             value,
         })
     }

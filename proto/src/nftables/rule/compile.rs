@@ -129,7 +129,9 @@ impl Compiler {
                 (Selector::OriginalDaddr, Family::Ip6) => self.original(CtKeys::DstIp6, to),
                 (Selector::OriginalDport, _) => self.original(CtKeys::ProtoDst, to),
                 (Selector::Random(modulus), _) => {
-                    let numgen = self.push().nested_data_numgen().push_dreg(to.number());
+                    // The bindings write this one number in host byte order.
+                    let dreg = to.number().to_be();
+                    let numgen = self.push().nested_data_numgen().push_dreg(dreg);
                     numgen
                         .push_type(RANDOM)
                         .push_modulus(modulus)
@@ -203,13 +205,18 @@ impl Compiler {
     }
 
     fn lookup(&mut self, key: &[Selector], set: &Set, at: Register, to: Option<u32>, not: bool) {
+        // The bindings have other numbers for these than the kernel.
+        const SET: u16 = 1;
+        const SREG: u16 = 2;
+        const DREG: u16 = 3;
+        const FLAGS: u16 = 5;
         self.load(key, at);
-        let lookup = self.push().nested_data_lookup().push_sreg(at.number());
-        let lookup = lookup.push_set_bytes(set.name.as_bytes());
-        let lookup = lookup.push_flags(not.into());
-        if let Some(to) = to {
-            lookup.push_dreg(to);
-        }
+        let name = [set.name.as_bytes(), &[0]].concat();
+        let [from, flags] = [at.number(), not.into()].map(u32::to_be_bytes);
+        let to = to.map(u32::to_be_bytes);
+        let mut attributes = vec![(SET, &*name), (SREG, &from), (FLAGS, &flags)];
+        attributes.extend(to.as_ref().map(|to| (DREG, &to[..])));
+        self.untyped(c"lookup", &attributes);
     }
 
     fn dnat(&mut self, key: &[Selector], maps: &[Set]) {
@@ -254,7 +261,7 @@ impl Compiler {
         self.untyped(c"dynset", &attributes);
     }
 
-    /// Writes an expression that the bindings lack.
+    /// Writes an expression that the bindings lack, or get wrong.
     fn untyped(&mut self, name: &CStr, attributes: &[(u16, &[u8])]) {
         const DATA: u16 = 2;
         let mut expression = self.push().push_name(name);
