@@ -29,6 +29,7 @@ mod conntrack;
 mod detectors;
 mod evenness;
 mod events;
+mod faults;
 mod frontends;
 mod health;
 mod hints;
@@ -59,6 +60,7 @@ fn main() -> ExitCode {
         detectors::tests(),
         evenness::tests(),
         events::tests(),
+        faults::tests(),
         frontends::tests(),
         health::tests(),
         hints::tests(),
