@@ -191,3 +191,12 @@ impl Invocation {
         json!({ "kubeproxy.config.k8s.io": self.document })
     }
 }
+
+#[cfg(test)]
+impl Config {
+    /// The defaults.
+    pub fn for_node(name: &str) -> Self {
+        let arguments = Arguments::parse(["sluice"]).unwrap();
+        Invocation::new(arguments, None, name).unwrap().config
+    }
+}

@@ -5,6 +5,8 @@
 
 mod affinity;
 mod diff;
+#[cfg(test)]
+mod fake;
 mod found;
 mod port;
 mod resync;

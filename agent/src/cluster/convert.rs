@@ -97,7 +97,9 @@ impl Remarks {
 
     fn check<T>(&mut self, field: &str, text: &str, value: Option<T>, kind: &str) -> Option<T> {
         if value.is_none() {
-            self.add(format!("{field} {text:.80?} is ignored: it is not {kind}"));
+            self.add(format!(
+                "{field} \"{text:.80}\" is ignored: it is not {kind}"
+            ));
         }
         value
     }

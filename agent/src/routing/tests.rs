@@ -1,1 +1,272 @@
+use std::sync::Arc;
 
+use fastrand::Rng;
+
+use super::fixtures::*;
+use super::*;
+use crate::config::NodePortAddresses;
+
+/// The last byte of each endpoint in the Cluster pool, and in the Local pool.
+fn pools(slices: &[&str]) -> [String; 2] {
+    let mut routing = routing();
+    routing.apply(put_service("web", service("10.96.0.1")));
+    for (number, endpoints) in slices.iter().enumerate() {
+        routing.apply(put_slice(&number.to_string(), slice("web", endpoints)));
+    }
+    let port = routing.everything().exactly_one().ok().unwrap();
+    Policy::ALL.map(|pool| {
+        let members = port.endpoints.iter().filter(|(_, s)| s.is_in(pool));
+        members
+            .map(|(target, _)| target.ip.to_string().replace("10.1.0.", ""))
+            .join(" ")
+    })
+}
+
+#[test]
+fn each_pool_takes_ready_endpoints_or_else_draining_ones() {
+    for (endpoints, cluster, local) in [
+        ("", "", ""),
+        ("1, 2 here, 3 nowhere", "1 2 3", "2"),
+        ("1, 2 draining, 3 unready, 4 serving, 5 stopped", "1", ""),
+        ("2 draining, 3 unready, 4 serving, 5 stopped", "2", ""),
+        ("3 unready here, 4 serving here, 5 stopped here", "", ""),
+        ("1, 2 draining here", "1", "2"),
+        ("1 here, 2 draining here", "1", "1"),
+        ("1 draining, 2 draining here", "1 2", "2"),
+    ] {
+        assert_eq!(pools(&[endpoints]), [cluster, local], "{endpoints}");
+    }
+}
+
+#[test]
+fn hints_count_only_when_every_ready_endpoint_has_them() {
+    for (endpoints, cluster, local) in [
+        ("1 east, 2 west", "1", ""),
+        ("1 east, 2 west, 3", "1 2 3", ""),
+        ("1 east, 2 west, 3 unready", "1", ""),
+        ("1 west, 2 west", "1 2", ""),
+        ("1 east unready, 2 west", "2", ""),
+        ("1 east draining, 2 west draining", "1 2", ""),
+        ("1 east, 2 west here", "1", "2"),
+        ("1 for-us west, 2 for-others east", "1", ""),
+        ("1 for-others west, 2 for-others east", "2", ""),
+        ("1 for-us west, 2 east", "2", ""),
+    ] {
+        assert_eq!(pools(&[endpoints]), [cluster, local], "{endpoints}");
+    }
+}
+
+#[test]
+fn of_an_endpoint_listed_twice_the_healthier_entry_wins() {
+    for (one, other, cluster, local) in [
+        ("1, 2", "1", "1 2", ""),
+        ("1 stopped here", "1", "1", ""),
+        ("1 draining, 2", "1", "1 2", ""),
+        ("1", "1 here", "1", "1"),
+        // The address has passed to a new pod, which is not ready yet.
+        ("1 draining", "1 unready", "", ""),
+    ] {
+        assert_eq!(pools(&[one, other]), [cluster, local], "{one} + {other}");
+        assert_eq!(pools(&[other, one]), [cluster, local], "{other} + {one}");
+    }
+}
+
+#[test]
+fn each_condition_has_its_own_default() {
+    let (yes, no) = (Some(true), Some(false));
+    for ((ready, serving, terminating), state) in [
+        ((None, None, None), State::Ready),
+        ((yes, no, yes), State::Ready),
+        ((no, None, None), State::Serving),
+        ((no, None, yes), State::Draining),
+        ((no, no, None), State::Unready),
+        ((no, no, yes), State::Stopped),
+    ] {
+        assert_eq!(State::new(ready, serving, terminating), state);
+    }
+}
+
+#[test]
+fn a_frontend_goes_to_the_cluster_ip_then_the_oldest_then_the_first_name() {
+    let claiming = |cluster_ip, created| Service {
+        created,
+        external_ips: vec![ip("10.96.0.9")],
+        ..service(cluster_ip)
+    };
+    let mut routing = routing();
+    routing.apply(put_service("d", claiming("10.96.0.1", 2)));
+    routing.apply(put_service("b", claiming("10.96.0.2", 1)));
+    routing.apply(put_service(
+        "z",
+        Service {
+            created: 9,
+            ..service("10.96.0.9")
+        },
+    ));
+    routing.apply(put_service("c", claiming("10.96.0.3", 2)));
+    for heir in ["z", "b", "c", "d"] {
+        let owner = routing.owner(frontend("10.96.0.9", 80)).unwrap();
+        assert_eq!(owner.service, name(heir));
+        routing.apply(Update::Services(Change::Remove(name(heir))));
+    }
+    assert_eq!(routing.owner(frontend("10.96.0.9", 80)), None);
+}
+
+#[test]
+fn node_ports_answer_on_the_selected_addresses() {
+    let cidrs = |cidrs: &[&str]| {
+        NodePortAddresses::Cidrs(cidrs.iter().map(|c| c.parse().unwrap()).collect())
+    };
+    let all = "192.168.0.1 192.168.9.1";
+    for (selection, node_ip, expected) in [
+        (
+            NodePortAddresses::Primary,
+            Some("192.168.0.1"),
+            "192.168.0.1",
+        ),
+        (NodePortAddresses::Primary, Some("203.0.113.1"), ""),
+        (NodePortAddresses::Primary, None, all),
+        (
+            cidrs(&["192.168.9.0/24", "127.0.0.0/8"]),
+            None,
+            "192.168.9.1",
+        ),
+        (cidrs(&["169.254.0.0/16"]), None, "169.254.1.1"),
+        (cidrs(&["0.0.0.0/0"]), None, all),
+        (cidrs(&["fd00::/8"]), None, all),
+    ] {
+        let settings = Settings {
+            node_port_addresses: selection.clone(),
+            ..settings()
+        };
+        let node = Node {
+            ips: node_ip.map(ip).into_iter().collect(),
+            ..Node::default()
+        };
+        let interfaces = [
+            "127.0.0.1",
+            "169.254.1.1",
+            "10.96.0.10",
+            "192.168.9.1",
+            "192.168.0.1",
+        ];
+        let services = ["10.96.0.0/12".parse().unwrap()];
+        let addresses = settings.addresses(Family::Ip, &node, &interfaces.map(ip), &services);
+        assert_eq!(
+            addresses.node_ports.iter().join(" "),
+            expected,
+            "{selection:?}"
+        );
+    }
+}
+
+#[test]
+fn source_ranges_are_merged_and_admit_the_load_balancer_with_the_node() {
+    for (ranges, expected) in [
+        ("10.0.0.0/8 10.1.0.0/16 10.0.0.0/8", "10.0.0.0/8"),
+        ("10.0.0.0/8 0.0.0.0/0", ""),
+        ("fd00::/8", ""),
+        ("192.168.0.0/24", "192.168.0.0/24 203.0.113.1/32"),
+    ] {
+        let web = Service {
+            load_balancer_ips: vec![ip("203.0.113.1")],
+            source_ranges: ranges
+                .split(' ')
+                .map(|range| range.parse().unwrap())
+                .collect(),
+            ..service("10.96.0.1")
+        };
+        let route = routing()
+            .apply(put_service("web", web))
+            .remove(0)
+            .route
+            .unwrap();
+        assert_eq!(route.source_ranges.iter().join(" "), expected, "{ranges}");
+    }
+}
+
+#[test]
+fn one_endpoints_change_mentions_no_other() {
+    let mut routing = routing();
+    routing.apply(put_service("web", service("10.96.0.1")));
+    let many = (2..1000).join(", ");
+    routing.apply(put_slice("s", slice("web", &format!("1, {many}"))));
+    let changes = routing.apply(put_slice("s", slice("web", &format!("1 unready, {many}"))));
+    assert_eq!(changes.len(), 1);
+    assert_eq!(changes[0].endpoints.len(), 1);
+}
+
+type Published = BTreeMap<PortId, (Arc<Route>, BTreeMap<Target, Standing>)>;
+
+fn publish(ports: &mut Published, change: PortChange) {
+    let (previous, mut endpoints) = ports.remove(&change.port).unzip();
+    assert_eq!(previous, change.previous);
+    let endpoints = endpoints.get_or_insert_default();
+    endpoints.extend(change.endpoints);
+    endpoints.retain(|_, standing| *standing != Standing::default());
+    ports.extend(
+        change
+            .route
+            .map(|route| (change.port, (route, endpoints.clone()))),
+    );
+}
+
+/// A new `Routing` that is told only of the objects that exist now.
+fn from_scratch(routing: &Routing) -> Routing {
+    fn list<'a, T: Clone + 'a>(
+        objects: impl IntoIterator<Item = (&'a ObjectName, &'a T)>,
+    ) -> Change<T> {
+        Change::Replace(
+            objects
+                .into_iter()
+                .map(|(n, o)| (n.clone(), Some(o.clone())))
+                .collect(),
+        )
+    }
+    let mut fresh = Routing::new(settings());
+    fresh.apply(Update::Node(Change::Put(
+        name("node"),
+        routing.node.clone(),
+    )));
+    fresh.apply(Update::Addresses(routing.interfaces.clone()));
+    fresh.apply(Update::ServiceCidrs(list(&routing.service_cidrs)));
+    fresh.apply(Update::Slices(list(&routing.slices)));
+    fresh.apply(Update::Services(list(&routing.services)));
+    fresh
+}
+
+#[test]
+fn any_history_routes_as_a_build_from_scratch_does() {
+    for seed in 0..100 {
+        let (mut dice, mut routing) = (Dice(Rng::with_seed(seed)), Routing::new(settings()));
+        let mut incremental = Published::new();
+        for step in 0..60 {
+            for change in routing.apply(dice.update()) {
+                publish(&mut incremental, change);
+            }
+            let (fresh, mut expected) = (from_scratch(&routing), Published::new());
+            fresh
+                .everything()
+                .for_each(|change| publish(&mut expected, change));
+            assert_eq!(incremental, expected, "seed {seed}, step {step}");
+            assert_eq!(routing.sizes(), fresh.sizes(), "seed {seed}, step {step}");
+        }
+    }
+}
+
+#[test]
+fn a_list_removes_what_it_lacks_and_keeps_what_it_could_not_read() {
+    let mut routing = routing();
+    routing.apply(put_service("gone", service("10.96.0.1")));
+    routing.apply(put_service("bad", service("10.96.0.2")));
+    let list = vec![
+        (name("bad"), None),
+        (name("new"), Some(service("10.96.0.3"))),
+    ];
+    routing.apply(Update::Services(Change::Replace(list)));
+    let served = routing
+        .everything()
+        .map(|change| change.port.service)
+        .sorted();
+    assert_eq!(served.collect_vec(), [name("bad"), name("new")]);
+}

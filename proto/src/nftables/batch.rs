@@ -19,8 +19,6 @@ pub enum Operation {
     /// Also wakes a dormant table.
     AddTable,
     DeleteTable,
-    /// Deletes every rule of every chain.
-    FlushTable,
     AddChain(Name, Option<Base>),
     FlushChain(Name),
     DeleteChain(Name),
@@ -37,7 +35,6 @@ impl Operation {
         fmt::from_fn(move |f| match self {
             Self::AddTable => writeln!(f, "add table"),
             Self::DeleteTable => writeln!(f, "delete table"),
-            Self::FlushTable => writeln!(f, "flush table"),
             Self::AddChain(chain, _) => writeln!(f, "add chain {chain}"),
             Self::FlushChain(chain) => writeln!(f, "flush chain {chain}"),
             Self::DeleteChain(chain) => writeln!(f, "delete chain {chain}"),
@@ -124,7 +121,7 @@ impl Batch {
         let (kind, flags) = match operation {
             Operation::AddTable => (kind::NEW_TABLE, Self::CREATE),
             Operation::DeleteTable => (kind::DEL_TABLE, 0),
-            Operation::FlushTable | Operation::FlushChain(_) => (kind::DEL_RULE, 0),
+            Operation::FlushChain(_) => (kind::DEL_RULE, 0),
             Operation::AddChain(..) => (kind::NEW_CHAIN, Self::CREATE),
             Operation::DeleteChain(_) => (kind::DEL_CHAIN, 0),
             Operation::AddRule(..) => (kind::NEW_RULE, Self::CREATE | Self::APPEND),
@@ -197,7 +194,6 @@ fn write_object(family: Family, table: &[u8], id: u32, operation: &Operation, to
         Operation::AddTable | Operation::DeleteTable => {
             PushTableAttrs::new(to).push_name_bytes(table).push_flags(0);
         }
-        Operation::FlushTable => drop(PushRuleAttrs::new(to).push_table_bytes(table)),
         Operation::AddChain(name, None) | Operation::DeleteChain(name) => {
             let chain = PushChainAttrs::new(to).push_table_bytes(table);
             chain.push_name_bytes(name.as_bytes());

@@ -79,7 +79,7 @@ fn cluster_ips(spec: &wire::ServiceSpec) -> Result<Vec<IpAddr>, String> {
         texts => texts,
     };
     let parse = |text: &String| {
-        parse_ip(text).ok_or_else(|| format!("the cluster IP {text:.80?} is not an IP address"))
+        parse_ip(text).ok_or_else(|| format!("the cluster IP \"{text:.80}\" is not an IP address"))
     };
     let ips: Vec<_> = texts.iter().map(parse).try_collect()?;
     Ok(ips.into_iter().unique_by(|ip| Family::of(*ip)).collect())
