@@ -24,10 +24,7 @@ enum Task {
     /// Show traffic following a Service's endpoints; --keep leaves the cluster running
     Demo(Forwarded),
     /// Check formatting and lints, then run the unit and integration tests
-    Test {
-        /// Run only the tests whose names contain this
-        filter: Option<String>,
-    },
+    Test(test::Options),
     /// Measure Sluice and kube-proxy on the same API server
     Bench(Forwarded),
     /// Compare where Sluice and kube-proxy send packets in random clusters
@@ -60,7 +57,7 @@ fn run(task: Task) -> Result<()> {
     let workspace = Workspace::locate()?;
     match task {
         Task::Demo(forwarded) => demo::run(&workspace, &forwarded.args),
-        Task::Test { filter } => test::run(&workspace, filter.as_deref()),
+        Task::Test(options) => test::run(&workspace, &options),
         Task::Bench(forwarded) => bench::run(&workspace, &forwarded.args),
         Task::Differential(forwarded) => differential::run(&workspace, &forwarded.args),
     }

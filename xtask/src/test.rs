@@ -12,8 +12,14 @@ use crate::process::{self, announce};
 use crate::tools::{self, Tools};
 use crate::workspace::Workspace;
 
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+}
+
 /// Runs the quickest checks first.
-pub fn run(workspace: &Workspace, filter: Option<&str>) -> Result<()> {
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let tools = Tools::provide(
         workspace,
         &[tools::TEST_BED, tools::KUBE_PROXY, tools::CHECKS],
@@ -37,7 +43,15 @@ pub fn run(workspace: &Workspace, filter: Option<&str>) -> Result<()> {
     let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--no-fail-fast"]);
     built.expose(&mut tests)?;
     tools.expose(&mut tests)?;
-    process::hand_over(tests.args(filter))
+    process::run(tests.args(&options.filter))?;
+    if options.filter.is_some() {
+        return Ok(());
+    }
+
+    announce("Running", "a short comparison with kube-proxy");
+    let mut differential = built.command("differential")?;
+    tools.expose(&mut differential)?;
+    process::hand_over(&mut differential)
 }
 
 fn scripts(workspace: &Workspace) -> Result<Vec<PathBuf>> {

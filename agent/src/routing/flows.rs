@@ -59,7 +59,8 @@ impl Suspects {
                 .iter()
                 .any(|(_, standing)| !standing.serving)
         };
-        if !change.is_rerouted() && !(Serving::is_concerned(change) && stopped()) {
+        let suspect = change.is_rerouted() || (Serving::is_concerned(change) && stopped());
+        if !suspect {
             return;
         }
         for &(frontend, _) in change.previous.iter().flat_map(|route| &route.frontends) {
