@@ -94,9 +94,14 @@ impl ControlPlane {
         (plan::API_SERVER.v4, Self::PORT).into()
     }
 
+    /// The file with the certificate that clients must trust.
+    pub fn certificate(&self) -> PathBuf {
+        self.directory.path().join("tls.crt")
+    }
+
     /// Writes a kubeconfig. A relay can be the `server` if it is on loopback or on the gateway.
     pub fn kubeconfig(&self, user: User, server: SocketAddr) -> PathBuf {
-        let authority = self.directory.path().join("tls.crt");
+        let authority = self.certificate();
         let cluster =
             json!({"server": format!("https://{server}"), "certificate-authority": authority});
         let config = json!({

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use sluice_integration::{
-    Bed, Family, Flow, Frontend, Host, Launch, Node, Outcome, Protocol, Service, Slice,
+    Bed, Endpoint, Family, Flow, Frontend, Host, Launch, Node, Outcome, Protocol, Service, Slice,
     eventually_eq, plan, wait_for,
 };
 
@@ -18,6 +18,8 @@ tests![
     stale_flows_are_cleared_at_the_start,
     healthy_flows_and_other_programs_flows_stay,
     the_settings_are_applied,
+    unanswered_attempts_meet_a_new_frontend,
+    unanswered_attempts_meet_tighter_source_ranges,
 ];
 
 /// UDP flows from one client, which keep their ports as a DNS cache does.
@@ -272,4 +274,57 @@ fn the_settings_are_applied() {
         );
     }
     assert_eq!(read(&bed.a, "udp_timeout_stream"), "180");
+}
+
+/// Sends one packet to each target, none of which answers.
+fn attempt(client: &Host, frontend: &Frontend) {
+    for target in frontend {
+        assert_eq!(
+            client.flow(target).ask_within(Duration::from_millis(10)),
+            Outcome::Silence
+        );
+    }
+}
+
+#[track_caller]
+fn wait_for_entries_from(node: &Node, client: &Host, count: usize) {
+    for family in Family::BOTH {
+        let filter = format!(
+            "--orig-src {} --orig-dst {}",
+            client.ips.get(family),
+            plan::PUBLIC.nth(1).get(family)
+        );
+        eventually_eq("the client's entries", count, || {
+            node.conntrack(family, &filter).len()
+        });
+    }
+}
+
+/// A retransmission that finds an entry passes no nat chain, and would never be translated.
+fn unanswered_attempts_meet_a_new_frontend() {
+    let bed = Bed::start();
+    let [client, backend] = bed.a.pods(["client", "backend"]);
+    attempt(&client, &plan::PUBLIC.nth(1).port(80));
+    wait_for_entries_from(&bed.a, &client, Protocol::ALL.len());
+
+    bed.serve(
+        &Service::new("web").external_ips(plan::PUBLIC.nth(1)),
+        [backend.endpoint()],
+    );
+    wait_for_entries_from(&bed.a, &client, 0);
+}
+
+fn unanswered_attempts_meet_tighter_source_ranges() {
+    let bed = Bed::start();
+    let [friend, stranger] = bed.a.pods(["friend", "stranger"]);
+    let open = Service::new("web").load_balancer(plan::PUBLIC.nth(1));
+    let web = bed.serve(&open, [Endpoint::at(plan::SPARE.nth(1))]);
+    for client in [&friend, &stranger] {
+        attempt(client, &web.load_balancer());
+        wait_for_entries_from(&bed.a, client, Protocol::ALL.len());
+    }
+
+    bed.set_service(&open.source_ranges(friend.ips.alone().cidrs()));
+    wait_for_entries_from(&bed.a, &stranger, 0);
+    wait_for_entries_from(&bed.a, &friend, Protocol::ALL.len());
 }

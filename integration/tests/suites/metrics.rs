@@ -23,7 +23,7 @@ fn triggered_at(time: &str, slice: Slice) -> Slice {
 }
 
 fn nowhere(n: u32) -> Endpoint {
-    Endpoint::at(plan::SPARE.nth(n))
+    Endpoint::at(plan::SPARE.nth(n)).node("node-c")
 }
 
 /// Each of kube-proxy's metrics by name, with its type and its series.
@@ -71,8 +71,13 @@ fn kube_proxys_series_have_its_types_labels_and_buckets() {
         &Timestamp::now().to_string(),
         Slice::new("web", [nowhere(1)]),
     ));
-    bed.patch_node(&bed.b, &json!({}));
-    theirs.health("/livez");
+    for node in [&bed.a, &bed.b] {
+        bed.patch_node(node, &json!({}));
+    }
+    for page in ["/healthz", "/livez"] {
+        ours.health(page);
+        theirs.health(page);
+    }
 
     let (ours, theirs) = (ours.metrics(), theirs.metrics());
     let (ours, theirs) = (shapes(&ours), shapes(&theirs));
@@ -172,10 +177,10 @@ fn kube_proxys_counters_and_gauges_follow_the_cluster() {
     }
     for family in Family::BOTH.map(|family| format!(r#"ip_family="{family}""#)) {
         wait_for_growth(&rules(&format!("duration_seconds_count{{{family}}}")));
-        agent.wait_for_metric(
-            &format!("kubeproxy_conntrack_reconciler_deleted_entries_total{{{family}}}"),
-            1.0,
-        );
+        // No exact count: a probe of the first barrier may precede the rules, and be cleared too.
+        wait_for_growth(&format!(
+            "kubeproxy_conntrack_reconciler_deleted_entries_total{{{family}}}"
+        ));
         for (policy, ports) in [("external", 3.0), ("internal", 0.0)] {
             let name = format!(r#"no_local_endpoints_total{{{family},traffic_policy="{policy}"}}"#);
             agent.wait_for_metric(&rules(&name), ports);

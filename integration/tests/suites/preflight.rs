@@ -2,7 +2,9 @@
 
 use serde_json::json;
 use sluice_integration::cluster::User;
-use sluice_integration::{Bed, Finished, Launch, Node, Program, Resource, eventually, plan};
+use sluice_integration::{
+    Bed, Family, Finished, Launch, Node, Program, Resource, eventually, plan,
+};
 
 tests![
     a_clean_node_passes_and_stays_as_it_is,
@@ -155,11 +157,12 @@ fn leave_rules_of_kube_proxy(bed: &Bed, mode: &str) {
 fn leftovers_of_nftables_mode_are_reported_and_kept() {
     let bed = Bed::without_proxies();
     leave_rules_of_kube_proxy(&bed, "nftables");
-    let leftovers = || {
+    let list = |family: Family| {
         bed.a
             .netns
-            .nft("list table ip kube-proxy; list table ip6 kube-proxy")
+            .nft(&format!("list table {} kube-proxy", family.nft()))
     };
+    let leftovers = || Family::BOTH.map(list);
     let before = leftovers();
     assert_found(&bed, "kube-proxy", "kube-proxy --cleanup");
     bed.sync();
@@ -174,6 +177,8 @@ fn leftovers_of_iptables_mode_are_reported() {
 
 fn calicos_table_is_reported() {
     let bed = Bed::without_proxies();
-    bed.a.netns.nft("add table ip calico");
+    bed.a
+        .netns
+        .nft("add table ip calico; add chain ip calico filter-FORWARD");
     assert_found(&bed, "Calico", "nftablesMode");
 }

@@ -2,14 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-use sluice_integration::{Bed, Family, Node, Pod, Served, Service, plan};
+use expect_test::expect;
+use serde_json::{Value, json};
+use sluice_integration::{
+    Bed, Endpoint, Family, Launch, Node, Pod, Served, Service, Slice, eventually, plan,
+};
 
 tests![
     nft_lists_the_tables_as_json,
     the_listing_loads_again_and_serves,
     endpoint_changes_touch_no_rule,
     a_deleted_service_leaves_nothing,
+    a_service_is_these_elements,
 ];
 
 /// A Service that uses every kind of set and chain.
@@ -116,4 +120,85 @@ fn a_deleted_service_leaves_nothing() {
     bed.api.delete(&web.path());
     bed.sync();
     assert_eq!(shape(), before, "{}", bed.a.table(Family::V4));
+}
+
+fn a_service_is_these_elements() {
+    let bed = Bed::without_proxies();
+    let service = Service::new("web").spec(json!({"ports": [{"name": "tcp", "port": 80}]}));
+    let service = service
+        .cluster_ips(plan::SERVICES.nth(80))
+        .node_port_at(30_080)
+        .external_local();
+    let endpoint = |node: &Node| Endpoint::at(node.pod_cidr.nth(5)).node(&node.name);
+    bed.api.put_service(&service);
+    bed.api
+        .put_slice(&Slice::new("web", [endpoint(&bed.a), endpoint(&bed.b)]));
+    // Not through the barrier, whose Service has a random address.
+    let agent = bed.spawn_proxy(&bed.a, &Launch::default());
+    eventually("the first commit", || {
+        agent.health("/healthz").status == 200
+    });
+
+    // From JSON, because the layout of the text differs between versions of nft.
+    let mut lines = BTreeSet::new();
+    for family in Family::BOTH {
+        for set in ["set", "map"]
+            .into_iter()
+            .flat_map(|kind| objects(&bed.a, family, kind))
+        {
+            for element in set["elem"].as_array().into_iter().flatten() {
+                lines.insert(format!(
+                    "{} {}: {}\n",
+                    family.nft(),
+                    render(&set["name"]),
+                    render(element)
+                ));
+            }
+        }
+    }
+    expect![[r#"
+        ip cluster-ips: 10.96.0.1
+        ip cluster-ips: 10.96.0.80
+        ip external: 192.168.7.11 . tcp . 30080
+        ip frontends: 10.96.0.1 . tcp . 443
+        ip frontends: 10.96.0.80 . tcp . 80
+        ip frontends: 192.168.7.11 . tcp . 30080
+        ip hairpins: 10.244.1.5 . 10.244.1.5
+        ip local-only: 192.168.7.11 . tcp . 30080
+        ip local-slots: 192.168.7.11 . tcp . 30080 . 0 -> 10.244.1.5 . 8080
+        ip local-upto-1: 192.168.7.11 . tcp . 30080
+        ip slots: 10.96.0.80 . tcp . 80 . 0 -> 10.244.1.5 . 8080
+        ip slots: 10.96.0.80 . tcp . 80 . 1 -> 10.244.2.5 . 8080
+        ip slots: 192.168.7.11 . tcp . 30080 . 0 -> 10.244.1.5 . 8080
+        ip slots: 192.168.7.11 . tcp . 30080 . 1 -> 10.244.2.5 . 8080
+        ip upto-2: 10.96.0.80 . tcp . 80
+        ip upto-2: 192.168.7.11 . tcp . 30080
+        ip6 cluster-ips: fd00:96::50
+        ip6 external: fd00:7::b . tcp . 30080
+        ip6 frontends: fd00:7::b . tcp . 30080
+        ip6 frontends: fd00:96::50 . tcp . 80
+        ip6 hairpins: fd00:244::105 . fd00:244::105
+        ip6 local-only: fd00:7::b . tcp . 30080
+        ip6 local-slots: fd00:7::b . tcp . 30080 . 0 -> fd00:244::105 . 8080
+        ip6 local-upto-1: fd00:7::b . tcp . 30080
+        ip6 slots: fd00:7::b . tcp . 30080 . 0 -> fd00:244::105 . 8080
+        ip6 slots: fd00:7::b . tcp . 30080 . 1 -> fd00:244::205 . 8080
+        ip6 slots: fd00:96::50 . tcp . 80 . 0 -> fd00:244::105 . 8080
+        ip6 slots: fd00:96::50 . tcp . 80 . 1 -> fd00:244::205 . 8080
+        ip6 upto-2: fd00:7::b . tcp . 30080
+        ip6 upto-2: fd00:96::50 . tcp . 80
+    "#]]
+    .assert_eq(&String::from_iter(lines));
+}
+
+fn render(value: &Value) -> String {
+    let join =
+        |parts: &[Value], separator| Vec::from_iter(parts.iter().map(render)).join(separator);
+    match (value, &value["concat"], &value["prefix"]) {
+        (Value::String(text), ..) => text.clone(),
+        (Value::Array(key_and_value), ..) => join(key_and_value, " -> "),
+        (_, Value::Array(fields), _) => join(fields, " . "),
+        (.., prefix @ Value::Object(_)) => format!("{}/{}", render(&prefix["addr"]), prefix["len"]),
+        _ => value.to_string(),
+    }
 }
