@@ -1,0 +1,24 @@
+//! All that Sluice may do differently from kube-proxy 1.34. The rest must be the same.
+//!
+//! Two more documented differences cannot arise in the generated clusters:
+//!
+//! - **Two Services claim one frontend.** kube-proxy picks the winner at random.
+//!   Here each Service has addresses and a NodePort of its own.
+//! - **An endpoint is listed twice with different conditions.** kube-proxy picks
+//!   by the order of a hash map. Here all entries of one endpoint are alike.
+
+use std::io::ErrorKind;
+
+use crate::model::Backend;
+
+/// Sluice refuses TCP with a reset, and kube-proxy with an ICMP error. A client
+/// gets the same error for both, so that alone is compared.
+pub fn is_refusal(error: ErrorKind) -> bool {
+    error == ErrorKind::ConnectionRefused
+}
+
+/// kube-proxy 1.34 masquerades any endpoint that reaches itself. Later versions,
+/// and Sluice, do so for local endpoints only. So clients always name their node.
+pub fn may_lack_node_name(backend: Backend) -> bool {
+    !backend.is_client()
+}
