@@ -28,7 +28,6 @@ pub use start::start;
 use writer::{Blame, Committer};
 
 use crate::config::Config;
-use crate::kernel::lock::Lock;
 use crate::kernel::{self, Alarm, Monitor};
 use crate::report::{Extent, Problems, Report, Stamp};
 use crate::routing::{Change, PortChange, PortId, Routing, Update};
@@ -42,7 +41,9 @@ pub enum Event {
     /// Only watch events have a stamp.
     Update(Update, Option<Stamp>),
     /// This process is now the node's one writer.
-    Locked(Lock),
+    Locked,
+    /// Another proxy serves: delete the tables, and exit.
+    Retire,
     Alarm(Alarm),
     /// What an audit found to differ.
     Audited(Result<Vec<Scope>, kernel::Error>),
@@ -72,7 +73,7 @@ struct Applier {
     pending: Pending,
 
     gate: Gate,
-    lock: Option<Lock>,
+    is_writer: bool,
     committer: Committer,
     monitor: Monitor,
     repairs: Repairs,
@@ -103,16 +104,19 @@ impl Applier {
             for event in events.drain(..) {
                 self.take(event)?;
             }
-            if self.lock.is_some() && self.gate.opens(self.routing.node(), began)? {
-                self.act(began);
+            match (self.gate.opens(self.routing.node(), began)?, self.is_writer) {
+                (true, true) => self.act(began),
+                (true, false) => self.report.health.set_standing_by(),
+                (false, _) => {}
             }
         }
     }
 
     fn deadline(&self) -> Option<Instant> {
-        match (self.lock.as_ref()?, self.gate.is_open()) {
-            (_, false) => self.gate.deadline(),
-            (_, true) => {
+        match (self.gate.is_open(), self.is_writer) {
+            (false, _) => self.gate.deadline(),
+            (true, false) => None,
+            (true, true) => {
                 let audit = self.auditor.due().filter(|_| self.tables.is_some());
                 self.repairs.due().into_iter().chain(audit).min()
             }
@@ -122,8 +126,12 @@ impl Applier {
     fn take(&mut self, event: Event) -> anyhow::Result<()> {
         match event {
             Event::Update(update, stamp) => self.update(update, stamp),
-            Event::Locked(lock) => {
-                self.lock = Some(lock);
+            Event::Retire => {
+                crate::commands::delete_tables(&mut self.committer.socket)?;
+                std::process::exit(0);
+            }
+            Event::Locked => {
+                self.is_writer = true;
                 self.monitor.listen()?;
                 self.found = self.read_tables().ok();
             }
@@ -161,7 +169,7 @@ impl Applier {
         }
         if about_host {
             self.follow_host();
-        } else if let Some(stamp) = stamp.filter(|_| self.gate.is_open()) {
+        } else if let Some(stamp) = stamp.filter(|_| self.is_writer && self.gate.is_open()) {
             // Without a table, there is no telling which elements would have changed.
             let effective = match self.tables {
                 Some(_) => diffs.iter().any(|diff| !diff.is_empty()),

@@ -1,26 +1,31 @@
 //! What the agent can be asked to do.
 
 use std::io::Write;
-use std::sync::Arc;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, bail, ensure};
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::Operation;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::info;
+use tracing::{info, warn};
 
-use crate::apply::{self, Event};
+use crate::apply::{self, Event, Queue};
 use crate::cluster::{self, Client};
 use crate::config::{Config, Invocation};
+use crate::hand_over::{Heir, await_heir};
 use crate::kernel::flows::Conntrack;
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Socket};
 use crate::preflight::{self, Severity};
-use crate::report::{ProblemKind, Problems, Report};
+use crate::report::{Health, ProblemKind, Problems, Report, probe};
 use crate::routing::Update;
 use crate::table::{self, Scope, Unit};
 use crate::{logging, process, tuning};
+
+/// Held until the process ends.
+static LOCK: OnceLock<Lock> = OnceLock::new();
 
 /// Serves until a signal comes. The rules stay.
 pub fn run(invocation: &Invocation) -> anyhow::Result<()> {
@@ -48,7 +53,12 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     process::raise_descriptor_limit();
 
     let (report, servers) = Report::new(config.clone(), invocation.configz());
-    let queue = apply::start(config.clone(), report.clone())?;
+    let queue = apply::start(config.clone(), report.clone(), &LOCK)?;
+    if let Some(path) = &config.probe_socket {
+        let listener = probe::listen(path).with_context(|| format!("cannot listen on {path:?}"))?;
+        let health = report.health.clone();
+        tokio::spawn(async move { probe::answer(listener, &health).await });
+    }
     let (metrics, checked) = (report.metrics.clone(), config.clone());
     process::spawn_vital("report", move || {
         let mut findings = Problems::new(&metrics, ProblemKind::Preflight);
@@ -68,7 +78,7 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     })?;
     tokio::spawn(cluster::follow(
         client,
-        config,
+        config.clone(),
         queue.clone(),
         report.metrics,
     ));
@@ -84,6 +94,10 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
             None => std::future::pending().await,
         }
     };
+    let terminated = async {
+        terminate.recv().await;
+        hand_over(&config, &report.health, &queue).await;
+    };
     tokio::select! {
         error = kernel::addresses::follow(report_addresses) => {
             return Err(error).context("cannot follow the addresses of the node's interfaces");
@@ -92,11 +106,33 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
             info!("the configuration file has changed; restarting");
             return Err(process::restart()).context("cannot restart");
         }
-        _ = terminate.recv() => {}
+        () = terminated => {}
         _ = interrupt.recv() => {}
     }
     info!("stopping; the rules stay in the kernel until `sluice --cleanup`");
     Ok(())
+}
+
+/// Returns when it is time to exit and leave the rules.
+async fn hand_over(config: &Config, health: &Health, queue: &Queue) {
+    const HEALTH_PORT: u16 = 10256;
+    let patience = config.hand_over;
+    let Some(lock) = LOCK.get().filter(|_| !patience.is_zero()) else {
+        return;
+    };
+    info!("waiting up to {patience:?} for another agent or proxy to take over");
+    let address = config
+        .healthz_address
+        .unwrap_or((Ipv4Addr::LOCALHOST, HEALTH_PORT).into());
+    match tokio::time::timeout(patience, await_heir(lock, health, address)).await {
+        Ok(Heir::Agent) => info!("another agent is standing by"),
+        Ok(Heir::OtherProxy) => {
+            info!("another proxy serves this node");
+            queue.send(Event::Retire).await;
+            std::future::pending().await
+        }
+        Err(_) => warn!("nobody has taken over, and the rules will shadow a later kube-proxy"),
+    }
 }
 
 /// Prints what would break on this node, and changes nothing.
@@ -121,7 +157,12 @@ pub fn cleanup() -> anyhow::Result<()> {
     let Some(_lock) = Lock::try_acquire()? else {
         bail!("an agent is running on this node and would put its tables back: stop it first");
     };
-    let (mut socket, mut units) = (Socket::open()?, Vec::new());
+    delete_tables(&mut Socket::open()?)
+}
+
+/// The caller holds the lock.
+pub fn delete_tables(socket: &mut Socket) -> anyhow::Result<()> {
+    let mut units = Vec::new();
     for family in Family::ALL {
         if socket
             .tables(family)?

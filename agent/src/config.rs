@@ -43,6 +43,14 @@ pub enum Action {
     Check,
     InitOnly,
     WriteConfig(PathBuf),
+    /// Asks the agent that listens on this socket.
+    Probe(Probe, PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Probe {
+    Live,
+    Ready,
 }
 
 /// The settings in force. Every value has been checked.
@@ -72,6 +80,9 @@ pub struct Config {
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
     pub logging: Logging,
+    pub probe_socket: Option<PathBuf>,
+    /// How long to wait for another proxy after SIGTERM. Zero is not at all.
+    pub hand_over: Duration,
 }
 
 /// How to tell that a packet comes from a pod.

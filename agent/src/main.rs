@@ -5,6 +5,7 @@ mod apply;
 mod cluster;
 mod commands;
 mod config;
+mod hand_over;
 mod kernel;
 mod logging;
 mod preflight;
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
             commands::tune(&invocation.config);
             Ok(())
         }
+        Action::Probe(probe, socket) => report::probe::ask(socket, *probe).map_err(Into::into),
         Action::WriteConfig(path) => invocation.write_config(path).map_err(Into::into),
     };
     match outcome {

@@ -6,6 +6,8 @@ mod neighbours;
 
 use std::fmt;
 
+pub use neighbours::has_kube_proxy_rules;
+
 use crate::config::Config;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,6 +9,7 @@ mod health;
 mod http;
 mod latency;
 mod metrics;
+pub mod probe;
 mod problems;
 mod routes;
 
@@ -20,9 +21,11 @@ use tokio::sync::mpsc;
 pub use checks::CheckUpdate;
 pub use compatible::Extent;
 pub use health::Health;
+pub use http::SERVER_NAME;
 pub use latency::{Sample, Stamp};
 pub use metrics::{Feed, Metrics};
 pub use problems::{ProblemKind, Problems};
+pub use routes::NEVER;
 
 use crate::config::Config;
 

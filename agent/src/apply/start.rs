@@ -1,6 +1,6 @@
 //! Opens the sockets and starts the threads around the loop.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use tokio::sync::mpsc;
@@ -16,7 +16,11 @@ use crate::report::{ProblemKind, Problems, Report};
 use crate::routing::{Routing, Settings};
 
 /// Fails if the kernel will not let the agent work. Nothing is written yet.
-pub fn start(config: Arc<Config>, report: Report) -> anyhow::Result<Queue> {
+pub fn start(
+    config: Arc<Config>,
+    report: Report,
+    lock: &'static OnceLock<Lock>,
+) -> anyhow::Result<Queue> {
     let (mut socket, sweeper) = (Socket::open()?, Socket::open()?);
     socket.generation()?;
     let families = kernel::families();
@@ -34,11 +38,7 @@ pub fn start(config: Arc<Config>, report: Report) -> anyhow::Result<Queue> {
         let error = listener.run(|alarm| alarms.send_blocking(Event::Alarm(alarm)));
         Err(error).context("cannot hear of changes to nftables")
     })?;
-    let locked = queue.clone();
-    spawn_vital("lock", move || {
-        locked.send_blocking(Event::Locked(acquire_lock()?));
-        Ok(())
-    })?;
+    take_lock(lock, &queue)?;
 
     let applier = Applier {
         routing: Routing::new(Settings::new(&config, families)),
@@ -46,7 +46,7 @@ pub fn start(config: Arc<Config>, report: Report) -> anyhow::Result<Queue> {
         found: None,
         pending: Pending::default(),
         gate: Gate::new(&config),
-        lock: None,
+        is_writer: false,
         committer: Committer::new(socket, metrics.clone()),
         monitor,
         repairs: Repairs::new(metrics),
@@ -66,13 +66,20 @@ pub fn start(config: Arc<Config>, report: Report) -> anyhow::Result<Queue> {
     Ok(queue)
 }
 
-fn acquire_lock() -> anyhow::Result<Lock> {
+/// A free lock is announced before any update, so that a lone agent never counts as standing by.
+fn take_lock(lock: &'static OnceLock<Lock>, queue: &Queue) -> anyhow::Result<()> {
     const FAILURE: &str = "cannot make sure that no other agent runs on this node";
-    if let Some(lock) = Lock::try_acquire().context(FAILURE)? {
-        return Ok(lock);
+    if let Some(held) = Lock::try_acquire().context(FAILURE)? {
+        lock.get_or_init(|| held);
+        return Ok(queue.0.try_send(Event::Locked)?);
     }
     info!("another agent is writing this node's table; standing by until it exits");
-    let lock = Lock::acquire().context(FAILURE)?;
-    info!("the other agent has exited; taking over");
-    Ok(lock)
+    let queue = queue.clone();
+    Ok(spawn_vital("lock", move || {
+        let held = Lock::acquire().context(FAILURE)?;
+        lock.get_or_init(|| held);
+        info!("the other agent has exited; taking over");
+        queue.send_blocking(Event::Locked);
+        Ok(())
+    })?)
 }

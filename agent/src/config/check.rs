@@ -38,6 +38,8 @@ pub fn check(
             Mode::Iptables | Mode::Ipvs => document.iptables.masquerade_all,
         },
         masquerade_priority: arguments.masquerade_priority,
+        probe_socket: arguments.probe_socket.clone(),
+        hand_over: arguments.hand_over,
         sync_period: sync_period(document)?,
         node_hints: gate(NODE_HINTS_GATE),
         external_ips: gate(EXTERNAL_IPS_GATE),

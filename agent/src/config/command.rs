@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use serde_json::Value;
 
-use super::Action;
+use super::duration::GoDuration;
 use super::flags::{self, Flag, Kind};
+use super::{Action, Probe};
 
 const ABOUT: &str = "\
 Sluice routes Kubernetes Services on this node with nftables. It replaces kube-proxy,
@@ -29,6 +31,8 @@ pub struct Arguments {
     pub config: Option<PathBuf>,
     pub master: Option<String>,
     pub masquerade_priority: i32,
+    pub probe_socket: Option<PathBuf>,
+    pub hand_over: Duration,
     pub settings: Vec<Setting>,
 }
 
@@ -55,7 +59,7 @@ impl Arguments {
         let action = action(&matches).ok_or_else(|| {
             command.error(
                 ErrorKind::ArgumentConflict,
-                "give only one of --check, --cleanup, --init-only and --write-config-to",
+                "give only one of --check, --cleanup, --init-only, --probe and --write-config-to",
             )
         })?;
         let master = matches.get_one::<String>("master");
@@ -64,6 +68,8 @@ impl Arguments {
             config: path(&matches, "config"),
             master: master.filter(|url| !url.is_empty()).cloned(),
             masquerade_priority: *matches.get_one("masquerade-priority").unwrap_or(&99),
+            probe_socket: path(&matches, "probe-socket"),
+            hand_over: matches.get_one("hand-over").copied().unwrap_or_default(),
             settings: flags::all()
                 .filter_map(|flag| setting(&matches, flag))
                 .collect(),
@@ -88,10 +94,13 @@ fn action(matches: &ArgMatches) -> Option<Action> {
         ("cleanup", Action::Cleanup),
         ("init-only", Action::InitOnly),
     ];
+    let socket = path(matches, "probe-socket").unwrap_or_default();
+    let probe = matches.get_one::<Probe>("probe");
     let mut asked = switches
         .into_iter()
         .filter(|(name, _)| matches.get_one(name) == Some(&Value::Bool(true)))
         .map(|(_, action)| action)
+        .chain(probe.map(|probe| Action::Probe(*probe, socket)))
         .chain(path(matches, "write-config-to").map(Action::WriteConfig));
     let first = asked.next().unwrap_or(Action::Run);
     asked.next().is_none().then_some(first)
@@ -156,11 +165,30 @@ fn command() -> Command {
         .next_help_heading("Logs, health and metrics")
         .args(table(flags::REPORTING))
         .mut_arg("v", |arg| arg.short('v'))
+        .next_help_heading("In a DaemonSet (these apply beside --config too)")
+        .arg(file("probe-socket", "Answer probes on this Unix socket, which no other proxy can hold"))
+        .arg(
+            option("probe", "Instead of running, ask the agent on --probe-socket")
+                .value_name("KIND")
+                .requires("probe-socket")
+                .value_parser(value_parser!(Probe)),
+        )
+        .arg(
+            option("hand-over", "After SIGTERM, keep working this long or until another agent or \
+                proxy takes over.\nFor another proxy, remove the tables [default: 0s]")
+                .value_name("DURATION")
+                .value_parser(duration),
+        )
         .next_help_heading("Kernel (0 leaves a conntrack value alone)")
         .args(table(flags::KERNEL))
         .args(table(flags::INERT).map(|arg| arg.hide(true)))
         .after_help(inert_help())
         .help_template("{about}\n\n{usage-heading} sluice [FLAGS]\n\n{all-args}{after-help}")
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = GoDuration::parse(text).map(|duration| duration.0);
+    parsed.ok_or("give a duration such as 45s")
 }
 
 /// A bare `host:port` stands for HTTPS.

@@ -40,6 +40,8 @@ fn defaults() -> Config {
         node_port_addresses: NodePortAddresses::Primary,
         masquerade_all: false,
         masquerade_priority: 99,
+        probe_socket: None,
+        hand_over: Duration::ZERO,
         sync_period: Duration::from_secs(30),
         node_hints: true,
         external_ips: true,

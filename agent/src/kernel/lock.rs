@@ -11,15 +11,13 @@ use std::time::Duration;
 const NAME: &str = "sluice";
 
 #[derive(Debug)]
-pub struct Lock {
-    _listener: UnixListener,
-}
+pub struct Lock(UnixListener);
 
 impl Lock {
     /// `None` if another process holds it.
     pub fn try_acquire() -> io::Result<Option<Self>> {
         match UnixListener::bind_addr(&SocketAddr::from_abstract_name(NAME)?) {
-            Ok(_listener) => Ok(Some(Self { _listener })),
+            Ok(listener) => listener.set_nonblocking(true).and(Ok(Some(Self(listener)))),
             Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
             Err(error) => Err(error),
         }
@@ -27,16 +25,25 @@ impl Lock {
 
     pub fn acquire() -> io::Result<Self> {
         loop {
+            // The holder never writes, so the read ends when the holder does.
+            let _ = UnixStream::connect_addr(&SocketAddr::from_abstract_name(NAME)?)
+                .and_then(|mut holder| holder.read(&mut [0]));
             if let Some(lock) = Self::try_acquire()? {
                 return Ok(lock);
             }
-            // The holder never accepts, so the read ends exactly when the holder does.
-            let waited = UnixStream::connect_addr(&SocketAddr::from_abstract_name(NAME)?)
-                .map(|mut holder| holder.read(&mut [0]));
-            // Something other than an agent has the name, and must not make this spin.
-            if !matches!(waited, Ok(Err(_))) {
-                std::thread::sleep(Duration::from_millis(100));
-            }
+            // Whatever has the name must not make this spin.
+            std::thread::sleep(Duration::from_millis(20));
         }
+    }
+
+    /// Whether another agent is in [`Self::acquire`]. Asking makes it connect again.
+    pub fn is_awaited(&self) -> bool {
+        let is_open = |mut waiter: UnixStream| {
+            let read = waiter
+                .set_nonblocking(true)
+                .and_then(|()| waiter.read(&mut [0]));
+            read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        };
+        self.0.incoming().map_while(Result::ok).any(is_open)
     }
 }

@@ -4,17 +4,20 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use tokio::sync::Notify;
 
 #[derive(Debug)]
 pub struct Health {
     /// How long a change may wait.
     patience: Duration,
     state: Mutex<State>,
+    release: Notify,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 struct State {
     serving: bool,
+    ready: bool,
     leaving: bool,
     waiting_since: Option<Instant>,
     last_updated: Option<Timestamp>,
@@ -26,6 +29,8 @@ pub(super) struct Status {
     pub live: bool,
     /// A table is translating packets: this run's, or an earlier one's.
     pub serving: bool,
+    /// This process has programmed the node, or has all that it needs and is standing by.
+    pub ready: bool,
     /// The node is not about to be deleted.
     pub eligible: bool,
     pub last_updated: Option<Timestamp>,
@@ -36,11 +41,25 @@ impl Health {
         Self {
             patience,
             state: Mutex::default(),
+            release: Notify::new(),
         }
     }
 
     pub fn set_serving(&self) {
         self.state.lock().unwrap().serving = true;
+    }
+
+    pub fn set_standing_by(&self) {
+        self.state.lock().unwrap().ready = true;
+    }
+
+    /// Closes the health port for good, so that another proxy can have it.
+    pub fn release_port(&self) {
+        self.release.notify_one();
+    }
+
+    pub(super) async fn port_released(&self) {
+        self.release.notified().await;
     }
 
     pub fn set_leaving(&self, leaving: bool) {
@@ -58,7 +77,7 @@ impl Health {
 
     pub fn set_updated(&self) {
         let mut state = self.state.lock().unwrap();
-        (state.serving, state.waiting_since) = (true, None);
+        (state.serving, state.ready, state.waiting_since) = (true, true, None);
         state.last_updated = Some(Timestamp::now());
     }
 
@@ -69,6 +88,7 @@ impl Health {
                 .waiting_since
                 .is_none_or(|since| now - since < self.patience),
             serving: state.serving,
+            ready: state.ready,
             eligible: !state.leaving,
             last_updated: state.last_updated,
         }

@@ -7,7 +7,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use http::header::{CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use http::header::{CONTENT_TYPE, SERVER, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -26,6 +26,9 @@ const HEAD_BYTES: usize = 16 << 10;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 
+/// The `Server` header, by which an agent's answer is told from kube-proxy's.
+pub const SERVER_NAME: &str = "sluice";
+
 pub type Response = http::Response<String>;
 
 /// Answers a path.
@@ -38,6 +41,7 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: String) -> 
     *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(SERVER, HeaderValue::from_static(SERVER_NAME));
     headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }

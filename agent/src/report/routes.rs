@@ -15,6 +15,9 @@ use super::{Health, Metrics};
 use crate::config::Config;
 use crate::kernel;
 
+/// Go's zero time, which kube-proxy reports before its first sync.
+pub const NEVER: &str = "0001-01-01T00:00:00Z";
+
 pub async fn serve(
     servers: Servers,
     config: &Config,
@@ -36,10 +39,23 @@ pub async fn serve(
     let metrics_site = config
         .metrics_address
         .map(|address| site(address, "metrics", None));
-    let (probed, configz) = (metrics.clone(), Arc::new(configz));
+    let (probed, counted, configz) = (health.clone(), metrics.clone(), Arc::new(configz));
+    let probes = serve_if(&servers, probes_site, move |path| {
+        probe(path, &probed, &counted)
+    });
+    let probes = async {
+        tokio::select! {
+            error = probes => return error,
+            () = health.port_released() => {}
+        }
+        std::future::pending().await
+    };
+    let information = serve_if(&servers, metrics_site, move |path| {
+        inform(path, &metrics, &configz)
+    });
     tokio::select! {
-        error = serve_if(&servers, probes_site, move |path| probe(path, &health, &probed)) => error,
-        error = serve_if(&servers, metrics_site, move |path| inform(path, &metrics, &configz)) => error,
+        error = probes => error,
+        error = information => error,
     }
 }
 
@@ -60,8 +76,7 @@ fn probe(path: &str, health: &Health, metrics: &Metrics) -> Response {
         }
         _ => return not_found(),
     };
-    // Go's zero time, which kube-proxy reports before its first sync.
-    let never = || "0001-01-01T00:00:00Z".to_owned();
+    let never = || NEVER.to_owned();
     let updated = status
         .last_updated
         .map_or_else(never, |time| time.to_string());
