@@ -1,0 +1,56 @@
+{{- define "sluice.fullname" -}}
+{{- $name := ternary .Release.Name (printf "%s-sluice" .Release.Name) (contains "sluice" .Release.Name) -}}
+{{- $name | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "sluice.selectorLabels" -}}
+app.kubernetes.io/name: sluice
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "sluice.labels" -}}
+{{ include "sluice.selectorLabels" . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end -}}
+
+{{- define "sluice.image" -}}
+{{- $repository := required "set image.repository: no image is published, so build one with `cargo xtask image`" .Values.image.repository -}}
+{{- printf "%s:%s" $repository (required "set image.tag" .Values.image.tag) -}}
+{{- end -}}
+
+{{/* The operator's KubeProxyConfiguration, less what cannot work in this pod. */}}
+{{- define "sluice.config" -}}
+{{- $config := .Values.config | default dict -}}
+{{- if kindIs "string" $config -}}
+  {{- $config = fromYaml $config -}}
+  {{- with $config.Error -}}
+    {{- fail (printf "config is not a YAML map: %s" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- $config = merge (deepCopy $config) (dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration") -}}
+{{- if ne $config.kind "KubeProxyConfiguration" -}}
+  {{- fail (printf "config is a %s; give the KubeProxyConfiguration alone" $config.kind) -}}
+{{- end -}}
+
+{{- /* The pod has its own service account and knows its node. */ -}}
+{{- $_ := unset $config "clientConnection" -}}
+{{- $_ = unset $config "hostnameOverride" -}}
+{{- /* The proxy that this one replaces holds the ports for a while. */ -}}
+{{- $_ = unset $config "bindAddressHardFail" -}}
+{{- /* The kubelet gives a node-critical pod this score, and going lower takes a capability. */ -}}
+{{- $_ = set $config "oomScoreAdj" -997 -}}
+
+{{- if .Values.monitoring.enabled -}}
+  {{- $any := ternary "[::]" "0.0.0.0" (contains ":" ($config.bindAddress | default "")) -}}
+  {{- $_ = set $config "metricsBindAddress" (printf "%s:10249" $any) -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end -}}
+
+{{/* Over HTTP, kube-proxy or an older agent could answer in this pod's place. */}}
+{{- define "sluice.probe" -}}
+exec:
+  command: [/sluice, --probe={{ . }}, --probe-socket=/run/sluice/probe]
+timeoutSeconds: 5
+{{- end -}}

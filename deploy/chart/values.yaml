@@ -1,0 +1,56 @@
+image:
+  # Required. No image is published: build one with `cargo xtask image`.
+  repository: ""
+  # Required. It may end in a digest: `0.1.0@sha256:…`.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Required. The API server's own address, such as https://10.0.0.1:6443. Not that of the
+# `kubernetes` Service, which only works once a proxy runs.
+apiServer: ""
+
+# A KubeProxyConfiguration, as a map or as text (`--set-file config=config.conf`).
+config: {}
+
+# More flags for the agent. Beside a configuration file only a few count, such as `-v=4`.
+extraArgs: []
+
+# Limits Sluice to some nodes, for example `service-proxy: sluice`. Linux is always required.
+nodeSelector: {}
+affinity: {}
+podAnnotations: {}
+podLabels: {}
+
+sysctls:
+  # Sets the conntrack sysctls from a privileged init container.
+  enabled: true
+
+# How long an agent that is told to stop, and has no successor, waits for another proxy.
+handOverSeconds: 60
+
+rollout:
+  # The number or percentage of nodes that upgrade at a time.
+  maxSurge: 1
+  # How long a new agent must be ready before the old one is stopped.
+  minReadySeconds: 5
+
+# No limits: a throttled or killed proxy delays every Service on its node.
+resources:
+  requests:
+    cpu: 10m
+    memory: 32Mi
+
+monitoring:
+  # Serves the metrics on the node's address, without authentication, instead of on loopback.
+  enabled: false
+  # The `job` label of the series. Existing alerts for kube-proxy select `kube-proxy`.
+  jobLabel: sluice
+  # Labels by which a Prometheus or Grafana picks up the objects below.
+  labels: {}
+  podMonitor:
+    enabled: false
+  prometheusRule:
+    enabled: false
+  dashboard:
+    enabled: false
