@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use sluice_proto::netlink::Family;
@@ -162,19 +163,25 @@ pub fn cleanup() -> anyhow::Result<()> {
 
 /// The caller holds the lock.
 pub fn delete_tables(socket: &mut Socket) -> anyhow::Result<()> {
-    let mut units = Vec::new();
+    /// Long enough for any packet that is inside the table to leave it.
+    const DRAIN: Duration = Duration::from_millis(100);
+    let (mut closings, mut units) = (Vec::new(), Vec::new());
     for family in Family::ALL {
-        if socket
-            .tables(family)?
-            .iter()
-            .any(|(name, _)| *name == table::NAME)
-        {
-            units.extend(Unit::new(family, Scope::Table, [Operation::DeleteTable]));
-        }
+        let found = socket.outline(family)?;
+        closings.extend(found.close());
+        let delete = found.exists().then_some(Operation::DeleteTable);
+        units.extend(Unit::new(family, Scope::Table, delete));
     }
     if units.is_empty() {
         info!("Sluice has no tables on this node");
         return Ok(());
+    }
+    // A table's sets vanish before its rules do, which would refuse a few connections.
+    if !closings.is_empty() {
+        socket
+            .commit(&closings)
+            .context("cannot close the tables")?;
+        std::thread::sleep(DRAIN);
     }
     socket.commit(&units).context("cannot delete the tables")?;
     for unit in units {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvError, Sender};
 use std::time::{Duration, Instant};
 
 use tracing::debug;
@@ -18,6 +18,9 @@ use crate::routing::{PortChange, Serving, Suspects};
 use crate::table::Pool;
 
 const RETRY: Duration = Duration::from_secs(5);
+
+/// A pass walks the machine's whole conntrack table, and some kernels take no packets on that CPU meanwhile.
+const REST: u32 = 4;
 
 pub struct Aftercare {
     sweeper: Sender<Sweep>,
@@ -133,6 +136,21 @@ impl Inbox {
         }
     }
 
+    /// Flows of UDP, and so of DNS, are never kept waiting.
+    fn await_work(&mut self, rested: Instant) -> Result<(), RecvError> {
+        while self.suspects.is_empty() {
+            self.take(self.chores.recv()?);
+        }
+        while !self.suspects.has_udp()
+            && let Some(rest) = rested.checked_duration_since(Instant::now())
+            && let Ok(chore) = self.chores.recv_timeout(rest)
+        {
+            self.take(chore);
+        }
+        self.catch_up();
+        Ok(())
+    }
+
     fn catch_up(&mut self) {
         while let Ok(chore) = self.chores.try_recv() {
             self.take(chore);
@@ -142,11 +160,10 @@ impl Inbox {
 
 fn clean(mut conntrack: Conntrack, mut inbox: Inbox, metrics: &Metrics) -> anyhow::Result<()> {
     let mut problems = Problems::new(metrics, ProblemKind::Kernel);
+    let mut rested = Instant::now();
     loop {
-        while inbox.suspects.is_empty() {
-            inbox.take(inbox.chores.recv()?);
-        }
-        inbox.catch_up();
+        inbox.await_work(rested)?;
+        let began = Instant::now();
         let mut suspects = std::mem::take(&mut inbox.suspects);
         let failure = pass(&mut conntrack, &suspects, &mut inbox, metrics).err();
         let failure = failure.map(|error| describe(&error));
@@ -161,6 +178,7 @@ fn clean(mut conntrack: Conntrack, mut inbox: Inbox, metrics: &Metrics) -> anyho
             inbox.suspects = suspects;
             std::thread::sleep(RETRY);
         }
+        rested = Instant::now() + began.elapsed().min(RETRY) * REST;
     }
 }
 

@@ -25,11 +25,17 @@ const MOST_SUSPECTS: usize = 1000;
 pub struct Auditor {
     period: Duration,
     next: Instant,
-    running_since: Option<Instant>,
+    hurried: bool,
+    running: Option<Running>,
     pace: Pace,
     queue: Queue,
     metrics: Arc<Metrics>,
     problems: Problems<()>,
+}
+
+struct Running {
+    began: Instant,
+    hurried: bool,
 }
 
 impl Auditor {
@@ -38,7 +44,8 @@ impl Auditor {
         Self {
             period,
             next: Instant::now() + period,
-            running_since: None,
+            hurried: false,
+            running: None,
             pace: Pace::default(),
             queue,
             problems: Problems::new(&metrics, ProblemKind::Kernel),
@@ -48,20 +55,24 @@ impl Auditor {
 
     /// `None` while one is running.
     pub fn due(&self) -> Option<Instant> {
-        self.running_since
-            .is_none()
-            .then(|| self.pace.allows(self.next))
+        self.running.is_none().then(|| self.pace.allows(self.next))
     }
 
     /// Something may have happened unheard.
     pub fn hurry(&mut self) {
+        self.hurried = true;
         self.next = self.next.min(Instant::now());
     }
 
     /// The kernel must be in step with `routing`.
     pub fn start(&mut self, routing: &Routing) {
         let now = Instant::now();
-        (self.running_since, self.next) = (Some(now), now + self.period);
+        let hurried = std::mem::take(&mut self.hurried);
+        self.running = Some(Running {
+            began: now,
+            hurried,
+        });
+        self.next = now + self.period;
         let (shapes, ports) = (routing.shapes().to_vec(), routing.everything().collect());
         let queue = self.queue.clone();
         let work = move || {
@@ -74,22 +85,28 @@ impl Auditor {
         }
     }
 
-    /// Whether a repair is needed. What was `written` meanwhile differs for good reason.
+    /// Whether a repair is needed. What was `written` meanwhile differs for good reason,
+    /// unless there was cause to look: then the doubt cannot wait for the next audit.
     pub fn conclude(
         &mut self,
         suspects: Result<Vec<Scope>, Error>,
         written: HashSet<Scope>,
     ) -> bool {
-        if let Some(began) = self.running_since.take() {
-            self.pace.charge(began, began.elapsed());
-        }
+        let Some(Running { began, hurried }) = self.running.take() else {
+            return false;
+        };
+        self.pace.charge(began, began.elapsed());
         let failure = suspects.as_ref().err().map(|error| describe(error));
         self.problems.set(
             &(),
             failure.map(|why| format!("cannot audit the table: {why}")),
         );
         self.metrics.audits.inc_by(suspects.is_ok().into());
-        suspects.is_ok_and(|suspects| suspects.iter().any(|scope| !written.contains(scope)))
+        suspects.is_ok_and(|suspects| {
+            suspects
+                .iter()
+                .any(|scope| hurried || !written.contains(scope))
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use tokio::sync::mpsc;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::Repairs;
 use super::{Aftercare, Applier, Auditor, Committer, Event, Gate, Pending, QUEUE_LENGTH, Queue};
@@ -76,9 +76,13 @@ fn take_lock(lock: &'static OnceLock<Lock>, queue: &Queue) -> anyhow::Result<()>
     info!("another agent is writing this node's table; standing by until it exits");
     let queue = queue.clone();
     Ok(spawn_vital("lock", move || {
-        let held = Lock::acquire().context(FAILURE)?;
-        lock.get_or_init(|| held);
-        info!("the other agent has exited; taking over");
+        match Lock::acquire().context(FAILURE)? {
+            Some(held) => {
+                lock.get_or_init(|| held);
+                info!("the other agent has exited; taking over");
+            }
+            None => warn!("what holds the socket @sluice is no agent; going on without the lock"),
+        }
         queue.send_blocking(Event::Locked);
         Ok(())
     })?)

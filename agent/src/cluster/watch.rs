@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,8 +23,11 @@ use crate::routing::{Change, ObjectName};
 
 const PAGE_SIZE: u32 = 500;
 
-/// A bookmark comes every minute, so a watch that has missed two is stuck.
-const SILENCE: Duration = Duration::from_secs(150);
+/// How long the server is asked to keep a watch open, in seconds.
+///
+/// A quiet resource gets no bookmarks, so the watch's end is the only sure sign of life.
+const WATCH_SECONDS: Range<u64> = 90..135;
+const WATCH_GRACE: Duration = Duration::from_secs(15);
 
 /// A watch that lasted this long has ended for a new reason, and is retried promptly.
 const HEALTHY: Duration = Duration::from_secs(10);
@@ -46,6 +50,8 @@ struct Follower<T> {
     remarks: Problems<ObjectName>,
     /// The resource version to go on from. `None` calls for a list.
     version: Option<String>,
+    /// Some list has succeeded, so the API exists.
+    listed: bool,
     /// Contact was lost, and etcd may have been restored meanwhile.
     doubtful: bool,
     /// What was last logged about the failure that is going on.
@@ -60,6 +66,7 @@ pub async fn follow<T: Resource>(context: Context) {
         remarks: Problems::new(&context.metrics, ProblemKind::Value),
         context,
         version: None,
+        listed: false,
         doubtful: false,
         failure: None,
         resource: PhantomData,
@@ -140,6 +147,7 @@ impl<T: Resource> Follower<T> {
             objects.len(),
             T::PLURAL
         );
+        self.listed = true;
         self.feed.heard();
         self.send(Change::Replace(objects), None).await;
         Ok(self.version.insert(version).clone())
@@ -164,13 +172,13 @@ impl<T: Resource> Follower<T> {
     }
 
     async fn watch(&mut self, version: String) -> Result<(), Error> {
-        // The server ends each watch, which spreads the nodes over its replicas.
-        let seconds = fastrand::u32(300..600).to_string();
+        let seconds = fastrand::u64(WATCH_SECONDS);
+        let patience = Duration::from_secs(seconds) + WATCH_GRACE;
         let path = self.path(&[
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),
             ("resourceVersion", &version),
-            ("timeoutSeconds", &seconds),
+            ("timeoutSeconds", &seconds.to_string()),
         ]);
         let mut body = self.context.client.get(&path).await?;
         self.feed.heard();
@@ -178,7 +186,7 @@ impl<T: Resource> Follower<T> {
             info!("watching {} again", T::PLURAL);
         }
         let (mut decoder, mut begun) = (WatchDecoder::default(), None);
-        while let Some(chunk) = next_chunk(&mut body, SILENCE).await? {
+        while let Some(chunk) = next_chunk(&mut body, patience).await? {
             let now = Instant::now();
             decoder.push(&chunk);
             // An event counts from its first byte.
@@ -260,7 +268,7 @@ impl<T: Resource> Follower<T> {
         }
         // A cluster that lacks an API has no role that allows it either.
         let absent = matches!(code, Some(StatusCode::NOT_FOUND | StatusCode::FORBIDDEN));
-        let absent = absent && T::OPTIONAL && self.version.is_none();
+        let absent = absent && T::OPTIONAL && !self.listed;
         let (message, plural) = (describe(error), T::PLURAL);
         if self.failure.as_ref() != Some(&message) {
             match absent {

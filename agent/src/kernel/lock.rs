@@ -8,6 +8,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::geteuid;
+
 const NAME: &str = "sluice";
 
 #[derive(Debug)]
@@ -23,17 +26,29 @@ impl Lock {
         }
     }
 
-    pub fn acquire() -> io::Result<Self> {
-        loop {
-            // The holder never writes, so the read ends when the holder does.
-            let _ = UnixStream::connect_addr(&SocketAddr::from_abstract_name(NAME)?)
-                .and_then(|mut holder| holder.read(&mut [0]));
-            if let Some(lock) = Self::try_acquire()? {
-                return Ok(lock);
+    /// `None` if the holder is no agent. Any user may bind the name, and must not freeze the node.
+    pub fn acquire() -> io::Result<Option<Self>> {
+        const MOST_REFUSALS: u32 = 50;
+        let mut refusals = 0;
+        while refusals < MOST_REFUSALS {
+            match UnixStream::connect_addr(&SocketAddr::from_abstract_name(NAME)?) {
+                Err(_) => refusals += 1,
+                Ok(mut holder) => {
+                    let user = socket_peercred(&holder)?.uid;
+                    if !user.is_root() && user != geteuid() {
+                        return Ok(None);
+                    }
+                    // The holder never writes, so the read ends when the holder does.
+                    let _ = holder.read(&mut [0]);
+                    refusals = 0;
+                }
             }
-            // Whatever has the name must not make this spin.
+            if let Some(lock) = Self::try_acquire()? {
+                return Ok(Some(lock));
+            }
             std::thread::sleep(Duration::from_millis(20));
         }
+        Ok(None)
     }
 
     /// Whether another agent is in [`Self::acquire`]. Asking makes it connect again.

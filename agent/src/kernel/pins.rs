@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use rustix::io::Errno;
 use sluice_proto::nftables::{Concat, Element, Operation};
 
-use super::{Error, Socket};
+use super::{CommitError, Error, Socket};
 use crate::table::{Pool, Scope, Unit};
 
 /// A pin that expires meanwhile fails its batch, so batches are small and passes repeat.
@@ -23,8 +24,12 @@ pub fn sweep(socket: &mut Socket, pool: &Pool) -> Result<usize, Error> {
             let delete = |map| Operation::DeleteElements(map, clients.to_vec());
             let operations = pool.pins().into_iter().map(delete);
             let unit = Unit::new(pool.family(), Scope::Pool(pool.clone()), operations);
-            if socket.commit(unit.as_slice()).is_ok() {
-                deleted += clients.len();
+            match socket.commit(unit.as_slice()) {
+                Ok(_) => deleted += clients.len(),
+                Err(CommitError::Rejected(all)) if all[0].errno != Errno::NOENT => {
+                    return Err(all[0].errno.into());
+                }
+                Err(_) => {}
             }
         }
     }

@@ -29,7 +29,7 @@ impl Socket {
     }
 
     /// Every program's tables, and whether each is dormant.
-    pub fn tables(&mut self, family: Family) -> Result<Vec<(Name, bool)>, Error> {
+    fn tables(&mut self, family: Family) -> Result<Vec<(Name, bool)>, Error> {
         self.list(family, Query::Tables, |reply| match reply {
             Reply::Table { name, dormant } => Some((name, dormant)),
             _ => None,

@@ -100,12 +100,33 @@ impl Socket {
     pub(super) fn ask(
         &mut self,
         request: &Request,
-        mut each: impl FnMut(Data<'_>) -> Result<(), Error>,
+        each: impl FnMut(Data<'_>) -> Result<(), Error>,
     ) -> Result<Dump, Error> {
         let sequence = self.sequence;
         self.sequence = sequence.wrapping_add(1);
         self.send(&request.encode(sequence))?;
-        let mut outcome = Ok(Dump::Whole);
+        self.answer(sequence, each).inspect_err(|_| self.drain())
+    }
+
+    /// A step of a dump that fails for want of memory is tried again by the next read.
+    fn drain(&mut self) {
+        const MOST_FAILURES: u32 = 100;
+        let mut failures = 0;
+        while failures < MOST_FAILURES {
+            match self.receive(RecvFlags::DONTWAIT).err() {
+                None => {}
+                Some(Errno::AGAIN) => return,
+                Some(_) => failures += 1,
+            }
+        }
+    }
+
+    fn answer(
+        &mut self,
+        sequence: u32,
+        mut each: impl FnMut(Data<'_>) -> Result<(), Error>,
+    ) -> Result<Dump, Error> {
+        let mut dump = Dump::Whole;
         loop {
             for message in self.receive(RecvFlags::DONTWAIT)? {
                 let message = message?;
@@ -113,11 +134,11 @@ impl Socket {
                     continue;
                 }
                 if message.interrupted {
-                    outcome = outcome.map(|_| Dump::Interrupted);
+                    dump = Dump::Interrupted;
                 }
                 match message.body {
-                    Body::Data(data) => outcome = outcome.and_then(|dump| each(data).and(Ok(dump))),
-                    Body::Done => return outcome,
+                    Body::Data(data) => each(data)?,
+                    Body::Done => return Ok(dump),
                     Body::Failed { errno } => return Err(Errno::from_raw_os_error(errno).into()),
                 }
             }

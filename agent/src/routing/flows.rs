@@ -96,6 +96,12 @@ impl Suspects {
         self.0.is_empty()
     }
 
+    pub fn has_udp(&self) -> bool {
+        self.0
+            .keys()
+            .any(|frontend| frontend.protocol == Protocol::Udp)
+    }
+
     /// The dumps that cover every suspect: one for each family and protocol.
     pub fn filters(&self) -> impl Iterator<Item = Filter> + use<> {
         let mut ports = BTreeMap::new();

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Operation, Rule};
 
-use super::affinity;
 use super::diff::{Scope, Unit};
 use super::sets::{Lane, SetId, read_target};
+use super::{affinity, rules};
 use crate::routing::{Frontend, Target};
 
 #[derive(Clone, Debug)]
@@ -98,6 +98,18 @@ impl Found {
     pub fn wake(&self) -> Option<Unit> {
         let wake = self.dormant.then_some(Operation::AddTable);
         Unit::new(self.family, Scope::Table, wake)
+    }
+
+    /// Stops new connections from entering the table. Those inside are still seen out.
+    pub fn close(&self) -> Option<Unit> {
+        let entrances = rules::ENTRANCES
+            .into_iter()
+            .filter(|name| self.chains.contains_key(name));
+        Unit::new(
+            self.family,
+            Scope::Table,
+            entrances.map(Operation::FlushChain),
+        )
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {

@@ -14,6 +14,14 @@ use crate::routing::{Detector, Shape};
 /// An empty chain that tells a later release which layout it has found.
 const LAYOUT: &str = "layout-1";
 
+const PREROUTING: Name = Name::fixed("prerouting");
+const OUTPUT: Name = Name::fixed("output");
+const PREROUTING_LATE: Name = Name::fixed("prerouting-late");
+const OUTPUT_LATE: Name = Name::fixed("output-late");
+
+/// The chains that decide where a connection goes.
+pub const ENTRANCES: [Name; 4] = [PREROUTING, OUTPUT, PREROUTING_LATE, OUTPUT_LATE];
+
 /// Just ahead of a kube-proxy that is still installed.
 const EARLY: i32 = -101;
 /// After any other proxy has had its turn.
@@ -85,13 +93,8 @@ impl Rules<'_> {
             self.rule(&[Statement::Protocol(protocol), In(set.key, &set), RETURN])
         });
         [
-            base(
-                Name::fixed("prerouting"),
-                Hook::Prerouting,
-                EARLY,
-                enter.clone(),
-            ),
-            base(Name::fixed("output"), Hook::Output, EARLY, enter),
+            base(PREROUTING, Hook::Prerouting, EARLY, enter.clone()),
+            base(OUTPUT, Hook::Output, EARLY, enter),
             regular(
                 "frontend",
                 [
@@ -162,13 +165,8 @@ impl Rules<'_> {
             late.extend(self.rule(&[inside, goto("unclaimed")]));
         }
         [
-            base(
-                Name::fixed("prerouting-late"),
-                Hook::Prerouting,
-                LATE,
-                late.clone(),
-            ),
-            base(Name::fixed("output-late"), Hook::Output, LATE, late),
+            base(PREROUTING_LATE, Hook::Prerouting, LATE, late.clone()),
+            base(OUTPUT_LATE, Hook::Output, LATE, late),
             regular(
                 "unclaimed",
                 [

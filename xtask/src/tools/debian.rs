@@ -45,7 +45,7 @@ pub fn install(tools: &Tools, programs: &[Program]) -> Result<()> {
         announce("Ignoring", &format!("{error:#}"));
     }
     run(&[
-        &["install", "--yes", "--no-install-recommends"],
+        &["install", "--yes", "--no-remove", "--no-install-recommends"],
         &packages[..],
     ]
     .concat())
