@@ -83,7 +83,10 @@ impl Bed {
     #[track_caller]
     pub fn start_proxy(&self, node: &Node, launch: &Launch) -> Arc<Proxy> {
         let proxy = self.spawn_proxy(node, launch);
-        self.barrier.pass(&self.api, &self.lan.gateway, &[&proxy]);
+        // The first marker may be part of the first load, which can take several batches.
+        for _ in 0..2 {
+            self.barrier.pass(&self.api, &self.lan.gateway, &[&proxy]);
+        }
         proxy
     }
 

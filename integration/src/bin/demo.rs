@@ -59,7 +59,8 @@ struct Demo {
 
 /// How long one change took to reach the kernel.
 struct Latency {
-    from_write: Duration,
+    /// `None` if it was longer than the demo listens.
+    from_write: Option<Duration>,
     in_agent: Duration,
 }
 
@@ -168,7 +169,7 @@ impl Demo {
             }
         });
         in_agent.map(|seconds| Latency {
-            from_write: committed.expect("a commit within a second of the write") - written,
+            from_write: committed.map(|committed| committed - written),
             in_agent: Duration::from_secs_f64(seconds),
         })
     }
@@ -186,15 +187,15 @@ impl Demo {
             "
 The cluster is still running. In another terminal, as the same user:
 
-  node() {{ {node} \"$@\"; }}
-  client() {{ {client} \"$@\"; }}
-  k() {{ node {kubectl} --kubeconfig={kubeconfig} --cache-dir={cache} \"$@\"; }}
+  on_node() {{ {node} \"$@\"; }}
+  on_client() {{ {client} \"$@\"; }}
+  k() {{ on_node {kubectl} --kubeconfig={kubeconfig} --cache-dir={cache} \"$@\"; }}
 
   k get services,endpointslices
   k edit endpointslice {SERVICE}-ipv4
-  node {nft} list table ip sluice
-  node curl -s 127.0.0.1:{metrics}/metrics
-  client bash -c 'exec 3<>/dev/tcp/{ip}/{port}; printf ? >&3; head -c 5 <&3; echo'
+  on_node {nft} list table ip sluice
+  on_node curl -s 127.0.0.1:{metrics}/metrics
+  on_client bash -c 'exec 3<>/dev/tcp/{ip}/{port}; printf x >&3; head -c 5 <&3; echo'
 
 Ctrl-C here removes everything.",
             node = self.bed.a.netns.nsenter(),
@@ -234,7 +235,12 @@ fn report(title: &str, tally: &Tally, latency: Option<Latency>) {
     let refused = share(refusals.map(|(_, count)| count).sum());
     let milliseconds = |time: Duration| format!("{:.2} ms", time.as_secs_f64() * 1e3);
     let times = match latency {
-        Some(latency) => [latency.from_write, latency.in_agent].map(milliseconds),
+        Some(latency) => [
+            latency
+                .from_write
+                .map_or("over 1 s".to_owned(), milliseconds),
+            milliseconds(latency.in_agent),
+        ],
         None => ["-", "-"].map(str::to_owned),
     };
     print_row(

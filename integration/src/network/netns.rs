@@ -90,7 +90,7 @@ impl Netns {
         let output = output.unwrap_or_else(|error| panic!("cannot run {program}: {error}"));
         assert!(
             output.status.success(),
-            "`{program} {}` failed: {}{input}",
+            "`{program} {}` failed: {}{input:.400}",
             arguments.join(" "),
             String::from_utf8_lossy(&output.stderr),
         );

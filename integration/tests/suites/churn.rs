@@ -1,7 +1,7 @@
 //! Changes under traffic, and what they cost.
 
 use sluice_integration::{
-    Bed, Endpoint, Family, Flow, Pod, Protocol, Service, Slice, Steady, eventually, plan,
+    Bed, Endpoint, Family, Flow, Launch, Pod, Protocol, Service, Slice, Steady, eventually, plan,
 };
 
 tests![
@@ -125,7 +125,6 @@ fn no_connection_fails_while_a_service_rolls() {
 
 fn one_endpoints_change_writes_a_handful_of_elements() {
     const WRITTEN: &str = "sluice_elements_written_total";
-    const SAMPLES: &str = "sluice_apply_latency_seconds_count";
     let bed = Bed::without_proxies();
     let endpoints = |range: std::ops::Range<u32>| range.map(|n| Endpoint::at(plan::SPARE.nth(n)));
     for name in (0..20).map(|n| format!("bystander-{n}")) {
@@ -134,17 +133,20 @@ fn one_endpoints_change_writes_a_handful_of_elements() {
     }
     bed.api.put_service(&Service::new("web"));
     bed.api.put_slice(&Slice::new("web", endpoints(1..513)));
-    let agent = bed.start_proxy(&bed.a, &Default::default());
+    // Not through the barrier, whose own elements could be counted late.
+    let agent = bed.spawn_proxy(&bed.a, &Launch::default());
+    eventually("the first load", || {
+        agent.health("/healthz").status == 200 && agent.metric(WRITTEN) > 0.0
+    });
 
     // Past a power of two and back, then the oldest endpoint out and in again.
     for range in [1..514, 1..513, 2..513, 1..513] {
         for family in Family::BOTH {
-            let before = agent.metrics();
+            let before = agent.metric(WRITTEN);
             bed.api
                 .put_slice_of(family, &Slice::new("web", endpoints(range.clone())));
-            eventually("the change", || agent.metric(SAMPLES) > before.sum(SAMPLES));
-            let per_frontend =
-                (agent.metric(WRITTEN) - before.sum(WRITTEN)) / Protocol::ALL.len() as f64;
+            eventually("the change", || agent.metric(WRITTEN) > before);
+            let per_frontend = (agent.metric(WRITTEN) - before) / Protocol::ALL.len() as f64;
             assert!(
                 (1.0..=6.0).contains(&per_frontend),
                 "{per_frontend} elements for {range:?}"

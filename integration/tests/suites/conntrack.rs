@@ -210,6 +210,16 @@ fn stale_flows_are_cleared_at_the_start() {
 
 fn healthy_flows_and_other_programs_flows_stay() {
     let bed = Bed::start();
+    // No entry may go by itself. That of half an SCTP handshake would, after three seconds.
+    for timeout in [
+        "sctp_timeout_closed",
+        "sctp_timeout_cookie_wait",
+        "udp_timeout",
+    ] {
+        bed.a
+            .netns
+            .set_sysctl(&format!("netfilter/nf_conntrack_{timeout}"), "600");
+    }
     let [client, leaving, staying] = bed.a.pods(["client", "leaving", "staying"]);
     let dns = bed.serve(&Service::new("dns").node_port(), [leaving.endpoint()]);
     let other = bed.serve(&Service::new("other"), [leaving.endpoint()]);

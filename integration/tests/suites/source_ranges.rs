@@ -88,7 +88,8 @@ fn a_family_without_a_range_is_open() {
         bed.outside.assert_dropped(&web.family(closed));
         bed.outside.assert_reaches(&web.family(open), &[&backend]);
     }
-    bed.proxy(&bed.a).wait_for_line(&["default/web", "ange"]);
+    bed.proxy(&bed.a)
+        .wait_for_line(&["default/web", "loadBalancerSourceRanges"]);
 }
 
 fn a_permitted_node_may_come_from_the_load_balancer_ip() {

@@ -73,9 +73,12 @@ fn the_listing_loads_again_and_serves() {
     bed.outside.assert_reaches(&web.external(&bed.a), &[&near]);
     bed.proxy(&bed.a).terminate();
 
-    let listing = Family::BOTH.map(|family| bed.a.table(family)).concat();
+    let listing = Family::BOTH.map(|family| bed.a.table(family));
     bed.a.netns.nft("flush ruleset");
-    bed.a.netns.nft(&listing);
+    // One at a time: in a user namespace, nft cannot enlarge its send buffer to hold both.
+    for table in listing {
+        bed.a.netns.nft(&table);
+    }
     client.assert_reaches(&plain.cluster_ip(), &[&near, &far]);
     client.assert_dropped(&web.load_balancer());
     bed.outside.assert_reaches(&web.external(&bed.a), &[&near]);
