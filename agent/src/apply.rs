@@ -6,6 +6,7 @@
 mod aftercare;
 mod audit;
 mod gate;
+mod intake;
 mod pace;
 mod pending;
 mod repair;
@@ -27,19 +28,21 @@ use repair::{Cause, Repairs};
 pub use start::start;
 use writer::{Blame, Committer};
 
+use crate::admin::{Origin, Question};
 use crate::config::Config;
 use crate::kernel::{self, Alarm, Monitor};
 use crate::report::{Extent, Problems, Report, Stamp};
-use crate::routing::{Change, PortChange, PortId, Routing, Update};
-use crate::table::{Diff, Found, Scope, Table};
+use crate::routing::{PortId, Routing, Update};
+use crate::table::{Found, Pool, Scope, Table};
 
 /// A full queue makes the watches wait, which bounds memory under any burst.
 const QUEUE_LENGTH: usize = 256;
 
 #[derive(Debug)]
 pub enum Event {
-    /// Only watch events have a stamp.
-    Update(Update, Option<Stamp>),
+    /// Only a watch event has an origin and a stamp.
+    Update(Update, Option<(Origin, Stamp)>),
+    Ask(Question),
     /// This process is now the node's one writer.
     Locked,
     /// Another proxy serves: delete the tables, and exit.
@@ -71,6 +74,8 @@ struct Applier {
     /// The tables as read while the first lists were on their way.
     found: Option<Vec<Found>>,
     pending: Pending,
+    /// They are answered after the commit.
+    questions: Vec<Question>,
 
     gate: Gate,
     is_writer: bool,
@@ -109,6 +114,7 @@ impl Applier {
                 (true, false) => self.report.health.set_standing_by(),
                 (false, _) => {}
             }
+            self.answer();
         }
     }
 
@@ -125,7 +131,8 @@ impl Applier {
 
     fn take(&mut self, event: Event) -> anyhow::Result<()> {
         match event {
-            Event::Update(update, stamp) => self.update(update, stamp),
+            Event::Update(update, event) => self.update(update, event),
+            Event::Ask(question) => self.questions.push(question),
             Event::Retire => {
                 crate::commands::delete_tables(&mut self.committer.socket)?;
                 std::process::exit(0);
@@ -151,72 +158,14 @@ impl Applier {
         Ok(())
     }
 
-    fn update(&mut self, update: Update, stamp: Option<Stamp>) {
-        let taken = Instant::now();
-        self.report.metrics.compatible.taken(&update);
-        self.gate.note(&update);
-        let about_host = !matches!(update, Update::Services(_) | Update::Slices(_));
-        let slice = match &update {
-            Update::Slices(Change::Put(name, slice)) => {
-                (self.routing.slice(name) != Some(slice)).then_some(slice.family)
-            }
-            _ => None,
-        };
-        let changes = self.routing.apply(update);
-        let mut diffs: [Diff; 2] = Default::default();
-        for change in &changes {
-            self.plan(change, &mut diffs[change.port.family as usize]);
-        }
-        if about_host {
-            self.follow_host();
-        } else if let Some(stamp) = stamp.filter(|_| self.is_writer && self.gate.is_open()) {
-            // Without a table, there is no telling which elements would have changed.
-            let effective = match self.tables {
-                Some(_) => diffs.iter().any(|diff| !diff.is_empty()),
-                None => !changes.is_empty(),
-            };
-            let sample = crate::report::Sample {
-                stamp,
-                taken,
-                effective,
-                slice,
-            };
-            self.pending.add_sample(sample, &changes, &diffs);
-        }
-        self.pending.add_changes(&changes, diffs);
-        self.aftercare.learn(changes);
-    }
-
-    fn plan(&mut self, change: &PortChange, diff: &mut Diff) {
-        let port = &change.port;
-        if change.is_rerouted() {
-            let conflicts = change.route.iter().flat_map(|route| &route.conflicts);
-            self.conflicts.set(
-                port,
-                conflicts.map(|(frontend, winner)| {
-                    format!(
-                        "Service {} does not get {frontend}: Service {winner} has it",
-                        port.service
-                    )
-                }),
-            );
-        }
-        let mut tables = self.tables.iter_mut().flatten();
-        if let Some(table) = tables.find(|table| table.family() == port.family) {
-            table.apply(change, diff);
-            self.overflows.set(port, table.overflow(port));
-        }
-    }
-
-    fn follow_host(&mut self) {
-        self.pending.addresses = true;
-        let node = self.routing.node();
-        self.report
-            .health
-            .set_leaving(node.is_some_and(|node| node.leaving));
-        if self.gate.has_heard_of_node() {
-            self.node_problems
-                .set(&(), gate::node_problem(&self.config, node));
+    fn answer(&mut self) {
+        let committer = &self.committer;
+        let in_step = self.tables.is_some() && !self.repairs.is_urgent();
+        for question in self.questions.drain(..) {
+            question.answer(&self.routing, |service| match service {
+                Some(service) => in_step && !committer.is_aside(service),
+                None => in_step && !committer.has_any_aside(),
+            });
         }
     }
 
@@ -276,15 +225,19 @@ impl Applier {
     }
 
     /// Tells everyone that the kernel has caught up.
-    fn settle(&mut self, sent: Instant, pools: Vec<crate::table::Pool>) {
+    fn settle(&mut self, sent: Instant, pools: Vec<Pool>) {
         let Report {
             metrics,
             health,
+            journal,
             checks,
         } = &self.report;
         let mut pending = std::mem::take(&mut self.pending);
-        let (applied, waiting) = pending.take_samples(|service| self.committer.is_aside(service));
+        let is_aside = |service: &_| self.committer.is_aside(service);
+        let (applied, waiting) = pending.take_samples(is_aside);
         metrics.applied(applied, sent);
+        let (drafts, dropped) = pending.take_drafts();
+        journal.record(drafts, dropped, is_aside);
         self.aftercare
             .follow_up(pools, std::mem::take(&mut pending.suspects), waiting, sent);
         for update in pending.check_updates(&self.routing) {

@@ -12,6 +12,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
+use crate::admin::Admin;
 use crate::apply::{self, Event, Queue};
 use crate::cluster::{self, Client};
 use crate::config::{Config, Invocation};
@@ -53,13 +54,17 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     }
     process::raise_descriptor_limit();
 
-    let (report, servers) = Report::new(config.clone(), invocation.configz());
+    let (report, checks) = Report::new(&config);
     let queue = apply::start(config.clone(), report.clone(), &LOCK)?;
     if let Some(path) = &config.probe_socket {
         let listener = probe::listen(path).with_context(|| format!("cannot listen on {path:?}"))?;
         let health = report.health.clone();
         tokio::spawn(async move { probe::answer(listener, &health).await });
     }
+    let admin = Admin::new(config.node_name.clone(), report.clone(), queue.clone());
+    let servers = report
+        .clone()
+        .serve(config.clone(), invocation.configz(), checks, admin);
     let (metrics, checked) = (report.metrics.clone(), config.clone());
     process::spawn_vital("report", move || {
         let mut findings = Problems::new(&metrics, ProblemKind::Preflight);

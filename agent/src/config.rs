@@ -80,6 +80,8 @@ pub struct Config {
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
     pub logging: Logging,
+    /// `None` switches the admin API off.
+    pub admin_address: Option<SocketAddr>,
     pub probe_socket: Option<PathBuf>,
     /// How long to wait for another proxy after SIGTERM. Zero is not at all.
     pub hand_over: Duration,

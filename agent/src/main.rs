@@ -1,6 +1,7 @@
 //! `sluice`, a Kubernetes Service proxy. `ARCHITECTURE.md` is the map of this crate.
 
 mod address;
+mod admin;
 mod apply;
 mod cluster;
 mod commands;

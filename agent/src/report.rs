@@ -6,7 +6,7 @@ mod checks;
 mod compatible;
 mod events;
 mod health;
-mod http;
+pub mod http;
 mod latency;
 mod metrics;
 pub mod probe;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 pub use checks::CheckUpdate;
-pub use compatible::Extent;
+pub use compatible::{Extent, ip_family};
 pub use health::Health;
 pub use http::SERVER_NAME;
 pub use latency::{Sample, Stamp};
@@ -27,6 +27,7 @@ pub use metrics::{Feed, Metrics};
 pub use problems::{ProblemKind, Problems};
 pub use routes::NEVER;
 
+use crate::admin::{Admin, Journal};
 use crate::config::Config;
 
 /// What the agent's threads report through.
@@ -34,29 +35,38 @@ use crate::config::Config;
 pub struct Report {
     pub metrics: Arc<Metrics>,
     pub health: Arc<Health>,
+    pub journal: Arc<Journal>,
     pub checks: mpsc::UnboundedSender<CheckUpdate>,
 }
 
 impl Report {
-    /// Also returns the servers, to be run on a runtime. They end only on a fatal error.
-    pub fn new(
-        config: Arc<Config>,
-        configz: serde_json::Value,
-    ) -> (Self, impl Future<Output = http::BindError>) {
+    /// Also returns the other end of `checks`, for [`Self::serve`].
+    pub fn new(config: &Config) -> (Self, mpsc::UnboundedReceiver<CheckUpdate>) {
         let (checks, updates) = mpsc::unbounded_channel();
         let report = Self {
             metrics: Arc::new(Metrics::new()),
             health: Arc::new(Health::new(config.sync_period * 2)),
+            journal: Arc::default(),
             checks,
         };
-        let (metrics, health) = (report.metrics.clone(), report.health.clone());
-        let servers = async move {
-            let events = events::Recorder::start(config.clone());
-            let servers = http::Servers::new(metrics.clone(), events);
-            tokio::spawn(checks::serve(servers.clone(), health.clone(), updates));
-            routes::serve(servers, &config, metrics, health, configz).await
-        };
-        (report, servers)
+        (report, updates)
+    }
+
+    /// Runs every server. It returns only if a port is taken and that is fatal.
+    pub async fn serve(
+        self,
+        config: Arc<Config>,
+        configz: serde_json::Value,
+        updates: mpsc::UnboundedReceiver<CheckUpdate>,
+        admin: Admin,
+    ) -> http::BindError {
+        let events = events::Recorder::start(config.clone());
+        let servers = http::Servers::new(self.metrics.clone(), events);
+        tokio::spawn(checks::serve(servers.clone(), self.health.clone(), updates));
+        if let Some(address) = config.admin_address {
+            tokio::spawn(admin.serve(servers.clone(), address));
+        }
+        routes::serve(servers, &config, self.metrics, self.health, configz).await
     }
 }
 

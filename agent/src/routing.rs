@@ -20,6 +20,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 
 use itertools::Itertools;
+use sluice_proto::admin::Reason;
 use sluice_proto::netlink::Family;
 
 use claims::{Claimant, Claims};
@@ -132,6 +133,32 @@ impl Routing {
 
     pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
         self.slices.get(name)
+    }
+
+    pub fn routes_of<'a>(
+        &'a self,
+        name: &'a ObjectName,
+    ) -> impl Iterator<Item = (PortId, &'a Route)> {
+        let service = self.services.get(name).into_iter();
+        let claimants = service.flat_map(|service| Claimant::all(name, service, &self.addresses));
+        claimants
+            .filter_map(|claimant| Some((claimant.id.clone(), self.ports.route(&claimant.id)?)))
+    }
+
+    pub fn targets(&self, id: &PortId) -> impl Iterator<Item = Target> {
+        let endpoints = self.ports.endpoints(id).into_iter();
+        endpoints.flat_map(|all| all.standings().map(|(target, _)| target))
+    }
+
+    /// Every port that has an endpoint at this address. It looks at all ports.
+    pub fn listings_of(&self, ip: IpAddr) -> impl Iterator<Item = (&PortId, &Route, Target)> {
+        let ports = self.ports.published();
+        ports.flat_map(move |(id, route, all)| all.at(ip).map(move |target| (id, route, target)))
+    }
+
+    pub fn reason(&self, id: &PortId, target: Target, pool: Policy) -> Reason {
+        let endpoints = self.ports.endpoints(id);
+        endpoints.map_or(Reason::Removed, |endpoints| endpoints.reason(target, pool))
     }
 
     pub fn has_port(&self, id: &PortId) -> bool {

@@ -11,7 +11,7 @@ mod found;
 mod port;
 mod resync;
 mod rules;
-mod sets;
+pub mod sets;
 #[cfg(test)]
 mod tests;
 

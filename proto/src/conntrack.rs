@@ -13,6 +13,10 @@ const NEW: u16 = 1 << 8;
 const GET: u16 = NEW + 1;
 const DELETE: u16 = NEW + 2;
 
+/// `enum tcp_conntrack`.
+const TIME_WAIT: u8 = 7;
+const CLOSE: u8 = 8;
+
 /// `IPS_SEEN_REPLY`.
 const SEEN_REPLY: u32 = 1 << 1;
 
@@ -69,6 +73,8 @@ pub struct Flow<'a> {
     /// Where they go after translation.
     pub reply_source: SocketAddr,
     pub replied: bool,
+    /// A TCP connection that has ended.
+    pub closed: bool,
     pub identity: Identity<'a>,
 }
 
@@ -93,12 +99,16 @@ impl<'a> Flow<'a> {
             return Ok(None);
         };
         let (source, destination) = addresses(&original)?;
+        let tcp = entry
+            .get_protoinfo()
+            .and_then(|info| info.get_protoinfo_tcp());
         Ok(Some(Self {
             protocol,
             source,
             destination,
             reply_source: addresses(&entry.get_tuple_reply()?)?.0,
             replied: entry.get_status()? & SEEN_REPLY != 0,
+            closed: tcp.is_ok_and(|tcp| matches!(tcp.get_tcp_state(), Ok(TIME_WAIT | CLOSE))),
             identity: Identity {
                 tuple: original.get_buf(),
                 zone: entry.get_zone().ok(),

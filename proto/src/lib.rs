@@ -3,7 +3,11 @@
 //! This crate turns bytes into values and back. It opens no socket and knows no
 //! policy, and no input makes it panic.
 
+pub mod admin;
+#[cfg(target_os = "linux")]
 pub mod conntrack;
 pub mod kubernetes;
+#[cfg(target_os = "linux")]
 pub mod netlink;
+#[cfg(target_os = "linux")]
 pub mod nftables;

@@ -1,9 +1,10 @@
 //! What has been planned and not yet committed. It outlives a failed commit.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 
 use sluice_proto::netlink::Family;
 
+use crate::admin::Draft;
 use crate::report::{CheckUpdate, Sample};
 use crate::routing::{ObjectName, PortChange, Routing, Suspects};
 use crate::table::Diff;
@@ -18,6 +19,8 @@ pub struct Pending {
     /// The node's addresses may have changed.
     pub addresses: bool,
     samples: Vec<Waiting>,
+    drafts: VecDeque<Draft>,
+    dropped_drafts: u64,
     health_checks: HashSet<(ObjectName, Family)>,
     dirty: bool,
 }
@@ -60,6 +63,22 @@ impl Pending {
                     .any(|diff| diff.shrunk_pools().next().is_some()),
             });
         }
+    }
+
+    pub fn add_draft(&mut self, draft: Draft) {
+        if self.drafts.len() == Draft::MOST {
+            self.drafts.pop_front();
+            self.dropped_drafts += 1;
+        }
+        self.drafts.push_back(draft);
+    }
+
+    /// The newest drafts, and how many came before them.
+    pub fn take_drafts(&mut self) -> (VecDeque<Draft>, u64) {
+        (
+            std::mem::take(&mut self.drafts),
+            std::mem::take(&mut self.dropped_drafts),
+        )
     }
 
     /// The samples that are complete, and those that wait for a sweep.

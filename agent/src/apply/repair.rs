@@ -68,6 +68,11 @@ impl Repairs {
         self.next.as_ref().map(|(due, _)| *due)
     }
 
+    /// Whether the table is known or feared to be wrong.
+    pub fn is_urgent(&self) -> bool {
+        !matches!(self.next, None | Some((_, Cause::SetAside)))
+    }
+
     pub fn ask(&mut self, cause: Cause) {
         self.ask_later(cause, Duration::ZERO);
     }

@@ -45,6 +45,7 @@ pub fn start(
         tables: None,
         found: None,
         pending: Pending::default(),
+        questions: Vec::new(),
         gate: Gate::new(&config),
         is_writer: false,
         committer: Committer::new(socket, metrics.clone()),

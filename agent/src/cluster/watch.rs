@@ -16,6 +16,7 @@ use super::backoff::Backoff;
 use super::client::{PATIENCE, next_chunk};
 use super::convert::{Reading, Resource, read};
 use super::{Client, Error};
+use crate::admin::Origin;
 use crate::apply::{Event, Queue};
 use crate::config::Config;
 use crate::report::{Feed, Metrics, ProblemKind, Problems, Stamp, describe};
@@ -222,7 +223,16 @@ impl<T: Resource> Follower<T> {
                 }
             }
         };
-        self.send(change, Some(Stamp::new(received, trigger))).await;
+        if let Change::Put(name, _) | Change::Remove(name) = &change {
+            let origin = Origin {
+                kind: T::KIND,
+                name: name.clone(),
+                version: self.version.clone().unwrap_or_default(),
+                deleted: matches!(change, Change::Remove(_)),
+            };
+            self.send(change, Some((origin, Stamp::new(received, trigger))))
+                .await;
+        }
         Ok(())
     }
 
@@ -252,10 +262,10 @@ impl<T: Resource> Follower<T> {
         Some(reading)
     }
 
-    async fn send(&self, change: Change<T>, stamp: Option<Stamp>) {
+    async fn send(&self, change: Change<T>, event: Option<(Origin, Stamp)>) {
         let update = T::update(change);
         self.context.metrics.compatible.queued(&update);
-        self.context.queue.send(Event::Update(update, stamp)).await;
+        self.context.queue.send(Event::Update(update, event)).await;
     }
 
     /// Returns how long to wait, if that is not for the backoff to say.

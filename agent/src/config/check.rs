@@ -38,6 +38,7 @@ pub fn check(
             Mode::Iptables | Mode::Ipvs => document.iptables.masquerade_all,
         },
         masquerade_priority: arguments.masquerade_priority,
+        admin_address: arguments.admin_address,
         probe_socket: arguments.probe_socket.clone(),
         hand_over: arguments.hand_over,
         sync_period: sync_period(document)?,

@@ -1,6 +1,7 @@
 //! The command line and `--help`.
 
 use std::ffi::OsString;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,12 +26,16 @@ Examples:
 /// The chain that writes affinity pins runs at -101, and must see a packet first.
 const MASQUERADE_PRIORITIES: std::ops::RangeFrom<i64> = -100..;
 
+const ADMIN: SocketAddr =
+    SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), sluice_proto::admin::PORT);
+
 #[derive(Debug)]
 pub struct Arguments {
     pub action: Action,
     pub config: Option<PathBuf>,
     pub master: Option<String>,
     pub masquerade_priority: i32,
+    pub admin_address: Option<SocketAddr>,
     pub probe_socket: Option<PathBuf>,
     pub hand_over: Duration,
     pub settings: Vec<Setting>,
@@ -68,6 +73,9 @@ impl Arguments {
             config: path(&matches, "config"),
             master: master.filter(|url| !url.is_empty()).cloned(),
             masquerade_priority: *matches.get_one("masquerade-priority").unwrap_or(&99),
+            admin_address: *matches
+                .get_one("admin-bind-address")
+                .unwrap_or(&Some(ADMIN)),
             probe_socket: path(&matches, "probe-socket"),
             hand_over: matches.get_one("hand-over").copied().unwrap_or_default(),
             settings: flags::all()
@@ -165,6 +173,12 @@ fn command() -> Command {
         .next_help_heading("Logs, health and metrics")
         .args(table(flags::REPORTING))
         .mut_arg("v", |arg| arg.short('v'))
+        .arg(
+            option("admin-bind-address", "Where the read-only admin API listens, or nothing for nowhere.\n\
+                Applies beside --config too [default: 127.0.0.1:19249]")
+                .value_name("IP:PORT")
+                .value_parser(optional_address),
+        )
         .next_help_heading("In a DaemonSet (these apply beside --config too)")
         .arg(file("probe-socket", "Answer probes on this Unix socket, which no other proxy can hold"))
         .arg(
@@ -184,6 +198,11 @@ fn command() -> Command {
         .args(table(flags::INERT).map(|arg| arg.hide(true)))
         .after_help(inert_help())
         .help_template("{about}\n\n{usage-heading} sluice [FLAGS]\n\n{all-args}{after-help}")
+}
+
+fn optional_address(text: &str) -> Result<Option<SocketAddr>, &'static str> {
+    let address = (!text.is_empty()).then(|| text.parse()).transpose();
+    address.map_err(|_| "give an address such as 127.0.0.1:19249, or nothing")
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

@@ -40,6 +40,7 @@ fn defaults() -> Config {
         node_port_addresses: NodePortAddresses::Primary,
         masquerade_all: false,
         masquerade_priority: 99,
+        admin_address: Some("127.0.0.1:19249".parse().unwrap()),
         probe_socket: None,
         hand_over: Duration::ZERO,
         sync_period: Duration::from_secs(30),

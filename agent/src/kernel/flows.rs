@@ -1,4 +1,4 @@
-//! Deletes conntrack entries.
+//! Lists and deletes conntrack entries.
 
 use rustix::io::Errno;
 use sluice_proto::conntrack::{Filter, Flow};
@@ -30,6 +30,25 @@ impl Conntrack {
             unreplied_only: false,
         };
         Self::open()?.delete(filter, |_| false).map(drop)
+    }
+
+    pub fn list(&mut self, family: Family, mut each: impl FnMut(&Flow<'_>)) -> Result<(), Error> {
+        for protocol in Protocol::ALL {
+            let filter = Filter {
+                family,
+                protocol,
+                port: None,
+                unreplied_only: false,
+            };
+            self.reader.ask(&filter.request(), |data| {
+                // An older kernel ignores the filter.
+                Flow::read(data)?
+                    .filter(|flow| flow.protocol == protocol)
+                    .inspect(&mut each);
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 
     /// Deletes the flows that pass the filter and the test, and returns how many.

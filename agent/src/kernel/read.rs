@@ -6,6 +6,8 @@ use sluice_proto::nftables::{Element, ListedChain, Name, Query, Reply};
 
 use super::socket::Dump;
 use super::{Error, Socket};
+use crate::routing::{Frontend, Target};
+use crate::table::sets::{Lane, SetId, frontend_key, read_target};
 use crate::table::{Found, NAME};
 
 /// How often a dump is tried before a doubtful one is used.
@@ -109,6 +111,25 @@ impl Socket {
             _ => None,
         })?;
         Ok(found.pop())
+    }
+
+    /// Where a frontend's connections go in each lane, or `None` if it is not served.
+    pub fn slots(&mut self, frontend: Frontend) -> Result<Option<[Vec<Target>; 2]>, Error> {
+        let (family, key) = (frontend.family(), frontend_key(frontend));
+        let mut get = |set: SetId, key| self.element(family, &set.set().name, &Element::new(key));
+        if get(SetId::Frontends, key.clone())?.is_none() {
+            return Ok(None);
+        }
+        let mut lanes = [Vec::new(), Vec::new()];
+        for (lane, targets) in Lane::ALL.into_iter().zip(&mut lanes) {
+            for index in 0..lane.capacity() {
+                let Some(slot) = get(SetId::Slots(lane), key.clone().index(index))? else {
+                    break;
+                };
+                targets.extend(slot.data().and_then(|data| read_target(family, data)));
+            }
+        }
+        Ok(Some(lanes))
     }
 
     fn list<T>(

@@ -24,7 +24,7 @@ struct State {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Status {
+pub struct Status {
     /// No change has waited too long.
     pub live: bool,
     /// A table is translating packets: this run's, or an earlier one's.
@@ -81,7 +81,7 @@ impl Health {
         state.last_updated = Some(Timestamp::now());
     }
 
-    pub(super) fn status(&self, now: Instant) -> Status {
+    pub fn status(&self, now: Instant) -> Status {
         let state = *self.state.lock().unwrap();
         Status {
             live: state

@@ -1,4 +1,4 @@
-//! Small HTTP servers that nobody can tie up: one request a connection, and few connections.
+//! Small HTTP servers that nobody can tie up.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -19,7 +19,7 @@ use tokio::task::AbortHandle;
 use super::events::{Recorder, Subject};
 use super::{Metrics, ProblemKind, Problems, describe};
 
-/// Over all servers. One more closes the oldest, so idle clients cannot shut a probe out.
+/// Over the metrics port and all health checks.
 const CONNECTIONS: usize = 512;
 /// The request line and headers.
 const HEAD_BYTES: usize = 16 << 10;
@@ -36,8 +36,8 @@ pub trait Handler: Fn(&str) -> Response + Clone + Send + Sync + 'static {}
 
 impl<F: Fn(&str) -> Response + Clone + Send + Sync + 'static> Handler for F {}
 
-pub fn respond(status: StatusCode, content_type: &'static str, body: String) -> Response {
-    let mut response = Response::new(body);
+pub fn respond<B>(status: StatusCode, content_type: &'static str, body: B) -> http::Response<B> {
+    let mut response = http::Response::new(body);
     *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
@@ -80,7 +80,7 @@ pub struct BindError {
 pub struct Servers {
     metrics: Arc<Metrics>,
     events: Recorder,
-    connections: Arc<Mutex<VecDeque<AbortHandle>>>,
+    connections: Arc<Connections>,
 }
 
 impl Servers {
@@ -88,19 +88,24 @@ impl Servers {
         Self {
             metrics,
             events,
-            connections: Arc::default(),
+            connections: Arc::new(Connections::new(CONNECTIONS)),
         }
     }
 
-    /// Returns only if the site may not wait for its port.
     pub async fn serve(self, site: Site, handler: impl Handler) -> BindError {
+        self.accept(site, |stream| self.admit(stream, handler.clone()))
+            .await
+    }
+
+    /// Returns only if the site may not wait for its port.
+    pub async fn accept(&self, site: Site, admit: impl Fn(TcpStream)) -> BindError {
         let listener = match self.bind_patiently(&site).await {
             Ok(listener) => listener,
             Err(error) => return error,
         };
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => self.admit(stream, handler.clone()),
+                Ok((stream, _)) => admit(stream),
                 // Out of descriptors, most likely.
                 Err(_) => tokio::time::sleep(RETRY / 10).await,
             }
@@ -135,17 +140,40 @@ impl Servers {
         let service = service_fn(move |request: http::Request<_>| {
             std::future::ready(Ok::<_, Infallible>(handler(request.uri().path())))
         });
-        let connection = http1::Builder::new()
-            .keep_alive(false)
-            .half_close(true)
-            .max_buf_size(HEAD_BYTES)
-            .serve_connection(TokioIo::new(stream), service);
-        let task = tokio::spawn(tokio::time::timeout(CONNECTION_TIME, connection));
-        let mut connections = self.connections.lock().unwrap();
-        connections.retain(|connection| !connection.is_finished());
-        connections.push_back(task.abort_handle());
-        if connections.len() > CONNECTIONS {
-            connections.pop_front().inspect(AbortHandle::abort);
+        let mut http = http1();
+        http.keep_alive(false).half_close(true);
+        let connection = http.serve_connection(TokioIo::new(stream), service);
+        self.connections
+            .spawn(tokio::time::timeout(CONNECTION_TIME, connection));
+    }
+}
+
+pub fn http1() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder.max_buf_size(HEAD_BYTES);
+    builder
+}
+
+/// Past the limit the oldest is closed, so that idle clients cannot shut a probe out.
+pub struct Connections {
+    limit: usize,
+    open: Mutex<VecDeque<AbortHandle>>,
+}
+
+impl Connections {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            open: Mutex::default(),
+        }
+    }
+
+    pub fn spawn(&self, connection: impl Future<Output: Send> + Send + 'static) {
+        let mut open = self.open.lock().unwrap();
+        open.retain(|connection| !connection.is_finished());
+        open.push_back(tokio::spawn(connection).abort_handle());
+        if open.len() > self.limit {
+            open.pop_front().inspect(AbortHandle::abort);
         }
     }
 }
@@ -165,6 +193,7 @@ fn bind(site: &Site) -> io::Result<TcpListener> {
         socket.set_freebind_v6(!site.dual_stack)?;
     }
     socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     socket.listen(1024)?;

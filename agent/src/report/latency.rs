@@ -16,7 +16,7 @@ const BUCKETS: &[f64] = &[
 /// The times of one watch event, up to the queue.
 #[derive(Clone, Copy, Debug)]
 pub struct Stamp {
-    received: Instant,
+    pub received: Instant,
     decoded: Instant,
     /// The slice's trigger-time annotation.
     pub trigger: Option<SystemTime>,

@@ -1,16 +1,18 @@
 //! Sluice's own metrics. None has a label for a Service or a pod.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
-use prometheus::{Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec};
+use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec};
 use prometheus::{IntGauge, IntGaugeVec, Opts, TextEncoder};
+use sluice_proto::admin;
 
-use super::ProblemKind;
 use super::compatible::Compatible;
 use super::latency::Latency;
+use super::problems::Board;
 use crate::routing::Sizes;
 
 /// Creates metrics and registers them. Their names are constants, so neither can fail.
@@ -68,7 +70,7 @@ pub struct Metrics {
     pub pins_swept: IntCounter,
     pub audits: IntCounter,
     repairs: IntCounterVec,
-    pub(super) problems: IntGaugeVec,
+    pub board: Arc<Board>,
     sizes: SizeGauges,
     feeds: Feeds,
 }
@@ -80,7 +82,7 @@ impl Metrics {
         process.expect("the process metrics are registered once");
         let build = registry.gauges("sluice_build_info", "Always 1.", &["version"]);
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
-        let metrics = Self {
+        Self {
             compatible: Compatible::new(&registry),
             latency: Latency::new(&registry),
             commits: registry.counter("sluice_commits_total", "Batches that the kernel applied."),
@@ -109,24 +111,38 @@ impl Metrics {
                 "Times that the table was found wrong and mended.",
                 &["cause"],
             ),
-            problems: registry.gauges(
-                "sluice_problems",
-                "Problems that are going on. The log names each.",
-                &["kind"],
-            ),
+            board: Arc::new(Board::new(&registry)),
             sizes: SizeGauges::new(&registry),
             feeds: Feeds::new(&registry),
             registry,
-        };
-        // A series that appears only with its first event is lost to `increase`.
-        for kind in ProblemKind::ALL {
-            metrics.problems.with_label_values(&[kind.label()]);
         }
-        metrics
     }
 
     pub fn repairs(&self, cause: &str) -> IntCounter {
         self.repairs.with_label_values(&[cause])
+    }
+
+    pub fn repairs_by_cause(&self) -> BTreeMap<String, u64> {
+        let families = self.repairs.collect();
+        let series = families.iter().flat_map(|family| family.get_metric());
+        let causes = series
+            .flat_map(|series| series.get_label())
+            .map(|label| label.value());
+        causes
+            .map(|cause| (cause.to_owned(), self.repairs(cause).get()))
+            .collect()
+    }
+
+    pub fn sizes(&self) -> admin::Sizes {
+        let gauges = &self.sizes;
+        admin::Sizes {
+            services: gauges.services.get(),
+            ready_endpoints: gauges.ready.get(),
+            draining_endpoints: gauges.draining.get(),
+            unusable_endpoints: gauges.unusable.get(),
+            ports_on_fallback: gauges.ports_on_fallback.get(),
+            ports_without_endpoints: gauges.ports_without_endpoints.get(),
+        }
     }
 
     pub fn set_sizes(&self, sizes: &Sizes) {
@@ -144,27 +160,38 @@ impl Metrics {
         self.compatible.set_sizes(sizes);
     }
 
-    pub fn feed(&self, resource: &str) -> Feed {
-        let Feeds {
-            errors,
-            lists,
-            age,
-            heard,
-        } = &self.feeds;
+    pub fn feed(&self, resource: &'static str) -> Feed {
         let feed = Feed {
-            errors: errors.with_label_values(&[resource]),
-            lists: lists.with_label_values(&[resource]),
+            errors: self.feeds.errors.with_label_values(&[resource]),
+            lists: self.feeds.lists.with_label_values(&[resource]),
             heard: Arc::new(Mutex::new(Some(Instant::now()))),
         };
-        let age = age.with_label_values(&[resource]);
-        heard.lock().unwrap().push((age, feed.heard.clone()));
+        self.feeds
+            .heard
+            .lock()
+            .unwrap()
+            .push((resource, feed.heard.clone()));
         feed
     }
 
+    /// In seconds, by resource.
+    pub fn data_ages(&self) -> BTreeMap<String, f64> {
+        let age = |heard: &Heard| {
+            heard
+                .lock()
+                .unwrap()
+                .map_or(0.0, |at| at.elapsed().as_secs_f64())
+        };
+        let feeds = self.feeds.heard.lock().unwrap();
+        feeds
+            .iter()
+            .map(|(resource, heard)| ((*resource).to_owned(), age(heard)))
+            .collect()
+    }
+
     pub(super) fn render(&self) -> prometheus::Result<String> {
-        for (age, heard) in &*self.feeds.heard.lock().unwrap() {
-            let heard = *heard.lock().unwrap();
-            age.set(heard.map_or(0.0, |heard| heard.elapsed().as_secs_f64()));
+        for (resource, age) in self.data_ages() {
+            self.feeds.age.with_label_values(&[resource]).set(age);
         }
         TextEncoder::new().encode_to_string(&self.registry.0.gather())
     }
@@ -210,7 +237,7 @@ struct Feeds {
     errors: IntCounterVec,
     lists: IntCounterVec,
     age: GaugeVec,
-    heard: Mutex<Vec<(Gauge, Heard)>>,
+    heard: Mutex<Vec<(&'static str, Heard)>>,
 }
 
 impl Feeds {

@@ -1,12 +1,15 @@
 //! Problems that last: each is logged when it begins, and counted until it ends.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
+use std::sync::{Arc, Mutex};
 
-use prometheus::IntGauge;
+use prometheus::IntGaugeVec;
+use sluice_proto::admin::Problem;
 use tracing::warn;
 
 use super::Metrics;
+use super::metrics::Registry;
 
 #[derive(Clone, Copy, Debug)]
 pub enum ProblemKind {
@@ -27,7 +30,7 @@ pub enum ProblemKind {
 }
 
 impl ProblemKind {
-    pub(super) const ALL: [Self; 7] = [
+    const ALL: [Self; 7] = [
         Self::Unreadable,
         Self::Value,
         Self::Conflict,
@@ -37,7 +40,7 @@ impl ProblemKind {
         Self::Kernel,
     ];
 
-    pub(super) fn label(self) -> &'static str {
+    fn label(self) -> &'static str {
         match self {
             Self::Unreadable => "unreadable",
             Self::Value => "value",
@@ -50,55 +53,103 @@ impl ProblemKind {
     }
 }
 
+/// Every problem that is going on.
+#[derive(Debug)]
+pub struct Board {
+    gauges: IntGaugeVec,
+    /// Several parts of the agent may report the same.
+    open: Mutex<BTreeMap<Problem, u32>>,
+}
+
+impl Board {
+    pub(super) fn new(registry: &Registry) -> Self {
+        let help = "Problems that are going on. The log names each.";
+        let gauges = registry.gauges("sluice_problems", help, &["kind"]);
+        // A series that appears only with its first event is lost to `increase`.
+        for kind in ProblemKind::ALL {
+            gauges.with_label_values(&[kind.label()]);
+        }
+        Self {
+            gauges,
+            open: Mutex::default(),
+        }
+    }
+
+    pub fn list(&self) -> Vec<Problem> {
+        const MOST: usize = 100;
+        self.open
+            .lock()
+            .unwrap()
+            .keys()
+            .take(MOST)
+            .cloned()
+            .collect()
+    }
+
+    fn count(&self, kind: ProblemKind, message: String, by: i32) {
+        self.gauges
+            .with_label_values(&[kind.label()])
+            .add(by.into());
+        let problem = Problem {
+            kind: kind.label().to_owned(),
+            message,
+        };
+        let mut open = self.open.lock().unwrap();
+        let reporters = open.remove(&problem).unwrap_or(0).saturating_add_signed(by);
+        open.extend((reporters > 0).then_some((problem, reporters)));
+    }
+}
+
 /// The problems of one kind that one part of the agent knows of, by their subject.
 #[derive(Debug)]
 pub struct Problems<K> {
     kind: ProblemKind,
-    gauge: IntGauge,
-    open: HashMap<K, Vec<String>>,
+    board: Arc<Board>,
+    open: HashMap<K, BTreeSet<String>>,
 }
 
 impl<K: Clone + Eq + Hash> Problems<K> {
     pub fn new(metrics: &Metrics, kind: ProblemKind) -> Self {
         Self {
             kind,
-            gauge: metrics.problems.with_label_values(&[kind.label()]),
+            board: metrics.board.clone(),
             open: HashMap::new(),
         }
     }
 
     /// Replaces a subject's problems. Returns whether any is new.
     pub fn set(&mut self, subject: &K, messages: impl IntoIterator<Item = String>) -> bool {
-        let messages: Vec<_> = messages.into_iter().collect();
+        let messages: BTreeSet<_> = messages.into_iter().collect();
         if messages.is_empty() && self.open.is_empty() {
             return false;
         }
         let old = self.open.remove(subject).unwrap_or_default();
-        let mut new = false;
-        for message in messages.iter().filter(|message| !old.contains(message)) {
-            warn!(problem = self.kind.label(), "{message}");
-            new = true;
+        for begun in messages.difference(&old) {
+            warn!(problem = self.kind.label(), "{begun}");
+            self.board.count(self.kind, begun.clone(), 1);
         }
-        self.gauge.add(count(&messages) - count(&old));
+        for ended in old.difference(&messages) {
+            self.board.count(self.kind, ended.clone(), -1);
+        }
+        let any_new = !messages.is_subset(&old);
         if !messages.is_empty() {
             self.open.insert(subject.clone(), messages);
         }
-        new
+        any_new
     }
+}
 
+impl<K> Problems<K> {
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) {
-        for (_, ended) in self.open.extract_if(|subject, _| !keep(subject)) {
-            self.gauge.sub(count(&ended));
+        let ended = self.open.extract_if(|subject, _| !keep(subject));
+        for message in ended.flat_map(|(_, messages)| messages) {
+            self.board.count(self.kind, message, -1);
         }
     }
 }
 
 impl<K> Drop for Problems<K> {
     fn drop(&mut self) {
-        self.gauge.sub(self.open.values().map(|m| count(m)).sum());
+        self.retain(|_| false);
     }
-}
-
-fn count(messages: &[String]) -> i64 {
-    messages.len().try_into().unwrap_or(i64::MAX)
 }

@@ -7,8 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use itertools::Itertools;
+use sluice_proto::admin::Reason;
 
-use super::{Endpoint, Hint, Location, Standing, State, Target};
+use super::{Endpoint, Hint, Location, Policy, Standing, State, Target};
 
 /// What one slice says about an endpoint. Of several listings, the least wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,7 +71,21 @@ impl Choice {
 }
 
 impl Selection {
-    fn standing(self, listing: Listing) -> Standing {
+    fn reason(self, listing: Listing, pool: Policy) -> Reason {
+        let taken = self.standing(listing).is_in(pool);
+        match (listing.state, taken) {
+            (State::Ready, true) => Reason::Ready,
+            (_, true) => Reason::Fallback,
+            (State::Serving | State::Unready, _) => Reason::NotReady,
+            (State::Stopped, _) => Reason::Stopped,
+            _ if pool == Policy::Local && listing.location != Location::Here => Reason::NotLocal,
+            (State::Draining, _) => Reason::Terminating,
+            _ if self.cluster == Choice::HintedForNode => Reason::OtherNode,
+            _ => Reason::OtherZone,
+        }
+    }
+
+    pub fn standing(self, listing: Listing) -> Standing {
         Standing {
             in_cluster_pool: self.cluster.takes(listing),
             in_local_pool: listing.location == Location::Here && self.local.takes(listing),
@@ -168,9 +183,18 @@ impl Endpoints {
         Selection { cluster, local }
     }
 
-    pub fn standing(&self, target: Target) -> Standing {
-        let standing = |listing| self.selection().standing(listing);
-        self.winner(target).map(standing).unwrap_or_default()
+    pub fn reason(&self, target: Target, pool: Policy) -> Reason {
+        let reason = |listing| self.selection().reason(listing, pool);
+        self.winner(target).map_or(Reason::Removed, reason)
+    }
+
+    /// The endpoints at one address.
+    pub fn at(&self, ip: IpAddr) -> impl Iterator<Item = Target> {
+        let targets = self
+            .listings
+            .range((Target { ip, port: 0 }, Listing::LEAST)..);
+        let targets = targets.map(|(&(target, _), _)| target);
+        targets.take_while(move |target| target.ip == ip).dedup()
     }
 
     pub fn standings(&self) -> impl Iterator<Item = (Target, Standing)> {
@@ -179,7 +203,8 @@ impl Endpoints {
         winners.map(move |&(target, listing)| (target, selection.standing(listing)))
     }
 
-    fn winner(&self, target: Target) -> Option<Listing> {
+    /// The listing that counts.
+    pub fn winner(&self, target: Target) -> Option<Listing> {
         let (&(found, listing), _) = self.listings.range((target, Listing::LEAST)..).next()?;
         (found == target).then_some(listing)
     }

@@ -178,6 +178,7 @@ mod tests {
             destination,
             reply_source,
             replied,
+            closed: false,
             identity,
         };
         suspects.is_stale(&flow, &serving)

@@ -25,7 +25,8 @@ struct Published {
 #[derive(Debug, Default)]
 struct Dirty {
     route: bool,
-    targets: Vec<Target>,
+    /// Each with the listing that it had before the edit.
+    targets: Vec<(Target, Option<Listing>)>,
 }
 
 #[derive(Debug, Default)]
@@ -72,11 +73,11 @@ impl Ports {
                 ip: endpoint.ip,
                 port: number,
             };
-            edit(&mut port.endpoints, target, Listing::new(endpoint, zone));
             // An unpublished port will announce all of its endpoints anyway.
             if port.published.is_some() {
-                dirty.targets.push(target);
+                dirty.targets.push((target, port.endpoints.winner(target)));
             }
+            edit(&mut port.endpoints, target, Listing::new(endpoint, zone));
         }
     }
 
@@ -106,7 +107,7 @@ impl Ports {
                     self.sizes.count(id.family, route, *tally, by);
                 }
             }
-            let endpoints = port.news(before.as_ref(), dirty.targets);
+            let (endpoints, standings) = port.news(before.as_ref(), dirty.targets);
             if route.is_none() && port.endpoints.is_empty() {
                 self.ports.remove(&id);
             }
@@ -115,6 +116,7 @@ impl Ports {
                 route,
                 previous: before.map(|before| before.route),
                 endpoints,
+                before: standings,
             };
             if change.is_rerouted() || !change.endpoints.is_empty() {
                 changes.push(change);
@@ -131,8 +133,18 @@ impl Ports {
                 route: Some(port.published.as_ref()?.route.clone()),
                 previous: None,
                 endpoints: port.endpoints.standings().collect(),
+                before: Vec::new(),
             })
         })
+    }
+
+    pub fn route(&self, id: &PortId) -> Option<&Route> {
+        Some(&self.ports.get(id)?.published.as_ref()?.route)
+    }
+
+    pub fn published(&self) -> impl Iterator<Item = (&PortId, &Route, &Endpoints)> {
+        let ports = self.ports.iter();
+        ports.filter_map(|(id, port)| Some((id, &*port.published.as_ref()?.route, &port.endpoints)))
     }
 
     pub fn endpoints(&self, id: &PortId) -> Option<&Endpoints> {
@@ -145,24 +157,37 @@ impl Ports {
 }
 
 impl Port {
+    /// The standings that may have changed, and what each was.
     fn news(
         &self,
         before: Option<&Published>,
-        mut targets: Vec<Target>,
-    ) -> Vec<(Target, Standing)> {
-        let Some(now) = &self.published else {
-            return Vec::new();
+        mut targets: Vec<(Target, Option<Listing>)>,
+    ) -> (Vec<(Target, Standing)>, Vec<Standing>) {
+        let (endpoints, Some(now)) = (&self.endpoints, &self.published) else {
+            return Default::default();
         };
-        if before.is_none() {
-            return self.endpoints.standings().collect();
+        let Some(before) = before else {
+            return (endpoints.standings().collect(), Vec::new());
+        };
+        if before.selection != now.selection {
+            let all = endpoints.standings().map(|(target, _)| target);
+            targets.extend(all.map(|target| (target, endpoints.winner(target))));
         }
-        if before.is_some_and(|before| before.selection != now.selection) {
-            targets.extend(self.endpoints.standings().map(|(target, _)| target));
-        }
-        targets.sort();
-        targets.dedup();
-        let standing = |target| (target, self.endpoints.standing(target));
-        targets.into_iter().map(standing).collect()
+        // The sort is stable, so what stays of each endpoint is its first listing.
+        targets.sort_by_key(|(target, _)| *target);
+        targets.dedup_by_key(|(target, _)| *target);
+        let under = |published: &Published, listing: Option<Listing>| {
+            listing
+                .map(|listing| published.selection.standing(listing))
+                .unwrap_or_default()
+        };
+        let both = |(target, old)| {
+            (
+                (target, under(now, endpoints.winner(target))),
+                under(before, old),
+            )
+        };
+        targets.into_iter().map(both).unzip()
     }
 }
 

@@ -55,6 +55,12 @@ impl From<SocketAddr> for Target {
     }
 }
 
+impl From<Target> for SocketAddr {
+    fn from(target: Target) -> Self {
+        Self::new(target.ip, target.port)
+    }
+}
+
 /// Why a Service has a frontend. If it has several reasons, the earliest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exposure {
@@ -79,6 +85,28 @@ pub struct Route {
 }
 
 impl Route {
+    /// The pool of a frontend, and that of its outside clients if they get another.
+    ///
+    /// Under `externalTrafficPolicy: Local`, pods and the node still get the Cluster pool.
+    pub fn pools_of(&self, exposure: Exposure) -> (Policy, Option<Policy>) {
+        match (exposure, self.external_policy) {
+            (Exposure::ClusterIp, _) => (self.internal_policy, None),
+            (_, Policy::Cluster) => (Policy::Cluster, None),
+            (_, Policy::Local) => (Policy::Cluster, Some(Policy::Local)),
+        }
+    }
+
+    /// The pools that some frontend uses.
+    pub fn pools(&self) -> impl Iterator<Item = Policy> {
+        Policy::ALL.into_iter().filter(|&pool| {
+            let mut pools = self
+                .frontends
+                .iter()
+                .map(|&(_, exposure)| self.pools_of(exposure));
+            pools.any(|(main, outside)| main == pool || outside == Some(pool))
+        })
+    }
+
     /// The sources that may use a frontend, if not all may.
     pub fn guard(&self, exposure: Exposure) -> Option<&[IpNet]> {
         let guarded = exposure == Exposure::LoadBalancer && !self.source_ranges.is_empty();
@@ -116,10 +144,30 @@ pub struct PortChange {
     pub previous: Option<Arc<Route>>,
     /// The endpoints whose standing may have changed. For a new port, all.
     pub endpoints: Vec<(Target, Standing)>,
+    /// The standing that each of `endpoints` had. Empty for a new port.
+    pub before: Vec<Standing>,
 }
 
 impl PortChange {
     pub fn is_rerouted(&self) -> bool {
         self.route != self.previous
+    }
+
+    /// The endpoints that enter or leave a pool that is in use.
+    pub fn moves(&self) -> impl Iterator<Item = (Target, Policy)> {
+        self.route
+            .iter()
+            .flat_map(|route| route.pools())
+            .flat_map(|pool| {
+                let before = self
+                    .before
+                    .iter()
+                    .copied()
+                    .chain(std::iter::repeat(Standing::default()));
+                let both = self.endpoints.iter().zip(before);
+                let moved =
+                    both.filter(move |((_, now), before)| now.is_in(pool) != before.is_in(pool));
+                moved.map(move |(&(target, _), _)| (target, pool))
+            })
     }
 }

@@ -202,6 +202,9 @@ fn publish(ports: &mut Published, change: PortChange) {
     let (previous, mut endpoints) = ports.remove(&change.port).unzip();
     assert_eq!(previous, change.previous);
     let endpoints = endpoints.get_or_insert_default();
+    for ((target, _), before) in change.endpoints.iter().zip(&change.before) {
+        assert_eq!(endpoints.get(target).copied().unwrap_or_default(), *before);
+    }
     endpoints.extend(change.endpoints);
     endpoints.retain(|_, standing| *standing != Standing::default());
     ports.extend(

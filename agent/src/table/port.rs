@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indexmap::IndexSet;
+use itertools::Itertools;
 use sluice_proto::nftables::{Concat, Element, Value, Verdict};
 
 use super::diff::{Diff, Edit, Scope};
@@ -106,7 +107,7 @@ impl Port {
     }
 
     fn pinned(&self, id: &PortId, pool: Policy) -> Option<Pool> {
-        let used = || uses(&self.route).any(|user| user.pool == pool);
+        let used = || self.route.pools().contains(&pool);
         (self.route.affinity.is_some() && used()).then(|| Pool::new(id, pool))
     }
 
@@ -265,14 +266,10 @@ fn list(frontend: Frontend, set: SetId, edit: Edit, diff: &mut Diff) {
     diff.element(edit, Scope::Frontend(frontend), set, element);
 }
 
-/// Under `externalTrafficPolicy: Local`, pods and the node still get the Cluster pool.
 fn uses(route: &Route) -> impl Iterator<Item = Use> {
     route.frontends.iter().flat_map(|&(frontend, exposure)| {
-        let (main, local) = match exposure {
-            Exposure::ClusterIp => (route.internal_policy, false),
-            _ => (Policy::Cluster, route.external_policy == Policy::Local),
-        };
-        let local = local.then_some((Lane::Local, Policy::Local));
+        let (main, outside) = route.pools_of(exposure);
+        let local = outside.map(|pool| (Lane::Local, pool));
         let lanes = [(Lane::Main, main)].into_iter().chain(local);
         lanes.map(move |(lane, pool)| Use {
             frontend,

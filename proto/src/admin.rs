@@ -1,0 +1,295 @@
+//! The admin API's JSON, version 1.
+//!
+//! Later releases only add to it. So a reader must ignore fields that it does
+//! not know, and every enumeration has room for a value that it does not know.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub const PORT: u16 = 19249;
+
+/// `GET /v1/time`: the node's clock, for estimating its offset.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Time {
+    pub time: Timestamp,
+}
+
+/// `GET /v1/status`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub version: String,
+    pub node: String,
+    /// The journal's numbers begin again with each start.
+    pub started: Timestamp,
+    /// No change has waited too long for the kernel.
+    pub live: bool,
+    /// The agent has caught up with the cluster at least once.
+    pub ready: bool,
+    /// By resource: the time since the API server last spoke.
+    pub data_age_seconds: BTreeMap<String, f64>,
+    pub sizes: Sizes,
+    /// Of the changes in the journal that wrote to the kernel. `None` if there are none.
+    pub latency: Option<Latency>,
+    /// By cause.
+    pub repairs: BTreeMap<String, u64>,
+    /// At most 100.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sizes {
+    pub services: i64,
+    pub ready_endpoints: i64,
+    pub draining_endpoints: i64,
+    pub unusable_endpoints: i64,
+    pub ports_on_fallback: i64,
+    pub ports_without_endpoints: i64,
+}
+
+/// From an event's first byte to the kernel's acknowledgement.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Latency {
+    pub samples: usize,
+    pub p50_seconds: f64,
+    pub p90_seconds: f64,
+    pub p99_seconds: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Problem {
+    pub kind: String,
+    pub message: String,
+}
+
+/// `GET /v1/services/NAMESPACE/NAME`
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceRouting {
+    /// The agent has written all that it knows of this Service to the kernel.
+    pub applied: bool,
+    /// One for each port and family. Empty if the agent does not serve the Service.
+    pub ports: Vec<PortRouting>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PortRouting {
+    #[serde(flatten)]
+    pub port: Port,
+    pub affinity_seconds: Option<u64>,
+    pub frontends: Vec<Frontend>,
+    /// Frontends that the port asks for, and that another Service has.
+    pub conflicts: Vec<Conflict>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// A port of a Service in one family.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Port {
+    pub port_name: String,
+    /// `TCP`, `UDP` or `SCTP`.
+    pub protocol: String,
+    /// `IPv4` or `IPv6`.
+    pub family: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Frontend {
+    pub address: SocketAddr,
+    pub kind: FrontendKind,
+    /// The pool that its clients get.
+    pub pool: Pool,
+    /// The pool that clients outside the cluster get instead, if any.
+    pub outside_pool: Option<Pool>,
+    /// Empty admits all.
+    pub source_ranges: Vec<String>,
+    /// Read just after the rest. `None` if the kernel does not serve the frontend.
+    pub kernel: Option<Slots>,
+}
+
+/// Where the kernel sends a frontend's connections.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Slots {
+    pub endpoints: Vec<SocketAddr>,
+    pub outside_endpoints: Vec<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FrontendKind {
+    #[serde(rename = "ClusterIP")]
+    ClusterIp,
+    LoadBalancer,
+    #[serde(rename = "ExternalIP")]
+    ExternalIp,
+    NodePort,
+    #[serde(other)]
+    Unknown,
+}
+
+/// The endpoints that one traffic policy selects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Pool {
+    Cluster,
+    Local,
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Conflict {
+    pub address: SocketAddr,
+    /// `namespace/name`
+    pub winner: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub address: SocketAddr,
+    /// For each pool that a frontend uses, why the endpoint is in it or is not.
+    pub pools: BTreeMap<Pool, Reason>,
+}
+
+/// Why an endpoint gets new connections, or does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Reason {
+    Ready,
+    /// It is serving and terminating, and no endpoint of the pool is ready.
+    Fallback,
+    NotReady,
+    /// It is serving and terminating, and another endpoint is ready.
+    Terminating,
+    /// It is terminating, and no longer serving.
+    Stopped,
+    /// Its hints name another zone.
+    OtherZone,
+    /// Its hints name another node.
+    OtherNode,
+    /// The policy is Local, and it is not on this node.
+    NotLocal,
+    /// No slice lists it any more.
+    Removed,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Reason {
+    pub fn gets_traffic(self) -> bool {
+        matches!(self, Self::Ready | Self::Fallback)
+    }
+}
+
+/// `GET /v1/endpoints/IP`: every place where the agent knows this address as an endpoint.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EndpointRouting {
+    /// The agent has written all that it knows to the kernel.
+    pub applied: bool,
+    pub listings: Vec<Listing>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    /// `namespace/name`
+    pub service: String,
+    #[serde(flatten)]
+    pub port: Port,
+    #[serde(flatten)]
+    pub endpoint: Endpoint,
+}
+
+/// `GET /v1/flows?endpoint=IP` or `?source=IP`, or both: entries of the node's conntrack table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Flows {
+    /// At most 10,000. Open ones are the last to be left out.
+    pub flows: Vec<Flow>,
+    pub omitted: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Flow {
+    pub protocol: String,
+    pub source: SocketAddr,
+    /// Where the client sent its packets.
+    pub destination: SocketAddr,
+    /// Where they go. It is the destination, unless a Service has translated them.
+    pub endpoint: SocketAddr,
+    pub replied: bool,
+    /// A TCP connection that has ended, and that conntrack still remembers.
+    pub closed: bool,
+}
+
+/// A line of `GET /v1/journal?since=N&service=NAMESPACE/NAME&follow=true`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum JournalLine {
+    Entry(Entry),
+    /// The ring has dropped entries that the reader had not seen, of any Service.
+    Missed {
+        count: u64,
+    },
+    /// The reader has caught up. It comes again every few seconds, and `next` is its `since`.
+    Position {
+        next: u64,
+        started: Timestamp,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+/// What one event did to one Service.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Entry {
+    pub sequence: u64,
+    /// `namespace/name`
+    pub service: String,
+    /// `None` for a change that came with a list, or from the node's addresses.
+    pub object: Option<Object>,
+    /// By the node's clock.
+    pub received: Timestamp,
+    /// When the kernel acknowledged. `None` if it rejects this Service's elements.
+    pub applied: Option<Timestamp>,
+    /// Whether any element changed.
+    pub wrote: bool,
+    /// Frontends, policies or affinity changed, or a port came or went.
+    pub rerouted: bool,
+    /// At most 100.
+    pub moves: Vec<Move>,
+    pub omitted_moves: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Object {
+    /// `EndpointSlice`, `Service`, `Node` or `ServiceCIDR`.
+    pub kind: String,
+    /// `namespace/name`
+    pub name: String,
+    pub resource_version: String,
+    pub deleted: bool,
+}
+
+/// An endpoint entering or leaving a pool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    #[serde(flatten)]
+    pub port: Port,
+    pub address: SocketAddr,
+    pub pool: Pool,
+    pub entered: bool,
+    pub reason: Reason,
+}
+
+/// The body of any answer but 200.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub error: String,
+}
