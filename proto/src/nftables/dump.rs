@@ -7,7 +7,7 @@ use netlink_bindings::nftables::{
 
 use super::set::{Signature, Type};
 use super::{Base, Element, Name, Rule, SUBSYSTEM, Set, Storage, kind};
-use crate::netlink::{ACK, DUMP, Data, Error, Family, Request};
+use crate::netlink::{ACK, DUMP, Data, Error, Family, Request, attributes};
 
 /// A question about one family's tables.
 #[derive(Clone, Copy, Debug)]
@@ -200,9 +200,13 @@ impl Reply {
     }
 }
 
-fn read_chain(attributes: &[u8]) -> Result<Reply, Error> {
+fn read_chain(buffer: &[u8]) -> Result<Reply, Error> {
+    /// `NFTA_CHAIN_FLAGS`. The bindings number it one too low.
+    const FLAGS: u16 = 10;
     const BINDING: u32 = 4;
-    let chain = ChainAttrs::new(attributes);
+    let chain = ChainAttrs::new(buffer);
+    let flags = attributes(buffer).find(|attribute| attribute.kind == FLAGS);
+    let flags = flags.and_then(|flags| flags.value.try_into().ok());
     let attachment = match chain.get_hook() {
         Err(_) => None,
         Ok(hook) => Some(Attachment {
@@ -217,7 +221,7 @@ fn read_chain(attributes: &[u8]) -> Result<Reply, Error> {
         chain: ListedChain {
             name: chain.get_name()?.into(),
             attachment,
-            bound: chain.get_flags().is_ok_and(|flags| flags & BINDING != 0),
+            bound: flags.is_some_and(|flags| u32::from_be_bytes(flags) & BINDING != 0),
         },
     })
 }
