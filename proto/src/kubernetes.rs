@@ -3,12 +3,14 @@
 //! Field numbers are those of `generated.proto` in `k8s.io/api` and
 //! `k8s.io/apimachinery`. Every other field is skipped without being copied.
 
+mod budget;
 mod meta;
 mod node;
 mod service;
 mod slice;
 mod stream;
 
+pub use budget::decode;
 pub use meta::{Entry, ListMeta, Object, ObjectMeta, Status, StatusDetails, Time};
 pub use node::{Node, NodeAddress, NodeSpec, NodeStatus, Taint};
 pub use service::{

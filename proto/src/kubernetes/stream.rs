@@ -13,13 +13,15 @@ pub const MAX_OBJECT_BYTES: usize = 16 << 20;
 
 const MAGIC: &[u8] = b"k8s\0";
 
-/// After any of these, the rest of the stream cannot be trusted.
+/// After one from a list or a watch, the rest of the stream cannot be trusted.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the body is not Kubernetes protobuf")]
     NotProtobuf,
     #[error("an object of {0} bytes is over the limit of {MAX_OBJECT_BYTES}")]
     TooLarge(usize),
+    #[error("the object has too many fields: the limit is about 250,000")]
+    TooManyFields,
     #[error("the body was cut short")]
     Truncated,
     #[error("unknown type of watch event {0:?}")]
