@@ -1,0 +1,76 @@
+//! The agent's resident memory, as `VmRSS` and `VmHWM` give it.
+//!
+//! It is read when every Service forwards, and after each of two storms of changes.
+//! The first storm fills buffers and caches. Growth during the second, which is three
+//! times as long, would be a leak.
+//!
+//! An audit plans a second table, so another agent is started with a short
+//! `syncPeriod`, and read after its first audit. The peak is the higher of both agents'.
+
+use std::time::Duration;
+
+use serde_json::json;
+use sluice_integration::wait_within;
+
+use super::{Run, kernel_memory};
+use crate::report::Report;
+use crate::rig::{Contender, Rig};
+use crate::stats::MIB;
+use crate::stats::Target::AtMost;
+use crate::stats::Unit::Bytes;
+use crate::usage;
+
+pub fn usual(run: &mut Run, report: &mut Report) {
+    let plan = run.plan;
+    let rig = run.rig(plan.usual());
+    let peak = sluice(rig, report, plan.count(1000), 12.0 * MIB);
+    report.figure("peak", Bytes, peak);
+    kernel_memory::measure(rig, report, plan.count(8));
+    for rival in Contender::UNLIMITED {
+        let proxy = rig.start(&rival.launch());
+        let measure = format!("resident, {rival}, without its children");
+        report.figure(measure, Bytes, usage::resident(&proxy));
+    }
+}
+
+pub fn large(run: &mut Run, report: &mut Report) {
+    let plan = run.plan;
+    let rig = run.rig(plan.large());
+    let peak = sluice(rig, report, plan.count(500), 48.0 * MIB);
+    report
+        .figure("peak", Bytes, peak)
+        .target(AtMost(96.0 * MIB));
+    kernel_memory::measure(rig, report, 2);
+}
+
+/// Returns the peak.
+fn sluice(rig: &mut Rig, report: &mut Report, storm: u32, most: f64) -> f64 {
+    let agent = rig.start(&Contender::Sluice.launch());
+    let measure = format!("resident after the start, {}", rig.shape);
+    report
+        .figure(measure, Bytes, usage::resident(&agent))
+        .target(AtMost(most));
+    let [warm, churned] = [storm, 3 * storm].map(|changes| {
+        rig.storm(changes);
+        usage::resident(&agent)
+    });
+    let measure = format!("resident after {} changes / after {storm}", 4 * storm);
+    // "No growth", but for a few pages that the allocator touches late.
+    report
+        .ratio(measure, Bytes, [churned, warm])
+        .target(AtMost(1.02));
+    let peak = usage::peak(&agent);
+    drop(agent);
+
+    let soon = json!({"nftables": {"syncPeriod": "200ms"}});
+    let agent = rig.start(&Contender::Sluice.launch().config(soon));
+    wait_within(Duration::from_secs(600), "an audit", || {
+        let running = usage::has_thread(&agent, super::audit::THREAD);
+        let audits = agent.metric("sluice_audits_total");
+        (audits > 0.0 && !running).then_some(()).ok_or(audits)
+    });
+    report
+        .figure("resident after an audit", Bytes, usage::resident(&agent))
+        .target(AtMost(most));
+    peak.max(usage::peak(&agent))
+}

@@ -1,0 +1,129 @@
+//! From the start of the process until every Service forwards.
+//!
+//! A connection to each Service confirms it. Sluice's clock stops at its last commit.
+//! kube-proxy loads everything in one transaction and may repeat that, so its clock
+//! stops at the first connection that succeeds.
+//!
+//! The reference is the sum of two things. One is the download of both lists, side by
+//! side on new connections, unpaged and consistent, without decoding. The other is
+//! [`crate::bare`]'s load of the same elements. Starts and references take turns.
+//!
+//! For the restart, the agent is killed and one endpoint is replaced. The clock stops
+//! when the next agent has committed that.
+
+use std::thread;
+use std::time::Instant;
+
+use sluice_integration::Resource;
+
+use super::Run;
+use crate::report::Report;
+use crate::rig::{Contender, Rig};
+use crate::stats::Target::{AtLeast, AtMost};
+use crate::stats::Unit::{Bytes, Count, Seconds};
+use crate::stats::median;
+use crate::{bare, commits};
+
+pub fn usual(run: &mut Run, report: &mut Report) {
+    let plan = run.plan;
+    let rig = run.rig(plan.usual());
+    let ours = sluice(rig, report, plan.count(7));
+    for rival in Contender::UNLIMITED {
+        let theirs = median((0..plan.count(3)).map(|_| kube_proxy(rig, rival)));
+        let row = report.ratio(
+            format!("cold start, {rival} / Sluice"),
+            Seconds,
+            [theirs, ours],
+        );
+        if rival == Contender::Nftables {
+            row.target(AtLeast(10.0));
+        }
+    }
+}
+
+pub fn large(run: &mut Run, report: &mut Report) {
+    let plan = run.plan;
+    sluice(run.rig(plan.large()), report, plan.count(3));
+}
+
+fn sluice(rig: &mut Rig, report: &mut Report, rounds: u32) -> f64 {
+    let size = rig.shape;
+    // Kept to the end, or the kernel would be dismantling one during the next start.
+    let mut tables = Vec::new();
+    let round = |_| {
+        let (download, _) = download(rig, "");
+        let (table, load) = bare::Table::load(&rig.workload);
+        tables.push(table);
+        [download, load.as_secs_f64(), cold_start(rig)]
+    };
+    let rounds: Vec<_> = (0..rounds).map(round).collect();
+    let [lists, load, start] = [0, 1, 2].map(|n| median(rounds.iter().map(|round| round[n])));
+    let measure = format!("cold start / bare download + bare load, {size}");
+    report
+        .ratio(measure, Seconds, [start, lists + load])
+        .target(AtMost(2.0));
+    report.figure("bare download", Seconds, lists);
+    let (cached, bytes) = download(rig, "resourceVersion=0");
+    report.figure("bare download from the API server's cache", Seconds, cached);
+    report.figure("size of the lists", Bytes, bytes);
+    report.figure("bare load", Seconds, load);
+    restart(rig, report);
+    start
+}
+
+/// The time, and the number of bytes.
+fn download(rig: &Rig, query: &str) -> (f64, f64) {
+    let lists = [Resource::Services, Resource::Slices].map(|resource| (rig.reader(), resource));
+    let began = Instant::now();
+    let bytes: u64 = thread::scope(|scope| {
+        let threads = lists.map(|(client, list)| scope.spawn(move || client.download(list, query)));
+        threads
+            .map(|thread| thread.join().expect("a list"))
+            .iter()
+            .sum()
+    });
+    (began.elapsed().as_secs_f64(), bytes as f64)
+}
+
+fn cold_start(rig: &Rig) -> f64 {
+    rig.clear();
+    let mut began = Instant::now();
+    let loaded = commits::last_during(&rig.station.node.netns, || {
+        began = Instant::now();
+        let agent = rig.spawn(&Contender::Sluice.launch());
+        rig.wait_for_all_services(&rig.station, &agent);
+    });
+    (loaded - began).as_secs_f64()
+}
+
+fn kube_proxy(rig: &Rig, mode: Contender) -> f64 {
+    rig.clear();
+    let began = Instant::now();
+    let proxy = rig.spawn(&mode.launch());
+    rig.station.wait_for_service(0, || proxy.assert_running());
+    let took = began.elapsed();
+    rig.wait_for_all_services(&rig.station, &proxy);
+    took.as_secs_f64()
+}
+
+fn restart(rig: &mut Rig, report: &mut Report) {
+    let change = rig.workload.change();
+    rig.writer.write(&change);
+    let (mut began, mut written) = (Instant::now(), 0.0);
+    let committed = commits::last_during(&rig.station.node.netns, || {
+        began = Instant::now();
+        let agent = rig.spawn(&Contender::Sluice.launch());
+        rig.station.wait_for_change(&change, rig.shape.endpoints);
+        written = sluice_integration::wait_for("the agent to count its elements", || {
+            let written = agent.metric("sluice_elements_written_total");
+            (written > 0.0).then_some(written).ok_or(written)
+        });
+    });
+    let took = (committed - began).as_secs_f64();
+    report.figure(
+        "restart on a full table, one endpoint behind",
+        Seconds,
+        took,
+    );
+    report.figure("elements written by that restart", Count, written);
+}
