@@ -37,7 +37,7 @@ groups:
           summary: The agent on {{ $labels.node }} does not answer, so that node's routing may be frozen.
           runbook: docs/runbook.md#sluicedown
 
-      # A healthy watch that has nothing to say is replaced after 150 s.
+      # A healthy watch that has nothing to say is renewed within 150 s.
       - alert: SluiceDataStale
         expr: |
           max by (node) (sluice_data_age_seconds{proxy="sluice"}) > 300
