@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod differential;
 mod process;
+mod soak;
 mod test;
 mod tools;
 mod workspace;
@@ -29,6 +30,8 @@ enum Task {
     Bench(Forwarded),
     /// Compare where Sluice and kube-proxy send packets in random clusters
     Differential(Forwarded),
+    /// Run random histories of changes and faults under traffic, and check each against a model
+    Soak(soak::Options),
 }
 
 #[derive(Debug, Args)]
@@ -60,5 +63,6 @@ fn run(task: Task) -> Result<()> {
         Task::Test(options) => test::run(&workspace, &options),
         Task::Bench(forwarded) => bench::run(&workspace, &forwarded.args),
         Task::Differential(forwarded) => differential::run(&workspace, &forwarded.args),
+        Task::Soak(options) => soak::run(&workspace, &options),
     }
 }

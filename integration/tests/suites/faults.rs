@@ -1,5 +1,34 @@
 //! What must hold when things go wrong.
 
+mod crashes;
+mod http;
+mod injection;
+mod listing;
+mod migration;
+mod model;
+mod netlink;
+mod outages;
+mod overload;
+mod relay;
+mod relayed;
+mod restarts;
+mod scene;
+mod start;
+mod tampering;
+
 pub fn tests() -> Vec<libtest_mimic::Trial> {
-    Vec::new()
+    let suites = [
+        crashes::tests(),
+        http::tests(),
+        migration::tests(),
+        model::tests(),
+        netlink::tests(),
+        outages::tests(),
+        overload::tests(),
+        relayed::tests(),
+        restarts::tests(),
+        start::tests(),
+        tampering::tests(),
+    ];
+    suites.into_iter().flatten().collect()
 }

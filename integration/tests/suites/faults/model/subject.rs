@@ -1,0 +1,172 @@
+//! A node in the model test: its agent, its traffic, and what has been done to it.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use nix::sys::signal::Signal;
+use sluice_integration::traffic::Tally;
+use sluice_integration::{Bed, Family, Frontend, Node, Pod, Proxy, Steady, wait_within};
+
+use super::reference::{self, Cluster};
+use crate::faults::listing::Listing;
+use crate::faults::relay::{Fault, Relay};
+use crate::faults::scene::sluice;
+
+/// Several times the agent's longest pause between attempts.
+const RECOVERY: Duration = Duration::from_secs(60);
+
+/// Each works whatever state the table is in. `TABLE` stands for its family and name.
+const DAMAGE: [&str; 5] = [
+    "flush ruleset",
+    "add table TABLE; delete table TABLE",
+    "add table TABLE; flush table TABLE",
+    "add table TABLE; add chain TABLE pick; flush chain TABLE pick",
+    "add table TABLE; add set TABLE frontends { type ADDRESS . inet_proto . inet_service; }
+     flush set TABLE frontends",
+];
+
+/// The same, but these must cost no connection.
+const MISCHIEF: [&str; 4] = [
+    "add table TABLE; add chain TABLE guest",
+    "add table TABLE; add chain TABLE pick; insert rule TABLE pick counter",
+    "add table TABLE; add set TABLE guests { type inet_service; elements = { 1 }; }",
+    "add table TABLE; add set TABLE cluster-ips { type ADDRESS; }; flush set TABLE cluster-ips",
+];
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Connections {
+    pub total: usize,
+    pub failed: usize,
+    /// Those that failed between damage to the table and its repair.
+    pub excused: usize,
+}
+
+pub struct Subject<'a> {
+    steady: Steady,
+    _client: Pod,
+    pub agent: Proxy,
+    bed: &'a Bed,
+    pub node: &'a Node,
+    relay: Relay,
+    /// The table's own chains and sets, as a fresh agent wrote them.
+    fixed: Listing,
+    outage: bool,
+    damaged: bool,
+    pub connections: Connections,
+    pub failures: Vec<Tally>,
+}
+
+impl<'a> Subject<'a> {
+    /// The cluster must have no Service with affinity yet.
+    pub fn start(bed: &'a Bed, node: &'a Node, anchor: &Frontend) -> Self {
+        let (relay, client) = (Relay::start(&bed.api, node), node.pod("client"));
+        let agent = Proxy::spawn(&bed.control, node, &relay.launch(sluice()));
+        agent.wait_for_line(&["in step with the cluster"]);
+        Self {
+            steady: Steady::start(&client, anchor),
+            _client: client,
+            fixed: Listing::read(node),
+            outage: false,
+            damaged: false,
+            connections: Connections::default(),
+            failures: Vec::new(),
+            agent,
+            bed,
+            node,
+            relay,
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        !self.agent.was_ended()
+    }
+
+    /// Ends the agent, which may still be starting.
+    pub fn kill(&mut self, rng: &mut Rng) -> String {
+        let signal = if rng.bool() {
+            Signal::SIGKILL
+        } else {
+            Signal::SIGTERM
+        };
+        self.revive();
+        self.agent.signal(signal);
+        self.agent.wait();
+        format!("{signal} on {}", self.node.name)
+    }
+
+    pub fn revive(&mut self) {
+        if !self.is_running() {
+            self.agent = Proxy::spawn(&self.bed.control, self.node, &self.relay.launch(sluice()));
+        }
+    }
+
+    pub fn cut_off(&mut self, rng: &mut Rng) -> String {
+        let faults = [
+            Fault::Down,
+            Fault::Throttling,
+            Fault::Stalling,
+            Fault::CuttingLists,
+            Fault::LosingPages,
+        ];
+        let fault = faults[rng.usize(..faults.len())];
+        self.relay.set(fault);
+        self.outage = true;
+        format!("{fault:?} for {}", self.node.name)
+    }
+
+    pub fn reconnect(&mut self) {
+        self.relay.set(Fault::None);
+        self.outage = false;
+    }
+
+    pub fn tamper(&mut self, rng: &mut Rng) -> String {
+        let script = if rng.bool() {
+            self.count_connections();
+            self.damaged = true;
+            DAMAGE[rng.usize(..DAMAGE.len())]
+        } else {
+            MISCHIEF[rng.usize(..MISCHIEF.len())]
+        };
+        let (family, address) = if rng.bool() {
+            (Family::V4, "ipv4_addr")
+        } else {
+            (Family::V6, "ipv6_addr")
+        };
+        let table = format!("{} sluice", family.nft());
+        let script = script.replace("TABLE", &table).replace("ADDRESS", address);
+        self.node.netns.nft(&script);
+        format!("`{script}` on {}", self.node.name)
+    }
+
+    /// Stops excusing failures as soon as the agent is in a position to repair.
+    pub fn expect_repair(&mut self, cluster: &Cluster) {
+        if self.damaged && self.is_running() && !self.outage {
+            self.assert_right(cluster);
+        }
+    }
+
+    /// Waits until the tables match the reference.
+    pub fn assert_right(&mut self, cluster: &Cluster) {
+        let expected = cluster.tables(self.node, &self.fixed);
+        let what = format!("the tables of {} to match the model", self.node.name);
+        wait_within(RECOVERY, &what, || {
+            self.agent.assert_running();
+            reference::outline(Listing::read(self.node)).matches(&expected)
+        });
+        self.count_connections();
+        self.damaged = false;
+    }
+
+    fn count_connections(&mut self) {
+        // The connection that is under way belongs to the time before.
+        self.steady.wait_for_more(1);
+        let tally = self.steady.take();
+        self.connections.total += tally.total();
+        if self.damaged {
+            self.connections.excused += tally.failures();
+        } else if tally.failures() > 0 {
+            self.connections.failed += tally.failures();
+            self.failures.push(tally);
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! Stands between an agent and the real API server, for the faults that the server will not produce.
+//!
+//! It speaks plain HTTP on the node's loopback, and closes each connection after one answer.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread;
+use std::time::Instant;
+
+use sluice_integration::cluster::Api;
+use sluice_integration::{Host, Ips, Launch};
+use socket2::SockRef;
+
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+const OK: &[u8] = b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n";
+
+/// Those that concern lists answer watches with 410, so that the agent has to list.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Fault {
+    #[default]
+    None,
+    /// Closes connections without an answer.
+    Down,
+    /// Answers 429, and asks for a pause of [`Relay::RETRY_AFTER_SECONDS`].
+    Throttling,
+    /// Leaves requests unanswered until the fault ends.
+    Stalling,
+    /// Ends each list halfway, with a clean close.
+    CuttingLists,
+    /// Gives lists in pages of one object, and refuses every page but the first.
+    LosingPages,
+    /// A replica whose cache is stuck at this version. Consistent lists pass the cache by.
+    Lagging(u64),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub path: String,
+    pub time: Instant,
+}
+
+impl Request {
+    pub fn is_watch(&self) -> bool {
+        self.parameter("watch").is_some()
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        let mut pairs = self.path.split(['?', '&']);
+        pairs.find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+    }
+}
+
+#[derive(Default)]
+struct State {
+    fault: Fault,
+    /// Since the fault began.
+    requests: Vec<Request>,
+    watches: Vec<TcpStream>,
+}
+
+struct Shared {
+    api: Api,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+pub struct Relay {
+    shared: Arc<Shared>,
+    listener: TcpListener,
+    address: SocketAddr,
+}
+
+impl Relay {
+    pub const RETRY_AFTER_SECONDS: u64 = 1;
+
+    pub fn start(api: &Api, node: &Host) -> Self {
+        let bind = || TcpListener::bind((Ips::LOOPBACK.v4, 0));
+        let listener = node.netns.enter(bind).expect("a free port");
+        let shared = Arc::new(Shared {
+            api: api.clone(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        let (door, server) = (listener.try_clone().expect("a copy"), shared.clone());
+        thread::spawn(move || {
+            for stream in door.incoming().map_while(Result::ok) {
+                let server = server.clone();
+                // An error only means that the agent has hung up.
+                thread::spawn(move || server.answer(&stream));
+            }
+        });
+        Self {
+            address: listener.local_addr().expect("an address"),
+            shared,
+            listener,
+        }
+    }
+
+    pub fn launch(&self, launch: Launch) -> Launch {
+        launch.flag(&format!("--master=http://{}", self.address))
+    }
+
+    /// A fault begins by ending all watches. Its end leaves them alone.
+    pub fn set(&self, fault: Fault) {
+        let mut state = self.shared.state();
+        state.fault = fault;
+        state.requests.clear();
+        if fault != Fault::None {
+            for watch in state.watches.drain(..) {
+                let _ = watch.shutdown(Shutdown::Both);
+            }
+        }
+        self.shared.changed.notify_all();
+    }
+
+    /// The requests for a resource, such as `services`, since the last [`Self::set`].
+    pub fn requests(&self, resource: &str) -> Vec<Request> {
+        let mut requests = self.shared.state().requests.clone();
+        requests.retain(|request| request.path.contains(&format!("/{resource}?")));
+        requests
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.set(Fault::Down);
+        let _ = SockRef::from(&self.listener).shutdown(Shutdown::Both);
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("a sound state")
+    }
+
+    fn answer(&self, mut stream: &TcpStream) -> io::Result<()> {
+        stream.set_nodelay(true)?;
+        let Some(request) = read_request(stream)? else {
+            return refuse(stream, 405);
+        };
+        let (path, watch) = (&request.path, request.is_watch());
+        match self.admit(&request, stream)? {
+            Fault::None | Fault::Stalling => self.forward(path, stream),
+            Fault::Down => Ok(()),
+            Fault::Throttling => refuse(stream, 429),
+            Fault::CuttingLists | Fault::LosingPages if watch => refuse(stream, 410),
+            Fault::CuttingLists => {
+                let mut list = Vec::new();
+                self.api.stream(path, PROTOBUF).read_to_end(&mut list)?;
+                stream.write_all(&[OK, &list[..list.len() / 2]].concat())
+            }
+            Fault::LosingPages if request.parameter("continue").is_some() => refuse(stream, 410),
+            Fault::LosingPages => {
+                let limit = format!("limit={}", request.parameter("limit").unwrap_or_default());
+                self.forward(&path.replace(&limit, "limit=1"), stream)
+            }
+            Fault::Lagging(cached) => {
+                let Some(asked) = request.parameter("resourceVersion") else {
+                    return self.forward(path, stream);
+                };
+                if asked.parse::<u64>().expect("a version") > cached {
+                    // What a server says when its cache has not caught up within three seconds.
+                    return refuse(stream, 504);
+                }
+                let exactly = if watch {
+                    ""
+                } else {
+                    "&resourceVersionMatch=Exact"
+                };
+                let old = format!("resourceVersion={cached}{exactly}");
+                self.forward(
+                    &path.replace(&format!("resourceVersion={asked}"), &old),
+                    stream,
+                )
+            }
+        }
+    }
+
+    /// Notes a request, and says what is to happen to it.
+    fn admit(&self, request: &Request, stream: &TcpStream) -> io::Result<Fault> {
+        let mut state = self.state();
+        state.requests.push(request.clone());
+        let stalling = |state: &mut State| state.fault == Fault::Stalling;
+        let mut state = self
+            .changed
+            .wait_while(state, stalling)
+            .expect("a sound state");
+        if request.is_watch() && state.fault == Fault::None {
+            state.watches.retain(is_open);
+            state.watches.push(stream.try_clone()?);
+        }
+        Ok(state.fault)
+    }
+
+    fn forward(&self, path: &str, mut stream: &TcpStream) -> io::Result<()> {
+        let mut body = self.api.stream(path, PROTOBUF);
+        let copied = stream
+            .write_all(OK)
+            .and_then(|()| io::copy(&mut body, &mut stream));
+        stream.shutdown(Shutdown::Both).and(copied.map(drop))
+    }
+}
+
+fn is_open(stream: &TcpStream) -> bool {
+    stream.peer_addr().is_ok()
+}
+
+/// `None` for anything but a GET.
+fn read_request(stream: &TcpStream) -> io::Result<Option<Request>> {
+    let mut head = BufReader::new(stream).lines();
+    let first = head.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    // Closing with the headers unread would reset the connection.
+    head.map_while(Result::ok).find(String::is_empty);
+    let path = first
+        .strip_prefix("GET ")
+        .and_then(|rest| rest.split(' ').next());
+    Ok(path.map(|path| Request {
+        path: path.to_owned(),
+        time: Instant::now(),
+    }))
+}
+
+fn refuse(mut stream: &TcpStream, status: u16) -> io::Result<()> {
+    let pause = match status {
+        429 => format!("Retry-After: {}\r\n", Relay::RETRY_AFTER_SECONDS),
+        _ => String::new(),
+    };
+    let head = format!("HTTP/1.1 {status} No\r\n{pause}Connection: close\r\n\r\n");
+    stream.write_all(head.as_bytes())
+}

@@ -1,0 +1,129 @@
+//! An API server that throttles, stalls, lags, or breaks off its lists.
+
+use std::time::Duration;
+
+use sluice_integration::network::Commits;
+use sluice_integration::{Bed, Resource, eventually, wait_within};
+
+use super::relay::{Fault, Relay, Request};
+use super::scene::{Scene, sluice};
+
+tests![
+    the_pause_that_a_429_asks_for_is_kept,
+    nothing_is_written_while_the_first_lists_stall,
+    a_list_cut_short_deletes_nothing,
+    a_list_that_loses_a_page_deletes_nothing,
+    a_lagging_replica_takes_nothing_back,
+];
+
+const RESOURCES: [&str; 2] = ["services", "endpointslices"];
+
+fn start() -> (Scene, Relay) {
+    let bed = Bed::without_proxies();
+    let relay = Relay::start(&bed.api, &bed.a);
+    (Scene::on(bed, &relay.launch(sluice())), relay)
+}
+
+/// Waits until each resource has had this many requests of some kind.
+#[track_caller]
+fn wait_for_requests(relay: &Relay, count: usize, kind: impl Fn(&Request) -> bool) {
+    for resource in RESOURCES {
+        wait_within(Duration::from_secs(60), "the agent to try again", || {
+            let requests = relay.requests(resource);
+            let seen = requests.iter().filter(|request| kind(request)).count();
+            (seen >= count).then_some(()).ok_or(requests)
+        });
+    }
+}
+
+#[track_caller]
+fn assert_silent(commits: Commits) {
+    let first = commits.first(Duration::from_millis(1));
+    assert_eq!(first, None, "the agent wrote something");
+}
+
+fn the_pause_that_a_429_asks_for_is_kept() {
+    let (mut scene, relay) = start();
+    relay.set(Fault::Throttling);
+    scene.write_change();
+    wait_for_requests(&relay, 3, |_| true);
+    for resource in RESOURCES {
+        for pair in relay.requests(resource).windows(2) {
+            let pause = pair[1].time - pair[0].time;
+            assert!(pause.as_secs() >= Relay::RETRY_AFTER_SECONDS, "{pair:?}");
+        }
+    }
+    relay.set(Fault::None);
+    scene.assert_caught_up();
+    // Lists are what an overloaded server can least afford.
+    let lists = r#"sluice_api_lists_total{resource="endpointslices"}"#;
+    assert_eq!(scene.agent().metric(lists), 1.0);
+    scene.stop_traffic();
+}
+
+fn nothing_is_written_while_the_first_lists_stall() {
+    let (mut scene, relay) = start();
+    scene.agent().kill();
+    relay.set(Fault::Stalling);
+    scene.write_change();
+    let commits = Commits::listen(&scene.bed.a.netns);
+    let agent = scene.bed.spawn_proxy(&scene.bed.a, &relay.launch(sluice()));
+    wait_for_requests(&relay, 1, |_| true);
+    scene.pass(1000);
+    assert_eq!(agent.health("/healthz").status, 200);
+    assert_eq!(relay.requests("endpointslices").len(), 1);
+    assert_silent(commits);
+
+    relay.set(Fault::None);
+    scene.assert_caught_up();
+    scene.stop_traffic();
+}
+
+fn a_list_cut_short_deletes_nothing() {
+    assert_harmless(Fault::CuttingLists);
+}
+
+fn a_list_that_loses_a_page_deletes_nothing() {
+    assert_harmless(Fault::LosingPages);
+}
+
+fn assert_harmless(fault: Fault) {
+    let (mut scene, relay) = start();
+    let commits = Commits::listen(&scene.bed.a.netns);
+    relay.set(fault);
+    // The agent begins a list anew only when it is done with the one before.
+    let begins_list = |r: &Request| !r.is_watch() && r.parameter("continue").is_none();
+    wait_for_requests(&relay, 3, begins_list);
+    assert_silent(commits);
+
+    scene.write_change();
+    relay.set(Fault::None);
+    scene.assert_caught_up();
+    scene.stop_traffic();
+}
+
+fn a_lagging_replica_takes_nothing_back() {
+    let (mut scene, relay) = start();
+    let list = scene.bed.api.get(&Resource::Slices.path(None));
+    let version = list["metadata"]["resourceVersion"].as_str();
+    let stale = version.and_then(|version| version.parse().ok());
+    scene.assert_follows_changes();
+
+    // First an agent that knows better, and then one that has only the table to go by.
+    let commits = Commits::listen(&scene.bed.a.netns);
+    relay.set(Fault::Lagging(stale.expect("a version")));
+    wait_for_requests(&relay, 2, Request::is_watch);
+    scene.agent().kill();
+    let agent = scene.bed.spawn_proxy(&scene.bed.a, &relay.launch(sluice()));
+    agent.wait_for_line(&["in step with the cluster"]);
+    eventually("the replica to refuse a watch", || {
+        agent.metric("sluice_api_errors_total") > 0.0
+    });
+    assert_silent(commits);
+    let moving = scene.moving.cluster_ip();
+    scene.client.assert_reaches(&moving, &[scene.backend()]);
+
+    relay.set(Fault::None);
+    scene.assert_follows_changes();
+    scene.stop_traffic();
+}
