@@ -1,17 +1,21 @@
 //! A cluster full of Services, and the proxies that are measured on it.
 
 use std::rc::Rc;
+use std::time::Duration;
 use std::{fmt, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use sluice_integration::cluster::{ControlPlane, Lease, User};
-use sluice_integration::{Bed, Launch, Program, Proxy, Resource};
+use sluice_integration::{Bed, Launch, Process, Program, Proxy, Resource, wait_within};
 
 use crate::client::Client;
 use crate::objects::{self, Object};
 use crate::station::Station;
+use crate::usage;
 use crate::workload::{Change, Shape, Workload};
+
+const LULL: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contender {
@@ -74,6 +78,7 @@ impl Rig {
             services.chain(workload.slices.iter().map(objects::slice)),
         );
         control.restart_api_server();
+        wait_until_idle(&control.api_server);
         let bed = Bed::around(control);
         Self {
             shape,
@@ -92,6 +97,8 @@ impl Rig {
 
     pub fn clear(&self) {
         self.station.node.netns.nft("flush ruleset");
+        // The kernel frees the old table in the background, at the next proxy's expense.
+        thread::sleep(LULL);
     }
 
     /// The proxy is killed when it is dropped, and its rules stay.
@@ -153,6 +160,20 @@ impl Rig {
         });
         self.catch_up();
     }
+}
+
+/// A ready API server still fills its caches, and checks every Service's address.
+fn wait_until_idle(server: &Process) {
+    wait_within(
+        Duration::from_secs(300),
+        "the API server to be idle",
+        || {
+            let before = usage::cpu(server);
+            thread::sleep(LULL);
+            let load = (usage::cpu(server) - before) / LULL.as_secs_f64();
+            (load < 0.1).then_some(()).ok_or(load)
+        },
+    );
 }
 
 fn store(control: &ControlPlane, objects: impl Iterator<Item = Object>) {

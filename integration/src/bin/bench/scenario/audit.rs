@@ -4,10 +4,10 @@
 //! one, where an audit lasts long enough to matter. A short `syncPeriod` brings audits on,
 //! and a change counts if the audit's thread was there both before and after it.
 
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
-use sluice_integration::wait_within;
 
 use super::Run;
 use crate::report::Report;
@@ -20,6 +20,8 @@ use crate::usage;
 /// The agent's name for the thread of an audit.
 pub const THREAD: &str = "audit";
 
+const PATIENCE: Duration = Duration::from_secs(600);
+
 pub fn run(run: &mut Run, report: &mut Report) {
     let plan = run.plan;
     let (rig, changes) = (run.rig(plan.large()), plan.count(100));
@@ -31,15 +33,16 @@ pub fn run(run: &mut Run, report: &mut Report) {
     let agent = rig.start(&Contender::Sluice.launch().config(soon));
     let auditing = || usage::has_thread(&agent, THREAD);
     let (mut stopwatch, mut busy) = (Stopwatch::new(rig), Vec::new());
-    wait_within(Duration::from_secs(600), "changes during audits", || {
-        while busy.len() < changes as usize && auditing() {
+    let began = Instant::now();
+    while busy.len() < changes as usize {
+        assert!(began.elapsed() < PATIENCE, "too few changes met an audit");
+        if auditing() {
             let (change, counts) = stopwatch.time(auditing);
             busy.extend(counts.then_some(change));
+        } else {
+            sleep(Duration::from_millis(1));
         }
-        (busy.len() == changes as usize)
-            .then_some(())
-            .ok_or(busy.len())
-    });
+    }
     let measure = format!(
         "write to commit, during an audit / quiet, {}",
         stopwatch.rig.shape
