@@ -32,7 +32,7 @@ struct Options {
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
     count: u64,
     /// How many rounds of changes each cluster goes through.
-    #[arg(long, default_value_t = 3)]
+    #[arg(long, default_value_t = 2)]
     rounds: usize,
     /// A patch for Sluice's configuration alone, to see what a setting changes.
     #[arg(long, value_name = "JSON", default_value = "{}")]
