@@ -1,5 +1,7 @@
 //! `cargo xtask test`
 
+mod kernel;
+
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -16,10 +18,17 @@ use crate::workspace::Workspace;
 pub struct Options {
     /// Run only the tests whose names contain this
     filter: Option<String>,
+
+    /// Run the table and packet tests in QEMU instead, under Debian's Linux 6.1 or the given package
+    #[arg(long, value_name = "FILE.deb", require_equals = true)]
+    kernel: Option<Option<PathBuf>>,
 }
 
 /// Runs the quickest checks first.
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    if let Some(package) = &options.kernel {
+        return kernel::run(workspace, package.as_deref(), options.filter.as_deref());
+    }
     let tools = Tools::provide(
         workspace,
         &[tools::TEST_BED, tools::KUBE_PROXY, tools::CHECKS],

@@ -40,6 +40,26 @@ pub const TEST_BED: &[Program] = &[
     Program("ip", Debian("iproute2")),
     Program("nft", Debian("nftables")),
     Program("nsenter", Debian("util-linux")),
+    Program("strace", Debian("strace")),
+    Program("unshare", Debian("util-linux")),
+];
+
+/// What the virtual machine of `test --kernel` holds: a test bed, and enough to boot.
+pub const GUEST: &[Program] = &[
+    Program("etcd", Etcd),
+    Program("kube-apiserver", Kubernetes),
+    Program("cat", Debian("coreutils")),
+    Program("conntrack", Debian("conntrack")),
+    Program("depmod", Debian("kmod")),
+    Program("ip", Debian("iproute2")),
+    Program("mkdir", Debian("coreutils")),
+    Program("modprobe", Debian("kmod")),
+    Program("mount", Debian("mount")),
+    Program("nft", Debian("nftables")),
+    Program("sh", Debian("dash")),
+    Program("strace", Debian("strace")),
+    Program("stty", Debian("coreutils")),
+    Program("true", Debian("coreutils")),
     Program("unshare", Debian("util-linux")),
 ];
 
@@ -116,7 +136,13 @@ impl Tools {
         Ok(())
     }
 
-    fn find(&self, name: &str) -> Option<PathBuf> {
+    /// The name and the place of each program. They must have been provided.
+    pub fn paths(&self, programs: &[Program]) -> impl Iterator<Item = (&'static str, PathBuf)> {
+        let path = |program: &Program| Some((program.0, self.find(program.0)?));
+        programs.iter().filter_map(path)
+    }
+
+    pub fn find(&self, name: &str) -> Option<PathBuf> {
         let executable =
             |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
         let mut candidates = self.folders.iter().map(|folder| folder.join(name));
