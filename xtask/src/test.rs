@@ -2,7 +2,7 @@
 
 mod kernel;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -46,6 +46,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     announce("Checking", "lints");
     let mut clippy = workspace.cargo(&["clippy", "--locked", "--workspace", "--all-targets"]);
     process::run(clippy.args(["--", "--deny=warnings"]))?;
+    lint_fuzz_targets(workspace)?;
 
     let built = workspace.build_for_tests()?;
     announce("Running", "unit and integration tests");
@@ -63,10 +64,21 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     process::hand_over(&mut differential)
 }
 
+/// They are outside the workspace, so nothing else would notice that they no longer compile.
+fn lint_fuzz_targets(workspace: &Workspace) -> Result<()> {
+    const MANIFEST: &str = "--manifest-path=fuzz/Cargo.toml";
+    // With the workspace's versions, the dependencies are already checked.
+    let [ours, theirs] = ["Cargo.lock", "fuzz/Cargo.lock"].map(|lock| workspace.root.join(lock));
+    fs::copy(ours, &theirs).with_context(|| format!("cannot write {theirs:?}"))?;
+    process::run(&mut workspace.cargo(&["fmt", MANIFEST, "--check"]))?;
+    let mut clippy = workspace.cargo(&["clippy", MANIFEST, "--no-default-features"]);
+    process::run(clippy.args(["--", "--deny=warnings"]))
+}
+
 fn scripts(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let is_source = |entry: &DirEntry| {
-        let generated =
-            entry.depth() == 1 && matches!(entry.file_name().to_str(), Some(".git" | "target"));
+        let name = entry.file_name().to_str();
+        let generated = matches!(name, Some(".git" | "target" | "corpus" | "artifacts"));
         !generated && entry.path() != workspace.target
     };
     let mut scripts = Vec::new();
@@ -106,8 +118,6 @@ fn is_script(path: &Path) -> Result<bool> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]
