@@ -31,6 +31,8 @@ pub struct Status {
     pub ready: bool,
     /// By resource: the time since the API server last spoke.
     pub data_age_seconds: BTreeMap<String, f64>,
+    /// The resources whose list or watch has failed, and has not been resumed.
+    pub unwatched: Vec<String>,
     pub sizes: Sizes,
     /// Of the changes in the journal that wrote to the kernel. `None` if there are none.
     pub latency: Option<Latency>,

@@ -126,6 +126,7 @@ impl Admin {
             live: health.live,
             ready: health.ready,
             data_age_seconds: metrics.data_ages(),
+            unwatched: metrics.unwatched(),
             sizes: metrics.sizes(),
             latency: journal.latency(),
             repairs: metrics.repairs_by_cause(),

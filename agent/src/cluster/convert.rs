@@ -14,8 +14,8 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use ipnet::IpNet;
-use prost::{DecodeError, Message};
-use sluice_proto::kubernetes::{Object, ObjectMeta};
+use prost::Message;
+use sluice_proto::kubernetes::{Error, Object, ObjectMeta, decode};
 use sluice_proto::netlink::Protocol;
 
 use crate::address::{parse_cidr, parse_ip};
@@ -57,14 +57,14 @@ pub struct Reading<T> {
 }
 
 /// Fails only if not even the metadata can be decoded.
-pub fn read<T: Resource>(bytes: Bytes, config: &Config) -> Result<Reading<T>, DecodeError> {
+pub fn read<T: Resource>(bytes: Bytes, config: &Config) -> Result<Reading<T>, Error> {
     let mut remarks = Remarks::default();
-    let (object, meta) = match T::Wire::decode(bytes.clone()) {
+    let (object, meta) = match decode::<T::Wire>(bytes.clone()) {
         Ok(mut wire) => {
             let object = T::convert(&wire, config, &mut remarks);
             (object, std::mem::take(T::metadata(&mut wire)))
         }
-        Err(error) => (Err(error.to_string()), Object::decode(bytes)?.metadata),
+        Err(error) => (Err(error.to_string()), decode::<Object>(bytes)?.metadata),
     };
     Ok(Reading {
         name: ObjectName::new(&meta.namespace, &meta.name),

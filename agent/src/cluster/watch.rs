@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::StatusCode;
-use prost::Message;
 use sluice_proto::kubernetes::{self, ListDecoder, ListMeta, Object, WatchDecoder, WatchEvent};
 use tracing::{debug, info, warn};
 
@@ -238,9 +237,7 @@ impl<T: Resource> Follower<T> {
 
     /// Notes an object's version, and returns its name.
     fn pass(&mut self, object: Bytes) -> Result<ObjectName, Error> {
-        let meta = Object::decode(object)
-            .map_err(kubernetes::Error::from)?
-            .metadata;
+        let meta = kubernetes::decode::<Object>(object)?.metadata;
         self.version = Some(meta.resource_version);
         Ok(ObjectName::new(&meta.namespace, &meta.name))
     }
@@ -292,7 +289,7 @@ impl<T: Resource> Follower<T> {
             self.send(Change::Replace(Vec::new()), None).await;
             return Some(ABSENT_RECHECK);
         }
-        self.feed.errors.inc();
+        self.feed.failed();
         self.doubtful |= code != Some(StatusCode::TOO_MANY_REQUESTS);
         // The same bytes would come again.
         if let Error::Unreadable(error) = error

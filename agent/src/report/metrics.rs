@@ -164,7 +164,10 @@ impl Metrics {
         let feed = Feed {
             errors: self.feeds.errors.with_label_values(&[resource]),
             lists: self.feeds.lists.with_label_values(&[resource]),
-            heard: Arc::new(Mutex::new(Some(Instant::now()))),
+            heard: Arc::new(Mutex::new(Contact {
+                heard: Some(Instant::now()),
+                lost: true,
+            })),
         };
         self.feeds
             .heard
@@ -176,17 +179,24 @@ impl Metrics {
 
     /// In seconds, by resource.
     pub fn data_ages(&self) -> BTreeMap<String, f64> {
-        let age = |heard: &Heard| {
-            heard
-                .lock()
-                .unwrap()
-                .map_or(0.0, |at| at.elapsed().as_secs_f64())
+        let age = |contact: &Heard| {
+            let heard = contact.lock().unwrap().heard;
+            heard.map_or(0.0, |at| at.elapsed().as_secs_f64())
         };
         let feeds = self.feeds.heard.lock().unwrap();
         feeds
             .iter()
             .map(|(resource, heard)| ((*resource).to_owned(), age(heard)))
             .collect()
+    }
+
+    /// The resources whose list or watch has failed, and has not been resumed.
+    pub fn unwatched(&self) -> Vec<String> {
+        let feeds = self.feeds.heard.lock().unwrap();
+        let lost = feeds
+            .iter()
+            .filter(|(_, contact)| contact.lock().unwrap().lost);
+        lost.map(|(resource, _)| (*resource).to_owned()).collect()
     }
 
     pub(super) fn render(&self) -> prometheus::Result<String> {
@@ -230,8 +240,15 @@ impl SizeGauges {
     }
 }
 
-/// When the API server last spoke of a resource. `None` if it has no such resource.
-type Heard = Arc<Mutex<Option<Instant>>>;
+/// The state of contact about one resource.
+#[derive(Clone, Copy)]
+struct Contact {
+    /// When the API server last spoke. `None` if it has no such resource.
+    heard: Option<Instant>,
+    lost: bool,
+}
+
+type Heard = Arc<Mutex<Contact>>;
 
 struct Feeds {
     errors: IntCounterVec,
@@ -262,18 +279,29 @@ impl Feeds {
 
 /// The metrics of one resource's lists and watches.
 pub struct Feed {
-    pub errors: IntCounter,
+    errors: IntCounter,
     pub lists: IntCounter,
     heard: Heard,
 }
 
 impl Feed {
     pub fn heard(&self) {
-        *self.heard.lock().unwrap() = Some(Instant::now());
+        *self.heard.lock().unwrap() = Contact {
+            heard: Some(Instant::now()),
+            lost: false,
+        };
+    }
+
+    pub fn failed(&self) {
+        self.errors.inc();
+        self.heard.lock().unwrap().lost = true;
     }
 
     /// The cluster lacks the resource, so there is no data to grow old.
     pub fn give_up(&self) {
-        *self.heard.lock().unwrap() = None;
+        *self.heard.lock().unwrap() = Contact {
+            heard: None,
+            lost: false,
+        };
     }
 }
