@@ -1,0 +1,230 @@
+//! The API server. Every request has a deadline, and every error says what was asked.
+
+pub mod pod;
+pub mod service;
+pub mod slice;
+pub mod watch;
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams};
+use kube::api::{Portforwarder, PostParams};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::core::Request;
+use kube::{Client, Config};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+
+use crate::error::{Access, Error, Result, describe};
+use crate::options::Global;
+
+const PAGE_SIZE: u32 = 500;
+
+/// A built-in kind of object.
+pub trait Kind:
+    kube::Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
+{
+}
+
+impl<K> Kind for K where
+    K: kube::Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
+{
+}
+
+/// Which objects of a kind. The default is all of them.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub namespace: Option<String>,
+    pub labels: Option<String>,
+    pub fields: Option<String>,
+}
+
+impl Selection {
+    pub fn labels(self, labels: impl Into<String>) -> Self {
+        let labels = Some(labels.into());
+        Self { labels, ..self }
+    }
+
+    pub fn fields(self, fields: impl Into<String>) -> Self {
+        let fields = Some(fields.into());
+        Self { fields, ..self }
+    }
+}
+
+#[derive(Clone)]
+pub struct Cluster {
+    client: Client,
+    /// That of `-n`, or else the context's. Objects that are asked for by name are in it.
+    pub namespace: String,
+    patience: Duration,
+}
+
+type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
+
+impl Cluster {
+    /// Reads the kubeconfig as kubectl does, and connects to nothing yet.
+    pub async fn connect(options: &Global) -> Result<Self> {
+        let unusable = |error: &dyn std::error::Error| Error::Kubeconfig(describe(error));
+        let choice = KubeConfigOptions {
+            context: options.context.clone(),
+            ..Default::default()
+        };
+        let config = match &options.kubeconfig {
+            Some(path) => {
+                let file = Kubeconfig::read_from(path).map_err(|error| unusable(&error))?;
+                Config::from_custom_kubeconfig(file, &choice).await
+            }
+            None => Config::from_kubeconfig(&choice).await,
+        };
+        // A pod's own cluster stands in only if no other was asked for.
+        let named = options.kubeconfig.is_some()
+            || options.context.is_some()
+            || std::env::var_os("KUBECONFIG").is_some();
+        let mut config = match config {
+            Ok(config) => config,
+            Err(error) if named => return Err(unusable(&error)),
+            Err(error) => Config::incluster().map_err(|_| unusable(&error))?,
+        };
+        if options.as_user.is_some() {
+            config.auth_info.impersonate = options.as_user.clone();
+            config.auth_info.impersonate_groups = Some(options.as_group.clone());
+        }
+        // Silent retries would hide a node's real error behind a timeout.
+        config.default_retry = false;
+        let namespace = options.namespace.as_ref();
+        Ok(Self {
+            namespace: namespace.unwrap_or(&config.default_namespace).clone(),
+            client: Client::try_from(config).map_err(|error| unusable(&error))?,
+            patience: options.request_timeout,
+        })
+    }
+
+    /// The same cluster, in another namespace.
+    pub fn within(&self, namespace: &str) -> Self {
+        Self {
+            namespace: namespace.to_owned(),
+            ..self.clone()
+        }
+    }
+
+    /// All objects in the namespace.
+    pub fn here(&self) -> Selection {
+        Selection {
+            namespace: Some(self.namespace.clone()),
+            ..Selection::default()
+        }
+    }
+
+    pub async fn get<K: Kind>(&self, name: &str) -> Result<K> {
+        let get = |request: Request| request.get(name, &GetParams::default());
+        self.send::<K, _>("get", Some(&self.namespace), get).await
+    }
+
+    pub async fn find<K: Kind>(&self, name: &str) -> Result<Option<K>> {
+        match self.get(name).await {
+            Err(error) if error.is_status(404) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    pub async fn list<K: Kind>(&self, selection: &Selection) -> Result<Vec<K>> {
+        Ok(self.list_with_version(selection).await?.0)
+    }
+
+    async fn list_with_version<K: Kind>(&self, selection: &Selection) -> Result<(Vec<K>, String)> {
+        let mut parameters = ListParams::default().limit(PAGE_SIZE);
+        parameters.label_selector = selection.labels.clone();
+        parameters.field_selector = selection.fields.clone();
+        let (namespace, mut objects) = (selection.namespace.as_deref(), Vec::new());
+        loop {
+            let list = |request: Request| match K::metadata_api() {
+                true => request.list_metadata(&parameters),
+                false => request.list(&parameters),
+            };
+            let page: ObjectList<K> = self.send::<K, _>("list", namespace, list).await?;
+            objects.extend(page.items);
+            parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if parameters.continue_token.is_none() {
+                return Ok((objects, page.metadata.resource_version.unwrap_or_default()));
+            }
+        }
+    }
+
+    pub async fn create<K: Kind>(&self, object: &Value) -> Result<K> {
+        let create = |r: Request| r.create(&PostParams::default(), object.to_string().into());
+        let namespace = Some(&*self.namespace);
+        self.send::<K, _>("create", namespace, create).await
+    }
+
+    /// Sends a JSON merge patch.
+    pub async fn patch<K: Kind>(&self, name: &str, patch: &Value) -> Result<K> {
+        let patch = |r: Request| r.patch(name, &PatchParams::default(), &Patch::Merge(patch));
+        let namespace = Some(&*self.namespace);
+        self.send::<K, _>("patch", namespace, patch).await
+    }
+
+    /// An object that does not exist counts as deleted.
+    pub async fn delete<K: Kind>(&self, name: &str) -> Result<()> {
+        let delete = |request: Request| request.delete(name, &DeleteParams::default());
+        let namespace = Some(&*self.namespace);
+        match self
+            .send::<K, IgnoredAny>("delete", namespace, delete)
+            .await
+        {
+            Err(error) if error.is_status(404) => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    pub async fn port_forward(&self, pod: &str, port: u16) -> Result<Portforwarder> {
+        type Pods = kube::Api<k8s_openapi::api::core::v1::Pod>;
+        let access = Access {
+            verb: "get".to_owned(),
+            resource: "pods/portforward".to_owned(),
+            namespace: Some(self.namespace.clone()),
+        };
+        let pods = Pods::namespaced(self.client.clone(), &self.namespace);
+        self.attempt(access, pods.portforward(pod, &[port])).await
+    }
+
+    async fn send<K: Kind, T: DeserializeOwned>(
+        &self,
+        verb: &str,
+        namespace: Option<&str>,
+        build: impl FnOnce(Request) -> Built,
+    ) -> Result<T> {
+        let request = build(Request::new(K::url_path(&(), namespace)));
+        let work = async {
+            let request = request.map_err(kube::Error::BuildRequest)?;
+            self.client.request(request).await
+        };
+        self.attempt(access::<K>(verb, namespace), work).await
+    }
+
+    async fn attempt<T>(
+        &self,
+        access: Access,
+        work: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T> {
+        match tokio::time::timeout(self.patience, work).await {
+            Ok(outcome) => outcome.map_err(|error| Error::from_kube(access, error)),
+            Err(_) => Err(Error::Api {
+                access,
+                code: None,
+                message: Error::Silent(self.patience).to_string(),
+            }),
+        }
+    }
+}
+
+fn access<K: Kind>(verb: &str, namespace: Option<&str>) -> Access {
+    Access {
+        verb: verb.to_owned(),
+        resource: match &*K::group(&()) {
+            "" => K::plural(&()).into_owned(),
+            group => format!("{}.{group}", K::plural(&())),
+        },
+        namespace: namespace.map(str::to_owned),
+    }
+}

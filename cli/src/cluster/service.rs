@@ -1,0 +1,140 @@
+//! What matters of a Service, and how to find its pods and slices.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use itertools::Itertools;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use super::pod::Pod;
+use super::slice::{SERVICE_LABEL, Slice};
+use super::{Cluster, Selection};
+use crate::error::Result;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Service {
+    pub namespace: String,
+    pub name: String,
+    /// Empty if its slices are written by other means.
+    pub selector: BTreeMap<String, String>,
+    pub cluster_ips: Vec<IpAddr>,
+    /// Those that a node translates.
+    pub load_balancer_ips: Vec<IpAddr>,
+    pub ports: Vec<Port>,
+    pub publishes_unready: bool,
+    /// Why no agent serves it, if none does.
+    pub unserved: Option<&'static str>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Port {
+    pub name: String,
+    pub protocol: String,
+    pub number: u16,
+    /// The container port's name, if the target is given that way.
+    pub target_name: Option<String>,
+}
+
+impl Service {
+    /// `namespace/name`, as the admin API has it.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub fn selects(&self, pod: &Pod) -> bool {
+        let mut wanted = self.selector.iter();
+        !self.selector.is_empty() && wanted.all(|(key, value)| pod.labels.get(key) == Some(value))
+    }
+
+    pub fn selector_text(&self) -> String {
+        let pairs = self.selector.iter();
+        pairs.map(|(key, value)| format!("{key}={value}")).join(",")
+    }
+
+    pub fn pods(&self) -> Option<Selection> {
+        (!self.selector.is_empty()).then(|| self.here().labels(self.selector_text()))
+    }
+
+    pub fn slices(&self) -> Selection {
+        self.here().labels(format!("{SERVICE_LABEL}={}", self.name))
+    }
+
+    pub fn here(&self) -> Selection {
+        Selection {
+            namespace: Some(self.namespace.clone()),
+            ..Selection::default()
+        }
+    }
+}
+
+impl From<core::Service> for Service {
+    fn from(service: core::Service) -> Self {
+        let (metadata, spec) = (service.metadata, service.spec.unwrap_or_default());
+        let cluster_ips = spec.cluster_ips.iter().flatten().chain(&spec.cluster_ip);
+        let cluster_ips = cluster_ips.filter_map(|ip| ip.parse().ok());
+        let cluster_ips = cluster_ips.unique().collect_vec();
+        let ingress = service
+            .status
+            .and_then(|status| status.load_balancer?.ingress);
+        let ingress = ingress.into_iter().flatten();
+        let ingress = ingress.filter(|i| i.ip_mode.as_deref().is_none_or(|mode| mode == "VIP"));
+        let labels = metadata.labels.unwrap_or_default();
+        let unserved = if spec.type_.as_deref() == Some("ExternalName") {
+            Some("it is only a name in DNS")
+        } else if cluster_ips.is_empty() {
+            Some("it is headless, so clients get the pods' addresses from DNS")
+        } else if labels.contains_key("service.kubernetes.io/service-proxy-name") {
+            Some("its label service.kubernetes.io/service-proxy-name gives it to another proxy")
+        } else {
+            None
+        };
+        Self {
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            selector: spec.selector.unwrap_or_default(),
+            cluster_ips,
+            load_balancer_ips: ingress.filter_map(|i| i.ip?.parse().ok()).collect(),
+            ports: spec.ports.into_iter().flatten().filter_map(port).collect(),
+            publishes_unready: spec.publish_not_ready_addresses == Some(true),
+            unserved,
+        }
+    }
+}
+
+fn port(port: core::ServicePort) -> Option<Port> {
+    Some(Port {
+        name: port.name.unwrap_or_default(),
+        protocol: port.protocol.unwrap_or_else(|| "TCP".to_owned()),
+        number: port.port.try_into().ok()?,
+        target_name: match port.target_port {
+            Some(IntOrString::String(name)) => Some(name),
+            _ => None,
+        },
+    })
+}
+
+impl Cluster {
+    pub async fn service(&self, name: &str) -> Result<Service> {
+        self.get::<core::Service>(name).await.map(Service::from)
+    }
+
+    /// The pods that a Service selects.
+    pub async fn pods_of(&self, service: &Service) -> Result<Vec<Pod>> {
+        match service.pods() {
+            Some(selection) => self.read::<core::Pod, _>(&selection).await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    pub async fn slices_of(&self, service: &Service) -> Result<Vec<Slice>> {
+        self.read::<EndpointSlice, _>(&service.slices()).await
+    }
+
+    /// Lists objects, and keeps what matters of each.
+    pub async fn read<K: super::Kind, T: From<K>>(&self, selection: &Selection) -> Result<Vec<T>> {
+        let objects = self.list::<K>(selection).await?;
+        Ok(objects.into_iter().map_into().collect())
+    }
+}

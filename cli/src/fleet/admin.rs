@@ -1,0 +1,177 @@
+//! One connection to a node's admin API, through a pod port-forward.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse};
+use http::{Request, Response, header};
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use kube::api::Portforwarder;
+use serde::de::DeserializeOwned;
+use sluice_proto::admin as api;
+
+use super::{AgentPod, Node};
+use crate::clock::{Clock, Offset};
+use crate::context::Context;
+use crate::error::{Error, Result, describe};
+
+const MOST_BYTES: usize = 64 << 20;
+const CLOCK_SAMPLES: usize = 8;
+
+/// After an error or a cancelled request it is of no more use: open another.
+pub struct Admin {
+    sender: SendRequest<Empty<Bytes>>,
+    forwarder: Portforwarder,
+    /// Why the node could not connect to the port. The stream itself just ends.
+    refusal: Fuse<BoxFuture<'static, Option<String>>>,
+    patience: Duration,
+    clock: Clock,
+}
+
+impl Admin {
+    /// Tries each of the node's agent pods. Whether anything listens shows with the first request.
+    pub async fn open(context: &Context, node: &Node) -> Result<Self> {
+        let mut outcome = Err(Error::NoAgent);
+        for pod in &node.agents {
+            outcome = Self::through(context, pod).await;
+            if !outcome.as_ref().is_err_and(|error| !error.is_fatal()) {
+                break;
+            }
+        }
+        outcome
+    }
+
+    async fn through(context: &Context, pod: &AgentPod) -> Result<Self> {
+        let (cluster, port) = (
+            context.cluster.within(&pod.namespace),
+            context.options.admin_port,
+        );
+        let mut forwarder = cluster
+            .port_forward(&pod.name, port)
+            .await
+            .map_err(|e| match e {
+                // Without the pod's name, nodes that fail alike are reported together.
+                Error::Api { message, .. } => Error::Agent(message.replace(&pod.name, "POD")),
+                other => other,
+            })?;
+        let stream = forwarder
+            .take_stream(port)
+            .expect("the port that was asked for");
+        let refusal = forwarder
+            .take_error(port)
+            .expect("the port that was asked for");
+        let handshake = http1::handshake(TokioIo::new(stream)).await;
+        let (sender, connection) = handshake.map_err(|error| broken(&error))?;
+        tokio::spawn(connection);
+        Ok(Self {
+            sender,
+            forwarder,
+            refusal: refusal.boxed().fuse(),
+            patience: context.options.request_timeout,
+            clock: context.clock,
+        })
+    }
+
+    pub async fn status(&mut self) -> Result<api::Status> {
+        self.get("/v1/status").await
+    }
+
+    /// `id` is `namespace/name`.
+    pub async fn service(&mut self, id: &str) -> Result<api::ServiceRouting> {
+        self.get(&format!("/v1/services/{id}")).await
+    }
+
+    pub async fn endpoint(&mut self, ip: IpAddr) -> Result<api::EndpointRouting> {
+        self.get(&format!("/v1/endpoints/{ip}")).await
+    }
+
+    /// Each call walks the node's conntrack table, so keep a pause between them.
+    pub async fn flows_to(&mut self, ip: IpAddr) -> Result<api::Flows> {
+        self.get(&format!("/v1/flows?endpoint={ip}")).await
+    }
+
+    pub async fn flows_from(&mut self, ip: IpAddr) -> Result<api::Flows> {
+        self.get(&format!("/v1/flows?source={ip}")).await
+    }
+
+    /// One reading of the node's clock.
+    pub async fn sample_offset(&mut self) -> Result<Offset> {
+        let sent = self.clock.now();
+        let api::Time { time } = self.get("/v1/time").await?;
+        Ok(Offset::sample(sent, time, self.clock.now()))
+    }
+
+    pub async fn offset(&mut self) -> Result<Offset> {
+        let mut offset = self.sample_offset().await?;
+        for _ in 1..CLOCK_SAMPLES {
+            offset = offset.refine(self.sample_offset().await?);
+        }
+        Ok(offset)
+    }
+
+    async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
+        let body = self.stream(path).await?;
+        let body = self.read(body).await?;
+        serde_json::from_slice(&body)
+            .map_err(|error| Error::Agent(format!("cannot read the agent's answer: {error}")))
+    }
+
+    /// The body of a successful answer. It flows for as long as `self` lives.
+    pub(super) async fn stream(&mut self, path: &str) -> Result<Incoming> {
+        let (head, body) = self.send(path).await?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let failure = serde_json::from_slice::<api::Failure>(&self.read(body).await?);
+        let why = failure.map_or_else(|_| "is it Sluice?".to_owned(), |failure| failure.error);
+        let status = head.status;
+        Err(Error::Agent(format!(
+            "the admin port answered {status}: {why}"
+        )))
+    }
+
+    async fn send(&mut self, path: &str) -> Result<Response<Incoming>> {
+        let request = Request::get(path).header(header::HOST, "localhost");
+        let request = request.body(Empty::new()).map_err(|error| broken(&error))?;
+        let answer = async {
+            self.sender.ready().await?;
+            self.sender.send_request(request).await
+        };
+        tokio::select! {
+            biased;
+            Some(text) = &mut self.refusal => Err(refused(&text)),
+            answer = answer => answer.map_err(|error| broken(&error)),
+            () = tokio::time::sleep(self.patience) => Err(Error::Silent(self.patience)),
+        }
+    }
+
+    async fn read(&mut self, body: Incoming) -> Result<Bytes> {
+        let body = Limited::new(body, MOST_BYTES).collect();
+        let body = tokio::time::timeout(self.patience, body).await;
+        let body = body.map_err(|_| Error::Silent(self.patience))?;
+        Ok(body.map_err(|error| broken(&*error))?.to_bytes())
+    }
+}
+
+impl Drop for Admin {
+    fn drop(&mut self) {
+        self.forwarder.abort();
+    }
+}
+
+pub(super) fn broken(error: &dyn std::error::Error) -> Error {
+    Error::Agent(format!("the port-forward broke: {}", describe(error)))
+}
+
+/// The runtime's text names the sandbox, which would keep nodes that fail alike apart.
+fn refused(text: &str) -> Error {
+    Error::Agent(match text.contains("connection refused") {
+        true => "nothing listens on the admin port".to_owned(),
+        false => text.to_owned(),
+    })
+}

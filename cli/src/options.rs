@@ -1,0 +1,133 @@
+//! The flags that every command takes, and the values that several do.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::SignedDuration;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// The kubeconfig to use, in place of $KUBECONFIG or ~/.kube/config
+    #[arg(long, global = true, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    pub context: Option<String>,
+    /// The namespace of the Service or pod
+    #[arg(short, long, global = true, value_name = "NAME", value_parser = name)]
+    pub namespace: Option<String>,
+    /// The user to impersonate
+    #[arg(long = "as", global = true, value_name = "USER")]
+    pub as_user: Option<String>,
+    /// A group to impersonate; may be repeated
+    #[arg(long, global = true, value_name = "GROUP", requires = "as_user")]
+    pub as_group: Vec<String>,
+    /// The format of the output
+    #[arg(short, long, global = true, value_enum, default_value_t)]
+    pub output: Format,
+    /// Ask only this node; may be repeated
+    #[arg(long, global = true, value_name = "NAME", value_parser = name)]
+    pub node: Vec<String>,
+    /// Ask only the nodes with these labels
+    #[arg(short = 'l', long, global = true, value_name = "SELECTOR")]
+    pub node_selector: Option<String>,
+    /// Stop after this long, and report what is known
+    #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// How long the API server or an agent may take to answer one request
+    #[arg(long, global = true, value_name = "DURATION", value_parser = period, default_value = "10s")]
+    pub request_timeout: Duration,
+    /// How many nodes to ask at a time
+    #[arg(long, global = true, value_name = "COUNT", default_value = "32")]
+    pub concurrency: NonZeroUsize,
+    /// Look for agents in this namespace, instead of in all
+    #[arg(long, global = true, value_name = "NAME", value_parser = name)]
+    pub agent_namespace: Option<String>,
+    /// The port of the agents' admin API
+    #[arg(long, global = true, value_name = "PORT", default_value_t = sluice_proto::admin::PORT)]
+    pub admin_port: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+/// A duration such as `500ms` or `1m30s`.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    let signed = match text {
+        "0" => Some(SignedDuration::ZERO),
+        _ => text.parse().ok(),
+    };
+    let duration = signed.and_then(|signed| Duration::try_from(signed).ok());
+    let duration = duration.filter(|duration| *duration <= YEAR);
+    duration.ok_or_else(|| "give a duration of up to a year, such as 500ms or 1m30s".to_owned())
+}
+
+/// A duration above zero.
+pub fn period(text: &str) -> Result<Duration, String> {
+    let period = Some(duration(text)?).filter(|period| !period.is_zero());
+    period.ok_or_else(|| "it must be above zero".to_owned())
+}
+
+/// An object's name. It goes into URLs and selectors as it is.
+pub fn name(text: &str) -> Result<String, String> {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let valid = text.starts_with(plain) && text.chars().all(|c| plain(c) || c == '-' || c == '.');
+    let name = valid.then(|| text.to_owned());
+    name.ok_or_else(|| "a name has lower-case letters, digits, dashes and dots".to_owned())
+}
+
+/// `KIND/NAME` with any of kubectl's spellings of the kind, or the name alone.
+pub fn object(kinds: &[&str], text: &str) -> Result<String, String> {
+    match text.split_once('/') {
+        None => name(text),
+        Some((kind, rest)) if kinds.contains(&&*kind.to_lowercase()) => name(rest),
+        Some(_) => Err(format!("give {}/NAME", kinds[0])),
+    }
+}
+
+pub fn service(text: &str) -> Result<String, String> {
+    object(&["svc", "service", "services"], text)
+}
+
+pub fn pod(text: &str) -> Result<String, String> {
+    object(&["pod", "pods", "po"], text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_kubectl_reads_them() {
+        for (text, millis) in [
+            ("0", Some(0)),
+            ("1.5s", Some(1500)),
+            ("1m30s", Some(90_000)),
+            ("250ms", Some(250)),
+            ("-1s", None),
+            ("5", None),
+            ("", None),
+            ("9000h", None),
+        ] {
+            assert_eq!(duration(text).ok().map(|d| d.as_millis()), millis, "{text}");
+        }
+        for (text, name) in [
+            ("web", Some("web")),
+            ("svc/web", Some("web")),
+            ("Service/web", Some("web")),
+            ("pod/web", None),
+            ("svc/", None),
+            ("svc/..", None),
+            ("svc/a?b", None),
+        ] {
+            assert_eq!(service(text).ok().as_deref(), name, "{text}");
+        }
+    }
+}

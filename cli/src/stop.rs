@@ -1,0 +1,105 @@
+//! Ctrl-C and `--timeout`. Neither ends the process: a command sees them, and can clean up.
+
+use std::time::Duration;
+use std::{fmt, io, process};
+
+use tokio::sync::watch;
+
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Interrupted,
+    Timeout,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Interrupted => "interrupted",
+            Self::Timeout => "no answer before the timeout",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Stop(watch::Sender<Option<Reason>>);
+
+impl Stop {
+    /// From here on the first signal only asks to stop. A second one ends the process.
+    pub fn listen(timeout: Option<Duration>) -> Result<Self> {
+        let stop = Self(watch::Sender::new(None));
+        let (mut signals, signalled) = (Signals::new().map_err(Error::Signals)?, stop.clone());
+        tokio::spawn(async move {
+            signals.next().await;
+            signalled.0.send_replace(Some(Reason::Interrupted));
+            signals.next().await;
+            process::exit(Error::Stopped(Reason::Interrupted).exit_code().into());
+        });
+        if let Some(timeout) = timeout {
+            let timed = stop.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(timeout).await;
+                timed.0.send_modify(|r| *r = r.or(Some(Reason::Timeout)));
+            });
+        }
+        Ok(stop)
+    }
+
+    pub async fn requested(&self) -> Reason {
+        let mut changes = self.0.subscribe();
+        let reason = changes.wait_for(Option::is_some).await.map(|r| *r);
+        reason.ok().flatten().expect("this holds the sender")
+    }
+
+    /// Runs `work` unless a stop comes first. Not for a write, whose outcome would be unknown.
+    pub async fn or<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            reason = self.requested() => Err(Error::Stopped(reason)),
+            outcome = work => outcome,
+        }
+    }
+
+    pub async fn sleep(&self, pause: Duration) -> Result<()> {
+        let sleep = async {
+            tokio::time::sleep(pause).await;
+            Ok(())
+        };
+        self.or(sleep).await
+    }
+}
+
+#[cfg(unix)]
+struct Signals([tokio::signal::unix::Signal; 3]);
+
+#[cfg(unix)]
+impl Signals {
+    fn new() -> io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::hangup())?,
+        ]))
+    }
+
+    async fn next(&mut self) {
+        let signals = self.0.iter_mut().map(|signal| Box::pin(signal.recv()));
+        futures_util::future::select_all(signals).await;
+    }
+}
+
+#[cfg(windows)]
+struct Signals(tokio::signal::windows::CtrlC);
+
+#[cfg(windows)]
+impl Signals {
+    fn new() -> io::Result<Self> {
+        tokio::signal::windows::ctrl_c().map(Self)
+    }
+
+    async fn next(&mut self) {
+        self.0.recv().await;
+    }
+}

@@ -1,0 +1,168 @@
+//! All output passes through here, where text from the cluster is kept from acting on the terminal.
+
+mod page;
+
+use std::cell::Cell;
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+pub use self::page::{Page, Span, Tone};
+use crate::error::{Error, Result};
+use crate::options::Format;
+
+const ERASE_LINE: &str = "\r\x1b[K";
+
+/// What a command prints: JSON by its fields, and text by `page`.
+pub trait Report: Serialize {
+    fn page(&self) -> Page;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Terminal {
+    format: Format,
+}
+
+impl Terminal {
+    pub fn new(format: Format) -> Self {
+        Self { format }
+    }
+
+    /// Prints a command's one answer.
+    pub fn print(self, report: &impl Report) -> Result<()> {
+        self.write(report, serde_json::to_string_pretty)
+    }
+
+    /// Prints one of a series. In JSON that is one line.
+    pub fn stream(self, report: &impl Report) -> Result<()> {
+        self.write(report, serde_json::to_string)
+    }
+
+    fn write<R: Report>(
+        self,
+        report: &R,
+        json: fn(&R) -> serde_json::Result<String>,
+    ) -> Result<()> {
+        let text = match self.format {
+            Format::Text => report.page().coloured(),
+            Format::Json => harden(&json(report).expect("reports are plain data")) + "\n",
+        };
+        // This stream drops the colours unless it is a terminal that wants them.
+        let mut output = anstream::stdout().lock();
+        let written = output.write_all(text.as_bytes());
+        written.and_then(|()| output.flush()).map_err(Error::Output)
+    }
+}
+
+/// Prints a remark on standard error.
+pub fn note(span: impl Into<Span>) {
+    let mut page = Page::default();
+    page.line(span);
+    // There is nowhere left to report a failure.
+    let _ = anstream::stderr().write_all(page.coloured().as_bytes());
+}
+
+pub fn complain(error: &Error) {
+    // A reader such as `head` has simply had enough.
+    if !matches!(error, Error::Output(error) if error.kind() == io::ErrorKind::BrokenPipe) {
+        note(Tone::Bad.on(format!("error: {error}")));
+    }
+}
+
+/// Control codes, and the characters that reorder or hide the text around them.
+fn is_active(c: char) -> bool {
+    let invisible = matches!(
+        c,
+        '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}'
+    );
+    c.is_control() || invisible
+}
+
+/// Spells out whatever a terminal would act on.
+pub fn escape(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        match is_active(c) {
+            true => escaped.extend(c.escape_default()),
+            false => escaped.push(c),
+        }
+    }
+    escaped
+}
+
+/// JSON escapes only the first 32 control codes. The others can only be inside strings.
+fn harden(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        match is_active(c) && c != '\n' {
+            true => escaped.push_str(&format!("\\u{:04x}", u32::from(c))),
+            false => escaped.push(c),
+        }
+    }
+    escaped
+}
+
+/// A line on standard error that rewrites itself and goes when dropped. Only a terminal gets it.
+pub struct Progress {
+    /// `None` where it is never shown.
+    due: Cell<Option<Instant>>,
+    shown: Cell<bool>,
+}
+
+impl Progress {
+    const PACE: Duration = Duration::from_millis(200);
+    /// A line that wraps cannot be erased.
+    const WIDTH: usize = 72;
+
+    pub fn start() -> Self {
+        let dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+        let wanted = io::stderr().is_terminal() && !dumb;
+        Self {
+            due: wanted.then(|| Instant::now() + Self::PACE).into(),
+            shown: false.into(),
+        }
+    }
+
+    pub fn show(&self, text: &str) {
+        if self.due.get().is_some_and(|due| due <= Instant::now()) {
+            let text: String = escape(text).chars().take(Self::WIDTH).collect();
+            let _ = write!(
+                anstream::AutoStream::always(io::stderr()),
+                "{ERASE_LINE}{text}"
+            );
+            self.due.set(Some(Instant::now() + Self::PACE));
+            self.shown.set(true);
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.shown.get() {
+            let _ = write!(anstream::AutoStream::always(io::stderr()), "{ERASE_LINE}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: &str = "a\x1b[2J\r\n\x07\x7f\u{9b}\u{202e}é";
+
+    #[test]
+    fn text_from_the_cluster_stays_text() {
+        let mut page = Page::default();
+        page.line(HOSTILE);
+        let expected = r"a\u{1b}[2J\r\n\u{7}\u{7f}\u{9b}\u{202e}é";
+        assert_eq!(page.coloured(), format!("{expected}\n"));
+    }
+
+    #[test]
+    fn json_has_no_control_codes_and_means_the_same() {
+        let json = harden(&serde_json::to_string(HOSTILE).unwrap());
+        assert_eq!(json, r#""a\u001b[2J\r\n\u0007\u007f\u009b\u202eé""#);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), HOSTILE);
+    }
+}
