@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::thread;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use sluice_integration::cluster::NAMESPACE;
+use sluice_integration::cluster::{ControlPlane, NAMESPACE};
 use sluice_integration::{Family, Protocol, Served, Service, Slice, plan, wait_within};
 
 use super::scene::{Scene, memory_kib};
@@ -23,8 +24,8 @@ fn small_service(scene: &Scene, name: &str) -> Served {
     scene.bed.api.put_service(&service)
 }
 
-/// Writes straight to etcd, which is ten times quicker. The API server sends its events as ever.
-fn store_slice(scene: &Scene, service: &Served, number: u32, endpoints: Range<u32>) {
+/// Writes straight to etcd, which is quicker. The API server sends its events as ever.
+fn store_slice(control: &ControlPlane, service: &Served, number: u32, endpoints: Range<u32>) {
     let endpoints =
         endpoints.map(|n| json!({"addresses": [plan::SPARE.nth(1 + n).v4], "nodeName": "node-b"}));
     let name = format!("{}-{number}", service.name());
@@ -36,7 +37,7 @@ fn store_slice(scene: &Scene, service: &Served, number: u32, endpoints: Range<u3
         format!("/registry/endpointslices/{NAMESPACE}/{name}"),
         slice.object(Family::V4),
     );
-    scene.bed.control.store(&key, object.to_string().as_bytes());
+    control.store(&key, object.to_string().as_bytes());
 }
 
 /// Waits until the slots of each Service hold these endpoints, each once and without a gap.
@@ -76,12 +77,14 @@ fn ten_thousand_changes_in_a_burst() {
         let first = 5 * (service * 2 * ROUNDS + round);
         first..first + 8
     };
+    let control = &scene.bed.control;
     let write = |rounds: Range<u32>| {
-        for round in rounds {
+        thread::scope(|scope| {
             for (n, service) in (0..).zip(&services) {
-                store_slice(&scene, service, 0, endpoints(n, round));
+                let changes = rounds.clone().map(move |round| endpoints(n, round));
+                scope.spawn(move || changes.for_each(|new| store_slice(control, service, 0, new)));
             }
-        }
+        });
     };
     write(0..10);
     scene.bed.sync();
@@ -110,7 +113,7 @@ fn ten_thousand_endpoints_that_move_between_slices() {
     let before = memory_kib(&agent, "VmHWM:");
     let write = |slice: u32, shift: u32| {
         let first = 100 * slice + shift;
-        store_slice(&scene, &large, slice, first..first + 100);
+        store_slice(&scene.bed.control, &large, slice, first..first + 100);
     };
     (0..100).for_each(|slice| write(slice, 0));
     wait_for_slots(&scene, &[(&large, 0..10_000)]);

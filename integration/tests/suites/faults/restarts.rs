@@ -142,9 +142,9 @@ fn changed_settings_apply_without_a_loss() {
         priorities.join(", ")
     };
     for _ in 0..3 {
-        restart(&scene, &masquerading().flag("--masquerade-priority=50"));
+        restart(&scene, &masquerading().flag("--masquerade-priority=30"));
         client.assert_seen_as(&moving, scene.bed.a.pod_gateway());
-        eventually_eq("the priorities", "-101, 50".to_owned(), priorities);
+        eventually_eq("the priorities", "-101, 30".to_owned(), priorities);
         keepsakes.assert_kept();
 
         restart(&scene, &sluice());
