@@ -29,6 +29,9 @@ const PAGE_SIZE: u32 = 500;
 const WATCH_SECONDS: Range<u64> = 90..135;
 const WATCH_GRACE: Duration = Duration::from_secs(15);
 
+/// After this many in a row, the version is checked.
+const SILENT_WATCHES: u32 = 5;
+
 /// A watch that lasted this long has ended for a new reason, and is retried promptly.
 const HEALTHY: Duration = Duration::from_secs(10);
 
@@ -54,6 +57,7 @@ struct Follower<T> {
     listed: bool,
     /// Contact was lost, and etcd may have been restored meanwhile.
     doubtful: bool,
+    silent_watches: u32,
     /// What was last logged about the failure that is going on.
     failure: Option<String>,
     resource: PhantomData<T>,
@@ -68,6 +72,7 @@ pub async fn follow<T: Resource>(context: Context) {
         version: None,
         listed: false,
         doubtful: false,
+        silent_watches: 0,
         failure: None,
         resource: PhantomData,
     };
@@ -196,6 +201,10 @@ impl<T: Resource> Follower<T> {
             begun = begun.or((!decoder.is_empty()).then_some(now));
             self.feed.heard();
         }
+        // A watch from the future is as silent as one of a quiet resource, and ends as cleanly.
+        let silent = self.version.as_ref() == Some(&version);
+        self.silent_watches = if silent { self.silent_watches + 1 } else { 0 };
+        self.doubtful |= silent && self.silent_watches.is_multiple_of(SILENT_WATCHES);
         Ok(decoder.finish()?)
     }
 

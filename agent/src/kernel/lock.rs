@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
+use socket2::{Domain, SockAddr, Socket, Type};
 
 const NAME: &str = "sluice";
 
@@ -31,7 +32,7 @@ impl Lock {
         const MOST_REFUSALS: u32 = 50;
         let mut refusals = 0;
         while refusals < MOST_REFUSALS {
-            match UnixStream::connect_addr(&SocketAddr::from_abstract_name(NAME)?) {
+            match connect() {
                 Err(_) => refusals += 1,
                 Ok(mut holder) => {
                     let user = socket_peercred(&holder)?.uid;
@@ -61,4 +62,12 @@ impl Lock {
         };
         self.0.incoming().map_while(Result::ok).any(is_open)
     }
+}
+
+/// Fails, instead of waiting, if the holder's backlog is full.
+fn connect() -> io::Result<UnixStream> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    socket.connect(&SockAddr::unix(format!("\0{NAME}"))?)?;
+    socket.set_nonblocking(false)?;
+    Ok(socket.into())
 }

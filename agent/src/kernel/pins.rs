@@ -40,11 +40,15 @@ pub fn sweep(socket: &mut Socket, pool: &Pool) -> Result<usize, Error> {
 fn stale_clients(socket: &mut Socket, pool: &Pool) -> Result<Vec<Element>, Error> {
     let (family, maps, members) = (pool.family(), pool.pins(), pool.members().name);
     let mut parts = HashMap::<Concat, Vec<Concat>>::new();
-    for map in &maps {
-        for pin in socket.elements(family, &map.name)? {
-            let part = pin.data().cloned();
-            parts.entry(pin.key).or_default().extend(part);
-        }
+    for (index, map) in maps.iter().enumerate() {
+        socket.elements(family, &map.name, |pins| {
+            for pin in pins {
+                let part = pin.data().cloned();
+                let parts = parts.entry(pin.key).or_default();
+                // A dump may list a pin twice.
+                parts.extend(part.filter(|_| parts.len() == index));
+            }
+        })?;
     }
     let mut clients = HashMap::<Concat, Vec<Element>>::new();
     for (client, parts) in parts {

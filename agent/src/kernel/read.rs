@@ -65,33 +65,34 @@ impl Socket {
         Ok(Found::new(family, *dormant, chains.collect(), rules, sets))
     }
 
+    /// While a set is rehashed, its dump repeats some elements and skips as many, unflagged.
     pub fn table(&mut self, family: Family) -> Result<Found, Error> {
-        let mut found = self.outline(family)?;
-        for set in found.sets_to_read() {
-            let elements = self.elements(family, &set)?;
-            found.add_elements(set, elements);
+        let mut found = Found::absent(family);
+        for _ in 0..ATTEMPTS {
+            found = self.outline(family)?;
+            for set in found.sets_to_read() {
+                self.elements(family, &set, |elements| found.add_elements(&set, elements))?;
+            }
+            if !found.dedup() {
+                break;
+            }
         }
         Ok(found)
     }
 
-    /// While a set is rehashed, its dump repeats some elements and skips as many, unflagged.
-    pub(super) fn elements(&mut self, family: Family, set: &Name) -> Result<Vec<Element>, Error> {
-        let mut elements = Vec::new();
-        for _ in 0..ATTEMPTS {
-            elements.clear();
-            self.replies(family, Query::Elements { table: &NAME, set }, |reply| {
-                if let Reply::Elements(more) = reply {
-                    elements.extend(more);
-                }
-            })?;
-            let listed = elements.len();
-            elements.sort_unstable();
-            elements.dedup();
-            if elements.len() == listed {
-                break;
+    /// Passes a set's elements on as they come.
+    pub(super) fn elements(
+        &mut self,
+        family: Family,
+        set: &Name,
+        mut each: impl FnMut(Vec<Element>),
+    ) -> Result<(), Error> {
+        self.replies(family, Query::Elements { table: &NAME, set }, |reply| {
+            if let Reply::Elements(elements) = reply {
+                each(elements);
             }
-        }
-        Ok(elements)
+        })
+        .map(drop)
     }
 
     /// The element with this one's key. Unlike a dump, a lookup is never wrong.

@@ -3,7 +3,7 @@
 //! Counts of the endpoints decide the rule, and the rule decides each endpoint
 //! alone. So one endpoint's change looks at no other, unless it changes the rule.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use itertools::Itertools;
@@ -21,13 +21,6 @@ pub struct Listing {
 }
 
 impl Listing {
-    const LEAST: Self = Self {
-        state: State::Ready,
-        location: Location::Here,
-        node_hint: Hint::Us,
-        zone_hint: Hint::Us,
-    };
-
     pub fn new(endpoint: &Endpoint, zone: Option<&String>) -> Self {
         Self {
             state: endpoint.state,
@@ -132,8 +125,8 @@ impl Hints {
 /// The endpoints of one port, from all of its slices.
 #[derive(Debug, Default)]
 pub struct Endpoints {
-    /// How many times each listing occurs.
-    listings: BTreeMap<(Target, Listing), u32>,
+    /// Sorted, with repeats. A tree would take twice the memory.
+    listings: Vec<(Target, Listing)>,
     local_ready: BTreeSet<Target>,
     tally: Tally,
 }
@@ -141,7 +134,10 @@ pub struct Endpoints {
 impl Endpoints {
     pub fn add(&mut self, target: Target, listing: Listing) {
         let before = self.winner(target);
-        *self.listings.entry((target, listing)).or_default() += 1;
+        let place = self
+            .listings
+            .partition_point(|other| *other < (target, listing));
+        self.listings.insert(place, (target, listing));
         self.recount(
             target,
             before,
@@ -151,10 +147,16 @@ impl Endpoints {
 
     pub fn remove(&mut self, target: Target, listing: Listing) {
         let before = self.winner(target);
-        if let Some(times @ 2..) = self.listings.remove(&(target, listing)) {
-            self.listings.insert((target, listing), times - 1);
+        if let Ok(place) = self.listings.binary_search(&(target, listing)) {
+            self.listings.remove(place);
         }
         self.recount(target, before, self.winner(target));
+    }
+
+    /// Makes room for a slice's endpoints, and gives back what a larger Service once took.
+    pub fn expect(&mut self, more: usize) {
+        self.listings.shrink_to(2 * (self.listings.len() + more));
+        self.listings.reserve(more);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -191,22 +193,26 @@ impl Endpoints {
     /// The endpoints at one address.
     pub fn at(&self, ip: IpAddr) -> impl Iterator<Item = Target> {
         let targets = self
-            .listings
-            .range((Target { ip, port: 0 }, Listing::LEAST)..);
-        let targets = targets.map(|(&(target, _), _)| target);
+            .from(Target { ip, port: 0 })
+            .iter()
+            .map(|&(target, _)| target);
         targets.take_while(move |target| target.ip == ip).dedup()
     }
 
     pub fn standings(&self) -> impl Iterator<Item = (Target, Standing)> {
         let selection = self.selection();
-        let winners = self.listings.keys().dedup_by(|a, b| a.0 == b.0);
+        let winners = self.listings.iter().dedup_by(|a, b| a.0 == b.0);
         winners.map(move |&(target, listing)| (target, selection.standing(listing)))
     }
 
     /// The listing that counts.
     pub fn winner(&self, target: Target) -> Option<Listing> {
-        let (&(found, listing), _) = self.listings.range((target, Listing::LEAST)..).next()?;
+        let &(found, listing) = self.from(target).first()?;
         (found == target).then_some(listing)
+    }
+
+    fn from(&self, target: Target) -> &[(Target, Listing)] {
+        &self.listings[self.listings.partition_point(|(other, _)| *other < target)..]
     }
 
     fn recount(&mut self, target: Target, before: Option<Listing>, after: Option<Listing>) {

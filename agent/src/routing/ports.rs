@@ -63,6 +63,7 @@ impl Ports {
     ) {
         let port = self.ports.entry(id.clone()).or_default();
         let dirty = self.dirty.entry(id).or_default();
+        port.endpoints.expect(new.len().saturating_sub(old.len()));
         for pair in old.iter().merge_join_by(new, Ord::cmp) {
             let (endpoint, edit): (_, fn(&mut Endpoints, Target, Listing)) = match pair {
                 EitherOrBoth::Both(..) => continue,

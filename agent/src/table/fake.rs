@@ -109,7 +109,7 @@ impl Fake {
         );
         for set in found.sets_to_read() {
             let elements = self.sets[&set].1.values().cloned().collect();
-            found.add_elements(set, elements);
+            found.add_elements(&set, elements);
         }
         found
     }

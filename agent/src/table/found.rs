@@ -68,16 +68,26 @@ impl Found {
         fixed.chain(members.cloned()).collect()
     }
 
-    /// Takes in the contents of one of [`Self::sets_to_read`].
-    pub fn add_elements(&mut self, set: Name, elements: Vec<Element>) {
-        if affinity::is_members(&set) {
-            self.members.insert(set, elements);
-        } else if let Some(id) = SetId::all().find(|id| id.set().name == set) {
+    /// Takes in some of the contents of one of [`Self::sets_to_read`].
+    pub fn add_elements(&mut self, set: &Name, elements: Vec<Element>) {
+        if affinity::is_members(set) {
+            self.members
+                .entry(set.clone())
+                .or_default()
+                .extend(elements);
+        } else if let Some(id) = SetId::all().find(|id| id.set().name == *set) {
             for element in elements {
                 let scope = scope(self.family, id, &element).unwrap_or(Scope::Table);
                 self.elements.entry(scope).or_default().push((id, element));
             }
         }
+    }
+
+    /// Removes elements that were listed twice, and returns whether there were any.
+    pub fn dedup(&mut self) -> bool {
+        let members = self.members.values_mut().map(dedup);
+        let repeats = members.chain(self.elements.values_mut().map(dedup));
+        repeats.filter(|repeated| *repeated).count() > 0
     }
 
     pub fn family(&self) -> Family {
@@ -129,6 +139,13 @@ impl Found {
         let elements = self.elements.get(&Scope::Frontend(frontend));
         elements.into_iter().flatten().filter_map(slot).collect()
     }
+}
+
+fn dedup<T: Ord>(list: &mut Vec<T>) -> bool {
+    let listed = list.len();
+    list.sort_unstable();
+    list.dedup();
+    list.len() < listed
 }
 
 /// What an element is about, if it makes any sense.
