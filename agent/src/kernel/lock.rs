@@ -8,7 +8,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
-use rustix::net::sockopt::socket_peercred;
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::process::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -35,8 +36,9 @@ impl Lock {
             match connect() {
                 Err(_) => refusals += 1,
                 Ok(mut holder) => {
-                    let user = socket_peercred(&holder)?.uid;
-                    if !user.is_root() && user != geteuid() {
+                    // rustix cannot read this: a holder in another pod has the process id 0.
+                    let user = getsockopt(&holder, PeerCredentials)?.uid();
+                    if user != 0 && user != geteuid().as_raw() {
                         return Ok(None);
                     }
                     // The holder never writes, so the read ends when the holder does.
