@@ -101,7 +101,7 @@ fn build(workspace: &Workspace) -> Result<(PathBuf, PathBuf)> {
 /// One thread in one process means one control plane, which is slow to start when emulated.
 fn arguments(listing: &str, filter: Option<&str>) -> Result<Vec<String>> {
     let is_wanted = |name: &&str| match filter {
-        Some(filter) => name.contains(filter),
+        Some(filter) => filter.split(',').any(|part| name.contains(part)),
         None => SELECTION.iter().any(|start| name.starts_with(start)),
     };
     let names = listing.lines().filter_map(|l| l.strip_suffix(": test"));
@@ -126,6 +126,7 @@ mod tests {
         let by_default = ["--skip=health::b", "--skip=faults::table::c"];
         assert_eq!(skipped(None).unwrap(), by_default);
         assert_eq!(skipped(Some("table")).unwrap(), ["--skip=health::b"]);
+        assert_eq!(skipped(Some("::b,::c")).unwrap(), ["--skip=table::a"]);
         assert!(skipped(Some("nothing")).is_err());
     }
 }

@@ -29,10 +29,13 @@ const KVM: Engine = Engine {
 
 /// Emulation is about ten times slower. A guest that takes its processor for
 /// one of 30 GHz has a clock that is as much slower, so the tests' deadlines hold.
+///
+/// The rest is for speed. Code that moves is translated again, vector instructions are
+/// slow, and with a thread each, one processor spins while the other waits for a core.
 const EMULATION: Engine = Engine {
     description: "in software emulation, which is slow",
-    options: ["-accel", "tcg", "-cpu", "max,la57=off"],
-    command_line: "tsc=reliable tsc_early_khz=30000000",
+    options: ["-accel", "tcg,thread=single", "-cpu", "Nehalem,rdrand=on"],
+    command_line: "tsc=reliable tsc_early_khz=30000000 norandmaps",
     time_limit: "4h",
 };
 
