@@ -15,7 +15,7 @@ use crate::routing::{ObjectName, Routing};
 use crate::table::{Scope, Unit};
 
 /// A large load is committed while it is being planned, so that it is never in memory whole.
-const BUFFERED_ELEMENTS: usize = 16_384;
+const BUFFERED_ELEMENTS: usize = 2048;
 const RETRIES: u32 = 3;
 
 pub struct Committer {

@@ -180,12 +180,14 @@ fn connect(settings: &kube::Config) -> Result<kube::Client, kube::Error> {
     tcp.set_tcp_user_timeout(Some(Duration::from_secs(11)));
     let https = settings.rustls_https_connector_with_connector(tcp)?;
     let mut http = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+    // A list would grow the buffer to 400 KiB, which the watch after it would keep.
+    http.http1_max_buf_size(32 << 10).pool_max_idle_per_host(1);
     let service = ServiceBuilder::new()
         .layer(settings.base_uri_layer())
         .option_layer(settings.auth_layer()?)
         .layer(settings.extra_headers_layer()?)
         .map_err(BoxError::from)
-        .service(http.pool_max_idle_per_host(1).build(https));
+        .service(http.build(https));
     Ok(kube::Client::new(service, "default"))
 }
 
