@@ -20,6 +20,7 @@ macro_rules! tests {
     };
 }
 
+mod admin;
 mod affinity;
 mod bad_objects;
 mod churn;
@@ -51,6 +52,7 @@ fn main() -> ExitCode {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
     arguments.test_threads.get_or_insert((cores + 1).min(6));
     let suites = [
+        admin::all_tests(),
         affinity::tests(),
         bad_objects::tests(),
         churn::tests(),
