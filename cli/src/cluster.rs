@@ -1,5 +1,7 @@
 //! The API server. Every request has a deadline, and every error says what was asked.
 
+#[cfg(test)]
+pub(crate) mod fixtures;
 pub mod pod;
 pub mod service;
 pub mod slice;

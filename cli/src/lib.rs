@@ -6,6 +6,7 @@
 pub mod bypass;
 pub mod clock;
 pub mod cluster;
+pub mod commands;
 pub mod context;
 pub mod error;
 pub mod fleet;

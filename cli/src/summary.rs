@@ -5,6 +5,7 @@ use std::fmt;
 
 use itertools::Itertools;
 use serde::Serialize;
+use sluice_proto::admin::Reason;
 
 const MOST_NAMES: usize = 4;
 
@@ -93,6 +94,22 @@ impl Spread {
             p99_seconds: percentile(99),
             max_seconds: percentile(100),
         })
+    }
+}
+
+/// Why an endpoint gets new connections, or does not.
+pub fn reason(reason: Reason) -> &'static str {
+    match reason {
+        Reason::Ready => "ready",
+        Reason::Fallback => "fallback: terminating, and no other is ready",
+        Reason::NotReady => "not ready",
+        Reason::Terminating => "terminating, and another is ready",
+        Reason::Stopped => "terminating, and no longer serving",
+        Reason::OtherZone => "hinted for another zone",
+        Reason::OtherNode => "hinted for another node",
+        Reason::NotLocal => "Local policy",
+        Reason::Removed => "no longer listed",
+        Reason::Unknown => "for a reason that this plugin does not know",
     }
 }
 

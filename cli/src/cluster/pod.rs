@@ -113,10 +113,12 @@ fn port(port: &core::ContainerPort) -> Option<Port> {
 fn exit(status: &core::ContainerStatus) -> Option<Exit> {
     let mut states = status.state.iter().chain(&status.last_state);
     let ended = states.find_map(|state| state.terminated.as_ref())?;
+    let finished = ended.finished_at.as_ref().map(|time| time.0);
     Some(Exit {
         container: status.name.clone(),
         code: ended.exit_code,
-        finished: ended.finished_at.as_ref().map(|time| time.0),
+        // A runtime that has lost the container gives the epoch.
+        finished: finished.filter(|time| *time > Timestamp::UNIX_EPOCH),
     })
 }
 

@@ -1,17 +1,19 @@
 //! What matters of a Service, and how to find its pods and slices.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use itertools::Itertools;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use sluice_proto::admin;
 
 use super::pod::Pod;
-use super::slice::{SERVICE_LABEL, Slice};
+use super::slice::{Endpoint, SERVICE_LABEL, Slice};
 use super::{Cluster, Selection};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Service {
@@ -37,10 +39,36 @@ pub struct Port {
     pub target_name: Option<String>,
 }
 
+pub type Listings<'a> = BTreeMap<(&'a admin::Port, SocketAddr), &'a Endpoint>;
+
+/// As slices and the admin API spell it.
+pub fn family(ip: IpAddr) -> &'static str {
+    if ip.is_ipv4() { "IPv4" } else { "IPv6" }
+}
+
 impl Service {
     /// `namespace/name`, as the admin API has it.
     pub fn id(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
+    }
+
+    /// Whether a slice's port belongs to one of its own.
+    pub fn has(&self, port: &admin::Port) -> bool {
+        let fits = |own: &Port| own.name == port.port_name && own.protocol == port.protocol;
+        let mut ips = self.cluster_ips.iter();
+        self.ports.iter().any(fits) && ips.any(|&ip| family(ip) == port.family)
+    }
+
+    /// The endpoints that a proxy takes from these slices. Of two listings the healthier counts.
+    pub fn listings<'a>(&self, slices: &'a [Slice]) -> Listings<'a> {
+        let own = slices.iter().filter(|slice| slice.service == self.name);
+        let targets = own
+            .flat_map(Slice::targets)
+            .filter(|(port, ..)| self.has(port));
+        let healthiest_last = targets.sorted_by_key(|(.., e)| Reverse(e.conditions.standing()));
+        let mut listings = Listings::new();
+        listings.extend(healthiest_last.map(|(port, address, e)| ((port, address), e)));
+        listings
     }
 
     pub fn selects(&self, pod: &Pod) -> bool {
@@ -116,8 +144,14 @@ fn port(port: core::ServicePort) -> Option<Port> {
 }
 
 impl Cluster {
+    /// A Service that the agents serve.
     pub async fn service(&self, name: &str) -> Result<Service> {
-        self.get::<core::Service>(name).await.map(Service::from)
+        let service = Service::from(self.get::<core::Service>(name).await?);
+        let refusal = |why| format!("Sluice does not route the Service {}: {why}", service.id());
+        match service.unserved.map(refusal) {
+            Some(refusal) => Err(Error::Unanswerable(refusal)),
+            None => Ok(service),
+        }
     }
 
     /// The pods that a Service selects.

@@ -32,6 +32,8 @@ pub enum Update<T> {
     Deleted(T),
     /// The watch broke. What happened meanwhile comes late, and steps may be missing.
     Interrupted(String),
+    /// It runs again, and begins with what it had missed.
+    Resumed,
 }
 
 impl<T> Update<T> {
@@ -40,6 +42,7 @@ impl<T> Update<T> {
             Self::Put(object) => Update::Put(object.into()),
             Self::Deleted(object) => Update::Deleted(object.into()),
             Self::Interrupted(why) => Update::Interrupted(why),
+            Self::Resumed => Update::Resumed,
         }
     }
 }
@@ -105,7 +108,9 @@ impl<K: Kind> Watcher<K> {
                     self.list_again().await?;
                 }
                 let events = self.open().await?;
-                told = false;
+                if std::mem::take(&mut told) {
+                    self.tell(Update::Resumed);
+                }
                 self.read(events).await
             }
             .await;

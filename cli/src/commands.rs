@@ -1,0 +1,60 @@
+//! The command line.
+
+mod completion;
+mod explain;
+mod ping;
+mod status;
+mod trace;
+mod wait;
+
+use crate::context::Context;
+use crate::error::{Result, Verdict};
+use crate::options::Global;
+
+const EXIT_CODES: &str = "Exit codes: 0 all is well; 1 something is wrong or unconfirmed; \
+    2 bad usage; 3 the question could not be asked; 130 interrupted.";
+
+/// See what every node routes, and time a change hop by hop
+#[derive(Debug, clap::Parser)]
+#[command(name = "kubectl-sluice", bin_name = "kubectl sluice", version, after_help = EXIT_CODES)]
+pub struct Invocation {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Show each node's agent: its health, its sizes and how fast it is
+    Status(status::Options),
+    /// Show which endpoints of a Service get traffic and why, and which nodes disagree
+    Explain(explain::Options),
+    /// Follow each change of a Service's pods to every node's kernel
+    Trace(trace::Options),
+    /// Time writes to the API until they are in each node's kernel, with a throwaway Service
+    Ping(ping::Options),
+    /// Wait until every node sends to a pod, or none does [default timeout: 30s]
+    Wait(wait::Options),
+    /// Print the script through which kubectl completes this plugin's arguments
+    Completion,
+    #[command(name = "__complete", hide = true, disable_help_flag = true)]
+    Complete(completion::Options),
+}
+
+impl Invocation {
+    pub async fn run(self) -> Result<Verdict> {
+        let context = |timeout| Context::new(self.global, timeout);
+        match self.command {
+            Command::Status(options) => status::run(&context(None).await?, options).await,
+            Command::Explain(options) => explain::run(&context(None).await?, options).await,
+            Command::Trace(options) => trace::run(&context(None).await?, options).await,
+            Command::Ping(options) => ping::run(&context(None).await?, options).await,
+            Command::Wait(options) => {
+                wait::run(&context(Some(wait::TIMEOUT)).await?, options).await
+            }
+            Command::Completion => completion::print_script(),
+            Command::Complete(options) => completion::run(options).await,
+        }
+    }
+}

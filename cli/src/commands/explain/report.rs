@@ -1,0 +1,285 @@
+//! All nodes' views, merged.
+
+use std::net::SocketAddr;
+
+use itertools::Itertools;
+use serde::Serialize;
+use sluice_proto::admin::{self as api, Pool, Reason};
+
+use super::cause::{self, Cause};
+use super::compare::{Frontend, Traffic, View};
+use crate::bypass;
+use crate::cluster::pod::Pod;
+use crate::cluster::service::Service;
+use crate::cluster::slice::{Conditions, PodRef, Slice};
+use crate::error::Result;
+use crate::summary::{self, Group, Remark, count, group, names};
+use crate::terminal::{Page, Report, Span, Tone};
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    service: String,
+    nodes_asked: usize,
+    nodes_answered: usize,
+    frontends: Vec<Group<Frontend>>,
+    endpoints: Vec<Endpoint>,
+    /// Of ports without an endpoint.
+    causes: Vec<Cause>,
+    lagging_pods: Vec<String>,
+    disagreements: Vec<Group<Remark>>,
+    unconfirmed: Vec<Group<Remark>>,
+    pub caveats: Vec<String>,
+    #[serde(skip)]
+    pub all: bool,
+}
+
+#[derive(Debug, Serialize)]
+struct Endpoint {
+    #[serde(flatten)]
+    port: api::Port,
+    address: SocketAddr,
+    pod: Option<PodRef>,
+    node: Option<String>,
+    conditions: Conditions,
+    traffic: Vec<Group<Traffic>>,
+}
+
+impl Explanation {
+    pub fn new(
+        service: &Service,
+        slices: &[Slice],
+        pods: &[Pod],
+        answers: &[(&str, Result<View>)],
+    ) -> Self {
+        let views = answers
+            .iter()
+            .filter_map(|(node, view)| Some((*node, view.as_ref().ok()?)));
+        let views = views.collect_vec();
+        let listings = service.listings(slices).into_iter().enumerate();
+        let endpoints = listings.map(|(index, ((port, address), endpoint))| Endpoint {
+            port: port.clone(),
+            address,
+            pod: endpoint.pod.clone(),
+            node: endpoint.node.clone(),
+            conditions: endpoint.conditions,
+            traffic: gather(&views, |view| view.traffic[index].clone()),
+        });
+        let doubts = answers.iter().filter_map(|(node, answer)| match answer {
+            Ok(view) => Some((*node, Remark::from(view.doubt?))),
+            Err(error) => Some((*node, error.to_string().into())),
+        });
+        let mut frontends = gather(&views, |view| view.frontends.clone());
+        frontends.sort_by(|a, b| a.what.cmp(&b.what));
+        Self {
+            service: service.id(),
+            nodes_asked: answers.len(),
+            nodes_answered: views.len(),
+            frontends,
+            endpoints: endpoints.collect(),
+            causes: cause::causes(service, slices, pods),
+            lagging_pods: cause::lagging(service, slices, pods),
+            disagreements: gather(&views, |view| view.differences.iter().map_into().collect()),
+            unconfirmed: group(doubts),
+            caveats: Vec::new(),
+            all: false,
+        }
+    }
+
+    pub fn has_differences(&self) -> bool {
+        !self.disagreements.is_empty() || !self.lagging_pods.is_empty()
+    }
+
+    pub fn is_sound(&self) -> bool {
+        let lost = self.frontends.iter().any(|f| f.what.lost_to.is_some());
+        self.causes.is_empty() && self.unconfirmed.is_empty() && !self.has_differences() && !lost
+    }
+
+    fn place(&self, nodes: &[String]) -> String {
+        match nodes.len() {
+            all if all == self.nodes_asked && all > 1 => "all".to_owned(),
+            ..=2 => names(nodes),
+            many => count(many, "node"),
+        }
+    }
+
+    fn frontend_row(&self, Group { what, nodes }: &Group<Frontend>) -> Vec<Span> {
+        let lead = |pool, filled| match (pool, filled) {
+            (Some(Pool::Local), true) => "the node's own endpoints",
+            (Some(Pool::Local), false) => "nothing (Local policy)",
+            (_, true) => "endpoints",
+            (_, false) => "nothing",
+        };
+        let mut parts = vec![lead(what.pool, what.has_endpoints).to_owned()];
+        let outside = what
+            .has_outside_endpoints
+            .map(|filled| lead(what.outside_pool, filled));
+        parts.extend(outside.map(|lead| format!("from outside: {lead}")));
+        parts.extend(what.affinity_seconds.map(|s| format!("sticky for {s} s")));
+        if !what.source_ranges.is_empty() {
+            parts.push(format!("only from {}", names(&what.source_ranges)));
+        }
+        let leads = match &what.lost_to {
+            Some(winner) => Tone::Bad.on(format!("lost conflict: the Service {winner} has it")),
+            None if !what.has_endpoints => Tone::Warning.on(parts.join("; ")),
+            None => parts.join("; ").into(),
+        };
+        let (port, kind) = (port_label(&what.port), what.kind.unwrap_or("-"));
+        vec![
+            port.into(),
+            Span::from(&what.address),
+            kind.into(),
+            self.place(nodes).into(),
+            leads,
+        ]
+    }
+
+    fn endpoint_row(&self, endpoint: &Endpoint) -> Vec<Span> {
+        let pool = |traffic: &Traffic| match *traffic {
+            Traffic::Sent { pool, .. } | Traffic::Withheld { pool, .. } => Some(pool),
+            Traffic::LostConflict | Traffic::UnknownToAgent => None,
+        };
+        let several = endpoint
+            .traffic
+            .iter()
+            .filter_map(|g| pool(&g.what))
+            .dedup()
+            .count()
+            > 1;
+        let phrase = |Group { what, nodes }: &Group<Traffic>| {
+            let (answer, why) = match *what {
+                Traffic::Sent {
+                    reason: Reason::Ready,
+                    ..
+                } => ("yes", None),
+                Traffic::Sent { reason, .. } => ("yes", Some(summary::reason(reason))),
+                Traffic::Withheld { reason, .. } => ("no", Some(summary::reason(reason))),
+                Traffic::LostConflict => ("no", Some("lost conflict")),
+                Traffic::UnknownToAgent => ("no", Some("unknown to the agent")),
+            };
+            let label = pool(what)
+                .filter(|_| several)
+                .map(|pool| format!("{pool:?}:"));
+            let from =
+                (nodes.len() < self.nodes_asked).then(|| format!("from {}", self.place(nodes)));
+            let words = [
+                label,
+                Some(answer.to_owned()),
+                from,
+                why.map(|why| format!("({why})")),
+            ];
+            words.into_iter().flatten().join(" ")
+        };
+        let groups = endpoint
+            .traffic
+            .iter()
+            .sorted_by_key(|group| (pool(&group.what), group.what));
+        let traffic = match endpoint.is_used() {
+            _ if endpoint.traffic.is_empty() => Tone::Warning.on("unknown"),
+            true => Tone::Good.on(groups.map(phrase).join("; ")),
+            false => Tone::Warning.on(groups.map(phrase).join("; ")),
+        };
+        let Conditions {
+            ready,
+            serving,
+            terminating,
+        } = endpoint.conditions;
+        let mut row = vec![
+            port_label(&endpoint.port).into(),
+            Tone::Plain.on(endpoint.address),
+            endpoint.pod.as_ref().map_or("-", |pod| &pod.name).into(),
+            endpoint.node.as_deref().unwrap_or("-").into(),
+        ];
+        row.extend([ready, serving, terminating].map(|condition| Tone::Plain.on(condition)));
+        row.push(traffic);
+        row
+    }
+}
+
+impl Endpoint {
+    fn is_used(&self) -> bool {
+        self.traffic
+            .iter()
+            .any(|group| matches!(group.what, Traffic::Sent { .. }))
+    }
+}
+
+fn gather<T: Ord>(views: &[(&str, &View)], pick: impl Fn(&View) -> Vec<T>) -> Vec<Group<T>> {
+    let facts = views
+        .iter()
+        .flat_map(|&(node, view)| pick(view).into_iter().map(move |fact| (node, fact)));
+    group(facts)
+}
+
+fn port_label(port: &api::Port) -> String {
+    match &*port.port_name {
+        "" => port.protocol.clone(),
+        name => format!("{name}/{}", port.protocol),
+    }
+}
+
+impl Report for Explanation {
+    fn page(&self) -> Page {
+        let mut page = Page::default();
+        page.line(Tone::Strong.on(format!("Service {}", self.service)));
+        let most = if self.all {
+            usize::MAX
+        } else {
+            Page::MOST_ITEMS
+        };
+        if !self.frontends.is_empty() {
+            page.gap();
+            let rows = self
+                .frontends
+                .iter()
+                .take(most)
+                .map(|f| self.frontend_row(f));
+            page.table(&["PORT", "FRONTEND", "KIND", "NODES", "LEADS TO"], rows);
+            page.more(self.frontends.len().saturating_sub(most));
+        }
+        if !self.endpoints.is_empty() {
+            let mut endpoints = self.endpoints.iter().collect_vec();
+            if endpoints.len() > most {
+                endpoints.sort_by_key(|endpoint| endpoint.is_used());
+            }
+            page.gap();
+            page.table(
+                &[
+                    "PORT",
+                    "ENDPOINT",
+                    "POD",
+                    "NODE",
+                    "READY",
+                    "SERVING",
+                    "TERMINATING",
+                    "TRAFFIC",
+                ],
+                endpoints
+                    .into_iter()
+                    .take(most)
+                    .map(|e| self.endpoint_row(e)),
+            );
+            page.more(self.endpoints.len().saturating_sub(most));
+        }
+        page.list(Tone::Bad.on("No endpoint gets traffic:"), &self.causes);
+        page.list(
+            Tone::Bad.on("The slices lag behind these pods:"),
+            &self.lagging_pods,
+        );
+        page.list(Tone::Bad.on("Nodes that disagree:"), &self.disagreements);
+        page.list(
+            Tone::Bad.on("Nodes that are not confirmed:"),
+            &self.unconfirmed,
+        );
+        let troubled = self.disagreements.iter().chain(&self.unconfirmed);
+        let troubled = troubled.flat_map(|group| &group.nodes).unique().count();
+        let (agreeing, asked) = (self.nodes_asked - troubled, count(self.nodes_asked, "node"));
+        let tone = if troubled == 0 { Tone::Good } else { Tone::Bad };
+        page.gap();
+        page.line(tone.on(format!(
+            "API, agent and kernel agree on {agreeing} of {asked}."
+        )));
+        bypass::add_to(&mut page, &self.caveats);
+        page
+    }
+}

@@ -1,0 +1,87 @@
+//! What has been seen in the API of one pod entering or leaving the Service.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+
+use crate::cluster::pod::{Exit, Identity};
+use crate::cluster::slice::{Conditions, Standing};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    In,
+    Out,
+}
+
+/// A slice's `namespace/name` and resource version, by which the journals name it too.
+pub type Version = (String, String);
+
+/// A write to a slice that changed whether the pod may be used.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub at: Timestamp,
+    pub version: Version,
+    pub manager: Option<String>,
+    pub ip: IpAddr,
+    /// `None` if it was removed.
+    pub conditions: Option<Conditions>,
+}
+
+impl Step {
+    pub fn standing(&self) -> Standing {
+        self.conditions
+            .map_or(Standing::Unusable, Conditions::standing)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub number: usize,
+    /// An endpoint that is no pod has its address for a name and a UID.
+    pub pod: Identity,
+    /// Whether the pod itself is watched. If not, only its slices tell of it.
+    pub watched: bool,
+    pub direction: Direction,
+    pub probe: Option<(Timestamp, String)>,
+    pub deleted: Option<Timestamp>,
+    /// When the Ready condition changed.
+    pub condition: Option<Timestamp>,
+    pub exits: Vec<(Timestamp, Exit)>,
+    pub gone: Option<Timestamp>,
+    pub steps: Vec<Step>,
+    /// How the slices list each of its addresses, after the steps.
+    pub standings: BTreeMap<IpAddr, Standing>,
+    pub last_news: Timestamp,
+    /// A watch was interrupted, so the API's hops may have been seen late.
+    pub late: bool,
+}
+
+impl Change {
+    pub fn has_pod_news(&self) -> bool {
+        self.deleted.or(self.condition).or(self.gone).is_some() || !self.exits.is_empty()
+    }
+
+    pub fn lists_as(&self, standing: Standing) -> bool {
+        self.standings.values().any(|&listed| listed == standing)
+    }
+
+    /// Whether the pod has turned unready, and nothing seen so far says why.
+    pub fn awaits_probe(&self) -> bool {
+        let ending = self.deleted.or(self.gone).is_some() || !self.exits.is_empty();
+        let unready = self.direction == Direction::Out && self.condition.is_some();
+        unready && !ending && self.probe.is_none()
+    }
+
+    /// Whether the slices have yet to follow what the pod did.
+    pub fn awaits_slice(&self) -> bool {
+        let stopped = self.condition.or(self.gone).is_some() || !self.exits.is_empty();
+        match self.direction {
+            _ if !self.has_pod_news() => false,
+            Direction::In => self.steps.is_empty(),
+            Direction::Out => {
+                self.lists_as(Standing::Ready) || stopped && self.lists_as(Standing::Draining)
+            }
+        }
+    }
+}

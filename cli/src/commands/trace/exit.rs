@@ -1,0 +1,176 @@
+//! Whether a container exited while some node still sent to it.
+
+use std::fmt;
+
+use itertools::Itertools;
+use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
+use sluice_proto::admin::Reason;
+
+use super::change::Change;
+use super::nodes::{Departure, Nodes};
+use crate::clock::{Window, seconds};
+use crate::cluster::pod::Exit;
+use crate::cluster::slice::Standing;
+use crate::summary::{duration, names};
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Order {
+    /// The slices had given it up before this change.
+    AlreadyUnlisted,
+    UnroutedFirst,
+    TooCloseToCall,
+    Unknown,
+    ExitedWhileRouted,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Finding {
+    pub container: String,
+    pub order: Order,
+    /// Those that decide the order. None are named if all is well, or if the slices are at fault.
+    pub nodes: Vec<String>,
+    /// The least time by which the exit and the last node's commit are apart.
+    pub margin_seconds: Option<f64>,
+}
+
+/// The kubelet's stamp has whole seconds, by its node's clock. `None` if that cannot be translated.
+pub fn window(change: &Change, nodes: &Nodes, (seen, exit): &(Timestamp, Exit)) -> Option<Window> {
+    let offset = nodes.all.get(change.pod.node.as_ref()?)?.offset?;
+    let end = exit
+        .finished?
+        .checked_add(SignedDuration::from_secs(1))
+        .ok()?;
+    let window = Window {
+        earliest: offset.translate(exit.finished?).earliest,
+        latest: offset.translate(end).latest.min(*seen),
+    };
+    (window.earliest <= window.latest).then_some(window)
+}
+
+pub fn judge(
+    change: &Change,
+    nodes: &Nodes,
+    sighting @ (seen, exit): &(Timestamp, Exit),
+) -> Finding {
+    let finding = |order, nodes, margin_seconds| Finding {
+        container: exit.container.clone(),
+        order,
+        nodes,
+        margin_seconds,
+    };
+    if change.lists_as(Standing::Ready) {
+        return finding(Order::ExitedWhileRouted, Vec::new(), None);
+    }
+    if change.lists_as(Standing::Draining) {
+        return finding(Order::Unknown, Vec::new(), None);
+    }
+    if change.steps.is_empty() {
+        return finding(Order::AlreadyUnlisted, Vec::new(), None);
+    }
+    let known = window(change, nodes, sighting);
+    let exited = known.unwrap_or(Window {
+        earliest: Timestamp::MIN,
+        latest: *seen,
+    });
+    // If the pod was Ready until the exit was reported, whatever followed from its not being so
+    // came after the exit. That needs no clocks.
+    let was_ready = change.condition.is_some_and(|unready| *seen <= unready);
+    let follows = |d: Departure| {
+        let caused = was_ready
+            && matches!(
+                d.reason,
+                Reason::NotReady | Reason::Stopped | Reason::Removed
+            );
+        d.at.earliest > exited.latest || caused && d.at.latest >= exited.earliest
+    };
+    let departure = |node: &str| {
+        let departures = change
+            .standings
+            .keys()
+            .filter_map(|&ip| nodes.departure(ip, node));
+        departures.max_by_key(|departure| departure.at.latest)
+    };
+    let last_steps = change
+        .steps
+        .iter()
+        .rev()
+        .unique_by(|step| step.ip)
+        .collect_vec();
+    let orders = nodes.all.iter().map(|(name, node)| {
+        let confirmed = last_steps
+            .iter()
+            .all(|step| nodes.has_applied(&step.version, name));
+        let order = match departure(name) {
+            Some(departure) if follows(departure) => Order::ExitedWhileRouted,
+            _ if !confirmed || node.gap.is_some_and(|gap| gap >= exited.earliest) => Order::Unknown,
+            Some(departure) if departure.at.latest >= exited.earliest => Order::TooCloseToCall,
+            _ => Order::UnroutedFirst,
+        };
+        (order, name.clone())
+    });
+    let (orders, names): (Vec<_>, Vec<_>) = orders
+        .max_set_by_key(|(order, _)| *order)
+        .into_iter()
+        .unzip();
+    let last = names
+        .iter()
+        .filter_map(|name| departure(name))
+        .max_by_key(|d| d.at.latest);
+    match orders.first().copied().unwrap_or(Order::Unknown) {
+        order @ Order::UnroutedFirst => {
+            let margin = last
+                .zip(known)
+                .map(|(last, exited)| seconds(last.at.latest, exited.earliest));
+            finding(order, Vec::new(), margin)
+        }
+        order @ Order::ExitedWhileRouted => {
+            let margin = last.map(|last| seconds(exited.latest, last.at.earliest));
+            finding(order, names, margin.filter(|&margin| margin > 0.0))
+        }
+        order => finding(order, names, None),
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (container, nodes) = (&self.container, names(&self.nodes));
+        match self.order {
+            Order::AlreadyUnlisted => write!(
+                f,
+                "The slices had given the pod up before this change, in which {container} exited"
+            ),
+            Order::UnroutedFirst => write!(
+                f,
+                "Every node had stopped sending to the pod before {container} exited"
+            ),
+            Order::TooCloseToCall => write!(
+                f,
+                "Too close to call: {container} may have exited while {nodes} still sent to it"
+            ),
+            Order::Unknown if nodes.is_empty() => write!(
+                f,
+                "Unknown: {container} has exited, and the slices still offer the pod as a fallback"
+            ),
+            Order::Unknown => write!(
+                f,
+                "Unknown: {container} may have exited while {nodes} still sent to it"
+            ),
+            Order::ExitedWhileRouted if nodes.is_empty() => write!(
+                f,
+                "EXITED WHILE ROUTED: {container} has exited, and the slices still list the pod as ready"
+            ),
+            Order::ExitedWhileRouted => write!(
+                f,
+                "EXITED WHILE ROUTED: {container} exited while {nodes} still sent to it"
+            ),
+        }?;
+        match self.margin_seconds {
+            Some(margin) => write!(f, ", by at least {}.", duration(margin)),
+            None => write!(f, "."),
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! A change as a list of hops, each timed from its cause.
+
+use itertools::Itertools;
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::change::{Change, Direction, Step};
+use super::exit;
+use super::nodes::{Nodes, Receipt};
+use crate::clock::{Window, seconds};
+use crate::summary::{self, count, names};
+
+/// With more nodes than this, the text shows the first, the median and the last to commit.
+const FEW: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Kind {
+    Probe,
+    Deletion,
+    Condition,
+    Slice,
+    Receipt,
+    Commit,
+    Exit,
+    Removal,
+    /// It stands in the text for the hops that are left out there.
+    Summary,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hop {
+    pub kind: Kind,
+    pub actor: String,
+    pub what: String,
+    /// `None` if it was not observed.
+    pub at: Option<Timestamp>,
+    /// `None` for what the plugin saw through the API, which happened some time before `at`.
+    pub uncertainty_seconds: Option<f64>,
+    pub took_seconds: Option<f64>,
+    #[serde(skip)]
+    pub in_text: bool,
+}
+
+impl Hop {
+    fn unknown(kind: Kind, actor: &str, what: impl Into<String>) -> Self {
+        Self {
+            kind,
+            actor: actor.to_owned(),
+            what: what.into(),
+            at: None,
+            uncertainty_seconds: None,
+            took_seconds: None,
+            in_text: true,
+        }
+    }
+
+    fn seen(self, at: Timestamp, cause: Option<Timestamp>) -> Self {
+        Self {
+            at: Some(at),
+            took_seconds: cause.map(|cause| seconds(cause, at)),
+            ..self
+        }
+    }
+
+    fn within(self, window: Window, cause: Option<Timestamp>) -> Self {
+        Self {
+            uncertainty_seconds: Some(window.uncertainty()),
+            ..self.seen(window.middle(), cause)
+        }
+    }
+}
+
+/// `over` says that what has not come by now is unknown, and not merely still to come.
+pub fn hops(change: &Change, nodes: &Nodes, over: bool) -> Vec<Hop> {
+    // Each group stays together, at the time by which it had certainly begun.
+    let mut groups: Vec<_> = pod_hops(change, nodes, over)
+        .into_iter()
+        .map(|(at, hop)| (at, vec![hop]))
+        .collect();
+    for (index, step) in change.steps.iter().enumerate() {
+        let first = change.steps[..index]
+            .iter()
+            .all(|earlier| earlier.ip != step.ip);
+        let (cause, hop) = slice_hop(change, step, first);
+        let place = cause.map_or(step.at, |cause| cause.max(step.at));
+        groups.push((place, [vec![hop], node_hops(step, nodes)].concat()));
+    }
+    if change.awaits_slice() {
+        let hop = Hop::unknown(Kind::Slice, "slice controller", "no slice has followed");
+        groups.push((Timestamp::MAX, vec![hop]));
+    }
+    groups.sort_by_key(|(at, _)| *at);
+    groups.into_iter().flat_map(|(_, hops)| hops).collect()
+}
+
+fn pod_hops(change: &Change, nodes: &Nodes, over: bool) -> Vec<(Timestamp, Hop)> {
+    let mut hops = Vec::new();
+    let kubelet = |kind, what: &str| Hop::unknown(kind, "kubelet", what);
+    let leaving = change.direction == Direction::Out;
+    let probe = change.probe.as_ref().filter(|_| change.deleted.is_none());
+    match (probe, change.condition) {
+        (Some((at, message)), Some(condition)) => hops.push((
+            condition.min(*at),
+            kubelet(Kind::Probe, message).seen(*at, None),
+        )),
+        _ if change.awaits_probe() => hops.push((
+            Timestamp::MIN,
+            kubelet(Kind::Probe, "no Event told of a failed probe"),
+        )),
+        _ => {}
+    }
+    if let Some(at) = change.deleted {
+        let hop = Hop::unknown(Kind::Deletion, "API client", "deleted the pod");
+        hops.push((at, hop.seen(at, None)));
+    }
+    let mut cause = probe.map(|(at, _)| *at);
+    for sighting @ (seen, exit) in &change.exits {
+        let (actor, code) = (format!("container {}", exit.container), exit.code);
+        let hop = |what: &str| Hop::unknown(Kind::Exit, &actor, format!("{what} with code {code}"));
+        let window = exit::window(change, nodes, sighting);
+        hops.push(match window {
+            Some(window) => (window.latest, hop("exited").within(window, change.deleted)),
+            None => (*seen, hop("had exited by now,").seen(*seen, None)),
+        });
+        if change.condition.is_some_and(|unready| *seen <= unready) {
+            cause = window.map(Window::middle);
+        }
+    }
+    if over && change.exits.is_empty() && change.deleted.is_some() && !change.steps.is_empty() {
+        hops.push((
+            Timestamp::MAX,
+            Hop::unknown(Kind::Exit, "container", "no exit was seen"),
+        ));
+    }
+    match change.condition {
+        Some(at) => {
+            let what = if leaving {
+                "set Ready to false"
+            } else {
+                "set Ready to true"
+            };
+            hops.push((at, kubelet(Kind::Condition, what).seen(at, cause)));
+        }
+        None if change.watched && !change.has_pod_news() => {
+            hops.push((
+                Timestamp::MIN,
+                kubelet(Kind::Condition, "no change of the pod was seen"),
+            ));
+        }
+        None => {}
+    }
+    if let Some(at) = change.gone {
+        let what = if change.deleted.is_some() {
+            "removed the pod"
+        } else {
+            "removed the pod, or its labels"
+        };
+        hops.push((
+            at,
+            Hop::unknown(Kind::Removal, "API server", what).seen(at, change.deleted),
+        ));
+    }
+    hops
+}
+
+/// Also returns when its cause was seen, which on another watch can be a little later.
+fn slice_hop(change: &Change, step: &Step, first: bool) -> (Option<Timestamp>, Hop) {
+    let stopped = change.condition.or(change.gone);
+    let cause = match step.conditions {
+        Some(conditions) if conditions.terminating && conditions.serving => change.deleted,
+        _ if first => stopped.into_iter().chain(change.deleted).min(),
+        _ => stopped,
+    };
+    let slice = step.version.0.split_once('/').map_or("", |(_, name)| name);
+    let what = match step.conditions {
+        None => format!("removed it from {slice}"),
+        Some(c) => {
+            let state = match (c.ready, c.serving, c.terminating) {
+                (true, ..) => "ready",
+                (_, true, true) => "terminating and serving",
+                (_, false, true) => "terminating, not serving",
+                _ => "not ready",
+            };
+            format!("listed it as {state} in {slice}")
+        }
+    };
+    let actor = match step.manager.as_deref() {
+        Some("endpointslice-controller.k8s.io") => "slice controller",
+        other => other.unwrap_or("API client"),
+    };
+    let what = format!("{what}, version {}", step.version.1);
+    (
+        cause,
+        Hop::unknown(Kind::Slice, actor, what).seen(step.at, cause),
+    )
+}
+
+fn node_hops(step: &Step, nodes: &Nodes) -> Vec<Hop> {
+    let (mut heard, mut silent) = (Vec::new(), Vec::new());
+    for name in nodes.all.keys() {
+        match nodes.receipt(&step.version, name) {
+            Some(receipt) => heard.push((name, receipt)),
+            None => silent.push(name),
+        }
+    }
+    heard.sort_by_key(|(_, receipt)| receipt.applied.map_or(Timestamp::MAX, Window::middle));
+    let matters = |receipt: &Receipt| {
+        receipt.abridged
+            || receipt.applied.is_none()
+            || receipt.moves.iter().any(|(ip, _)| *ip == step.ip)
+    };
+    let (moved, idle): (Vec<_>, Vec<_>) =
+        heard.into_iter().partition(|(_, receipt)| matters(receipt));
+    let pair = |(name, receipt): (&String, &Receipt), in_text| {
+        let received = Hop::unknown(Kind::Receipt, name, "received the slice");
+        let commit = Hop::unknown(Kind::Commit, name, commit_text(step, receipt));
+        let commit = match receipt.applied {
+            Some(applied) => commit.within(applied, Some(receipt.received.middle())),
+            None => commit,
+        };
+        [received.within(receipt.received, Some(step.at)), commit].map(|hop| Hop { in_text, ..hop })
+    };
+    let shown = |rank| moved.len() <= FEW || [0, moved.len() / 2, moved.len() - 1].contains(&rank);
+    let mut hops = moved
+        .iter()
+        .enumerate()
+        .flat_map(|(rank, &node)| pair(node, shown(rank)))
+        .collect_vec();
+    hops.extend(idle.iter().flat_map(|&node| pair(node, false)));
+    for (nodes, what) in [
+        (
+            moved.get(..).filter(|all| all.len() > FEW),
+            "committed; above are the first, the median and the last",
+        ),
+        (idle.get(..), "applied it, with no change for this pod"),
+    ] {
+        let nodes = nodes.unwrap_or_default();
+        if let Some(last) = nodes
+            .iter()
+            .filter_map(|(_, receipt)| receipt.applied)
+            .next_back()
+        {
+            hops.push(
+                Hop::unknown(Kind::Summary, &count(nodes.len(), "node"), what)
+                    .within(last, Some(step.at)),
+            );
+        }
+    }
+    let in_text = silent.len() <= FEW;
+    let unheard = |name: &&String| Hop::unknown(Kind::Commit, name, "was not seen to apply it");
+    hops.extend(silent.iter().map(|name| Hop {
+        in_text,
+        ..unheard(name)
+    }));
+    if !in_text {
+        let what = format!("were not seen to apply it: {}", names(&silent));
+        hops.push(Hop::unknown(
+            Kind::Summary,
+            &count(silent.len(), "node"),
+            what,
+        ));
+    }
+    hops
+}
+
+fn commit_text(step: &Step, receipt: &Receipt) -> String {
+    let reasons = receipt
+        .moves
+        .iter()
+        .filter(|(ip, _)| *ip == step.ip)
+        .map(|&(_, reason)| reason);
+    match reasons.min() {
+        _ if receipt.applied.is_none() => "the kernel rejected it".to_owned(),
+        Some(reason) if reason.gets_traffic() => {
+            format!("committed: sends to it ({})", summary::reason(reason))
+        }
+        Some(reason) => format!(
+            "committed: stops sending to it ({})",
+            summary::reason(reason)
+        ),
+        None if receipt.abridged => "committed, with too many moves to list".to_owned(),
+        None => "applied it, with no change for this pod".to_owned(),
+    }
+}
