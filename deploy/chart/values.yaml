@@ -41,6 +41,10 @@ resources:
     cpu: 10m
     memory: 32Mi
 
+pluginRole:
+  # Creates the roles that users of `kubectl sluice` need, and binds them to nobody.
+  enabled: false
+
 monitoring:
   # Serves the metrics on the node's address, without authentication, instead of on loopback.
   enabled: false
