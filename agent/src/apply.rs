@@ -39,6 +39,7 @@ use crate::table::{Found, Pool, Scope, Table};
 const QUEUE_LENGTH: usize = 256;
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are updates")]
 pub enum Event {
     /// Only a watch event has an origin and a stamp.
     Update(Update, Option<(Origin, Stamp)>),
