@@ -35,7 +35,8 @@ rollout:
   # How long a new agent must be ready before the old one is stopped.
   minReadySeconds: 5
 
-# No limits: a throttled or killed proxy delays every Service on its node.
+# No limits: a throttled or killed proxy delays every Service on its node, and the kernel charges the
+# table to the container's memory.
 resources:
   requests:
     cpu: 10m

@@ -76,7 +76,9 @@ spec:
             - --hostname-override=$(NODE_NAME)
             - --master=$(API_SERVER)
             - --probe-socket=/run/sluice/probe
-            - --hand-over={{ .Values.handOverSeconds }}s
+            {{- with .Values.handOverSeconds }}
+            - --hand-over={{ int . }}s
+            {{- end }}
           {{- with .Values.extraArgs }}
           args:
             {{- toYaml . | nindent 12 }}
