@@ -19,6 +19,7 @@ mod metrics;
 pub mod network;
 mod process;
 mod proxy;
+pub mod real;
 pub mod sandbox;
 pub mod traffic;
 mod wait;

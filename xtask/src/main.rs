@@ -1,8 +1,10 @@
 //! The commands behind `cargo xtask`. Each fetches what it needs, builds, and hands over.
 
 mod bench;
+mod cluster;
 mod demo;
 mod differential;
+mod image;
 mod process;
 mod soak;
 mod test;
@@ -26,6 +28,10 @@ enum Task {
     Demo(Forwarded),
     /// Check formatting and lints, then run the unit and integration tests
     Test(test::Options),
+    /// Install the image and the chart in a cluster with real kubelets, and test them there
+    Cluster(cluster::Options),
+    /// Build the container image, without Docker
+    Image(image::Options),
     /// Measure Sluice and kube-proxy on the same API server
     Bench(Forwarded),
     /// Compare where Sluice and kube-proxy send packets in random clusters
@@ -61,6 +67,8 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo(forwarded) => demo::run(&workspace, &forwarded.args),
         Task::Test(options) => test::run(&workspace, &options),
+        Task::Cluster(options) => cluster::run(&workspace, &options),
+        Task::Image(options) => image::run(&workspace, &options),
         Task::Bench(forwarded) => bench::run(&workspace, &forwarded.args),
         Task::Differential(forwarded) => differential::run(&workspace, &forwarded.args),
         Task::Soak(options) => soak::run(&workspace, &options),

@@ -10,9 +10,26 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use walkdir::{DirEntry, WalkDir};
 
+use crate::cluster;
 use crate::process::{self, announce};
 use crate::tools::{self, Tools};
 use crate::workspace::Workspace;
+
+/// By name, because actionlint finds them by itself only in a Git checkout.
+const WORKFLOWS: &[&str] = &[
+    ".github/workflows/release.yaml",
+    ".github/workflows/test.yaml",
+];
+
+const CHART_LINT: &[&str] = &[
+    "lint",
+    "--strict",
+    "--quiet",
+    "deploy/chart",
+    "--set=image.repository=localhost/sluice,image.tag=lint,apiServer=https://api.invalid",
+    "--set=monitoring.enabled=true,monitoring.podMonitor.enabled=true",
+    "--set=monitoring.prometheusRule.enabled=true,monitoring.dashboard.enabled=true",
+];
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -31,7 +48,12 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     }
     let tools = Tools::provide(
         workspace,
-        &[tools::TEST_BED, tools::KUBE_PROXY, tools::CHECKS],
+        &[
+            tools::TEST_BED,
+            tools::KUBE_PROXY,
+            tools::MONITORING,
+            tools::CHECKS,
+        ],
     )?;
 
     announce("Checking", "formatting");
@@ -43,17 +65,28 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     tools.expose(&mut shellcheck)?;
     process::run(shellcheck.args(scripts(workspace)?))?;
 
+    announce("Checking", "the workflows and the chart");
+    for (program, arguments) in [("actionlint", WORKFLOWS), ("helm", CHART_LINT)] {
+        let mut lint = Command::new(program);
+        tools.expose(&mut lint)?;
+        process::run(lint.current_dir(&workspace.root).args(arguments))?;
+    }
+
     announce("Checking", "lints");
     let mut clippy = workspace.cargo(&["clippy", "--locked", "--workspace", "--all-targets"]);
     process::run(clippy.args(["--", "--deny=warnings"]))?;
     lint_fuzz_targets(workspace)?;
 
     let built = workspace.build_for_tests()?;
-    announce("Running", "unit and integration tests");
     let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--no-fail-fast"]);
     built.expose(&mut tests)?;
     tools.expose(&mut tests)?;
+    let left_out = cluster::include(workspace, &built, options.filter.is_some(), &mut tests)?;
+    announce("Running", "unit and integration tests");
     process::run(tests.args(&options.filter))?;
+    if let Some(advice) = left_out {
+        announce("NOT RUN", &format!("the cluster suite: {advice}"));
+    }
     if options.filter.is_some() {
         return Ok(());
     }

@@ -12,13 +12,15 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use self::Source::{Debian, Etcd, Kubernetes};
+use self::Source::{Actionlint, Debian, Etcd, Helm, Kubernetes};
 use self::release::Releases;
 use crate::process::announce;
 use crate::workspace::Workspace;
 
 const KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_VERSION: &str = "3.4.16";
+const HELM_VERSION: &str = "4.2.0";
+const ACTIONLINT_VERSION: &str = "1.7.12";
 
 /// A program's name, and where to get it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +32,8 @@ enum Source {
     Debian(&'static str),
     Etcd,
     Kubernetes,
+    Helm,
+    Actionlint,
 }
 
 /// A control plane and nodes in namespaces, and the means to look at them.
@@ -70,8 +74,39 @@ pub const KUBE_PROXY: &[Program] = &[
     Program("iptables", Debian("iptables")),
 ];
 
+/// What the cluster suite needs with either provider.
+pub const CLUSTER: &[Program] = &[
+    Program("helm", Helm),
+    Program("kube-proxy", Kubernetes),
+    Program("kubectl", Kubernetes),
+    Program("nft", Debian("nftables")),
+];
+
+/// What turns a test bed into a cluster that runs containers.
+pub const NODES: &[Program] = &[
+    Program("kube-controller-manager", Kubernetes),
+    Program("kube-scheduler", Kubernetes),
+    Program("kubelet", Kubernetes),
+    Program("containerd", Debian("containerd")),
+    Program("runc", Debian("runc")),
+    // The CNI plugins are on no `PATH`.
+    Program("/usr/lib/cni/ptp", Debian("containernetworking-plugins")),
+];
+
+/// For the tests of the dashboard and the alerts.
+pub const MONITORING: &[Program] = &[
+    Program("kube-controller-manager", Kubernetes),
+    Program("prometheus", Debian("prometheus")),
+    Program("promtool", Debian("prometheus")),
+];
+
 /// For the lints, and for the tests of the release downloads.
-pub const CHECKS: &[Program] = &[Program("shellcheck", Debian("shellcheck")), CURL];
+pub const CHECKS: &[Program] = &[
+    Program("actionlint", Actionlint),
+    Program("helm", Helm),
+    Program("shellcheck", Debian("shellcheck")),
+    CURL,
+];
 
 const CURL: Program = Program("curl", Debian("curl"));
 
@@ -128,6 +163,12 @@ impl Tools {
         // An ordinary user's PATH lacks the folders that hold `nft`.
         folders.extend(["/usr/local/sbin", "/usr/sbin", "/sbin"].map(PathBuf::from));
         Ok(Self { folders })
+    }
+
+    /// The place of a program that has been provided.
+    pub fn path(&self, name: &str) -> Result<PathBuf> {
+        self.find(name)
+            .with_context(|| format!("cannot find {name}"))
     }
 
     /// Puts the programs on a command's `PATH`.

@@ -103,7 +103,7 @@ impl Built {
         Ok(())
     }
 
-    fn path(&self, program: &str) -> Result<&Path> {
+    pub fn path(&self, program: &str) -> Result<&Path> {
         let path = self.0.get(program).map(PathBuf::as_path);
         path.with_context(|| format!("the build produced no program named {program}"))
     }

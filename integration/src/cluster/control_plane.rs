@@ -53,6 +53,9 @@ pub struct ControlPlane {
 impl ControlPlane {
     pub const PORT: u16 = 6443;
 
+    /// A name that its certificate has.
+    pub const NAME: &str = "control-plane.test";
+
     /// Starts a dual-stack control plane with RBAC. `flags` are added to the API server's.
     pub fn start(flags: &[&str]) -> Self {
         let (netns, directory) = (Netns::create(), sandbox::directory());
@@ -135,11 +138,18 @@ impl ControlPlane {
 
 /// Returns the server's certificate, which is its own authority.
 fn write_credentials(directory: &TempDir) -> String {
-    let names = [plan::API_SERVER, plan::GATEWAY, crate::Ips::LOOPBACK];
+    let service = plan::SERVICES.nth(1);
+    let names = [
+        plan::API_SERVER,
+        plan::GATEWAY,
+        crate::Ips::LOOPBACK,
+        service,
+    ];
     let names = names
         .iter()
         .flat_map(|ips| ips.both())
-        .map(|ip| ip.to_string());
+        .map(|ip| ip.to_string())
+        .chain([ControlPlane::NAME, "kubernetes"].map(str::to_owned));
     let identity = rcgen::generate_simple_self_signed(names.collect::<Vec<_>>());
     let identity = identity.expect("make a certificate");
     let tokens = [User::Admin, User::Proxy, User::Nobody].map(User::line_of_token_file);
@@ -182,12 +192,16 @@ fn start_api_server(netns: &Netns, directory: &TempDir, flags: &[String]) -> Pro
         "--service-account-issuer=https://kubernetes.default.svc",
         "--service-account-key-file=tls.crt",
         "--service-account-signing-key-file=tls.key",
-        // No controller would finish deleting a namespace, so tests use them without creating them.
-        "--disable-admission-plugins=NamespaceLifecycle",
         // Only tests write EndpointSlices.
         "--endpoint-reconciler-type=none",
         // Streaming lists need a newer etcd than 3.4.
         "--feature-gates=WatchList=false",
     ]);
+    // No controller would finish deleting a namespace, so tests use them without creating them.
+    // This flag adds up when repeated, so it is left out for a caller who gives it.
+    let disable = "--disable-admission-plugins=";
+    if !flags.iter().any(|flag| flag.starts_with(disable)) {
+        command.arg(format!("{disable}NamespaceLifecycle"));
+    }
     Process::spawn("kube-apiserver", netns, command.args(flags))
 }

@@ -36,6 +36,7 @@ mod health;
 mod hints;
 mod life_cycle;
 mod metrics;
+mod monitoring;
 mod neighbours;
 mod policies;
 mod preflight;
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         hints::tests(),
         life_cycle::tests(),
         metrics::tests(),
+        monitoring::tests(),
         neighbours::tests(),
         policies::tests(),
         preflight::tests(),

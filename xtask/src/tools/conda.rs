@@ -1,4 +1,4 @@
-//! etcd and Kubernetes from conda-forge.
+//! etcd, Kubernetes, Helm and actionlint from conda-forge.
 
 use std::fs;
 use std::io;
@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{ETCD_VERSION, KUBERNETES_VERSION, Tools};
+use super::{ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION, Tools};
 use crate::process::{self, announce};
 
 /// Written last. An environment cannot be built aside and moved, since it records its own path.
@@ -27,7 +27,9 @@ pub fn installed(prefix: &Path) -> Option<PathBuf> {
 pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
     announce(
         "Installing",
-        &format!("Kubernetes {KUBERNETES_VERSION} and etcd {ETCD_VERSION} from conda-forge"),
+        &format!(
+            "Kubernetes {KUBERNETES_VERSION}, etcd {ETCD_VERSION}, Helm and actionlint from conda-forge"
+        ),
     );
     if prefix.exists() {
         fs::remove_dir_all(prefix)
@@ -46,6 +48,8 @@ pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
             .arg(format!("kubernetes-server={KUBERNETES_VERSION}"))
             .arg(format!("kubernetes-client={KUBERNETES_VERSION}"))
             .arg(format!("etcd={ETCD_VERSION}"))
+            .arg(format!("kubernetes-helm={HELM_VERSION}"))
+            .arg(format!("actionlint={ACTIONLINT_VERSION}"))
             // Progress must not end up in a benchmark's saved output.
             .stdout(io::stderr()),
     )?;

@@ -1,4 +1,4 @@
-//! etcd and Kubernetes from the projects' own releases.
+//! Programs from the projects' own releases.
 
 #[cfg(test)]
 mod tests;
@@ -10,8 +10,11 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{ETCD_VERSION, KUBERNETES_VERSION, Program, Source};
+use super::{ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION, Program, Source};
 use crate::process::{self, announce};
+
+const HELM: &str = "https://get.helm.sh";
+const ACTIONLINT: &str = "https://github.com/rhysd/actionlint/releases/download";
 
 pub struct Releases {
     kubernetes: String,
@@ -66,27 +69,40 @@ impl Releases {
             Source::Etcd => {
                 let release = format!("{}/v{ETCD_VERSION}", self.etcd);
                 let stem = format!("etcd-v{ETCD_VERSION}-linux-{architecture}");
-                let archive = staging.join("archive");
-                self.download(
-                    &format!("{release}/{stem}.tar.gz"),
-                    &format!("{release}/SHA256SUMS"),
-                    &archive,
-                )?;
-                let mut tar = Command::new("tar");
-                tar.args([
-                    "--extract",
-                    "--gzip",
-                    "--no-same-owner",
-                    "--strip-components=1",
-                    "--file=archive",
-                ]);
-                process::run(tar.arg(format!("{stem}/{name}")).current_dir(&staging))?;
+                let (url, sums) = (
+                    format!("{release}/{stem}.tar.gz"),
+                    format!("{release}/SHA256SUMS"),
+                );
+                self.extract(&url, &sums, &format!("{stem}/{name}"), &staging)?;
+            }
+            Source::Helm => {
+                let url = format!("{HELM}/helm-v{HELM_VERSION}-linux-{architecture}.tar.gz");
+                let member = format!("linux-{architecture}/{name}");
+                self.extract(&url, &format!("{url}.sha256sum"), &member, &staging)?;
+            }
+            Source::Actionlint => {
+                let stem =
+                    format!("{ACTIONLINT}/v{ACTIONLINT_VERSION}/{name}_{ACTIONLINT_VERSION}");
+                let url = format!("{stem}_linux_{architecture}.tar.gz");
+                self.extract(&url, &format!("{stem}_checksums.txt"), name, &staging)?;
             }
             Source::Debian(package) => bail!("the package {package} did not provide it"),
         }
         fs::set_permissions(&staged, PermissionsExt::from_mode(0o755))?;
         fs::rename(staged, folder.join(name))?;
         Ok(fs::remove_dir_all(staging)?)
+    }
+
+    /// Downloads an archive, and puts one of its files directly into `folder`.
+    fn extract(&self, url: &str, checksums_url: &str, member: &str, folder: &Path) -> Result<()> {
+        self.download(url, checksums_url, &folder.join("archive"))?;
+        let mut tar = Command::new("tar");
+        tar.args(["--extract", "--gzip", "--no-same-owner", "--file=archive"]);
+        tar.arg(format!(
+            "--strip-components={}",
+            member.matches('/').count()
+        ));
+        process::run(tar.arg(member).current_dir(folder))
     }
 
     fn download(&self, url: &str, checksums_url: &str, path: &Path) -> Result<()> {

@@ -1,0 +1,111 @@
+//! Carries out a test's orders.
+
+use std::error::Error;
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use sluice_integration::real::orders::{Failure, Order, Tally};
+use socket2::SockRef;
+use ureq::Agent;
+use ureq::tls::{Certificate, RootCerts, TlsConfig};
+
+/// TCP repeats a SYN after a second. Giving up earlier keeps that from hiding a lost packet.
+const HANDSHAKE: Duration = Duration::from_millis(900);
+
+/// The server may have to wait for a busy machine.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+const STREAM_PAUSE: Duration = Duration::from_millis(10);
+
+pub fn obey() -> io::Result<()> {
+    let streamed = Arc::new(Mutex::new(Tally::default()));
+    let mut lasting = None;
+    let lines = io::stdin().lines().map_while(Result::ok);
+    for line in lines.take_while(|line| !line.is_empty()) {
+        let mut tally = Tally::default();
+        match serde_json::from_str(&line)? {
+            Order::Get {
+                address,
+                path,
+                count,
+            } => {
+                while tally.total() < count && tally.failed.is_empty() {
+                    tally.record(get(address, &path));
+                }
+            }
+            Order::Reuse(address) => {
+                tally.record(match lasting.get_or_insert_with(|| connect(address)) {
+                    Ok(stream) => ask(stream, "/"),
+                    Err(failure) => Err(failure.clone()),
+                })
+            }
+            Order::Stream(address) => {
+                let streamed = streamed.clone();
+                thread::spawn(move || stream(address, &streamed));
+            }
+            Order::Report => tally = streamed.lock().expect("a sound tally").clone(),
+            Order::Api(path) => tally.record(api(&path).map_err(|e| Failure::Other(e.to_string()))),
+        }
+        println!("{}", serde_json::to_string(&tally)?);
+    }
+    Ok(())
+}
+
+fn stream(address: SocketAddr, tally: &Mutex<Tally>) {
+    loop {
+        let outcome = get(address, "/");
+        tally.lock().expect("a sound tally").record(outcome);
+        thread::sleep(STREAM_PAUSE);
+    }
+}
+
+fn get(address: SocketAddr, path: &str) -> Result<String, Failure> {
+    ask(&connect(address)?, path)
+}
+
+fn connect(address: SocketAddr) -> Result<TcpStream, Failure> {
+    let stream = TcpStream::connect_timeout(&address, HANDSHAKE).and_then(|stream| {
+        // Closing with a reset leaves no TIME_WAIT for a later connection to run into.
+        SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        Ok(stream)
+    });
+    stream.map_err(|error| match error.kind() {
+        ErrorKind::ConnectionRefused => Failure::Refused,
+        _ => Failure::Other(format!("connecting: {error}")),
+    })
+}
+
+/// Returns the first line of the response's body.
+fn ask(mut stream: &TcpStream, path: &str) -> Result<String, Failure> {
+    let request = format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n");
+    let body = stream.write_all(request.as_bytes()).and_then(|()| {
+        let lines = BufReader::new(stream).lines();
+        let mut rest = lines.skip_while(|line| line.as_ref().is_ok_and(|line| !line.is_empty()));
+        rest.next().transpose()?;
+        rest.next().ok_or(ErrorKind::UnexpectedEof)?
+    });
+    body.map_err(|error| Failure::Other(format!("asking: {error}")))
+}
+
+fn api(path: &str) -> Result<String, Box<dyn Error>> {
+    let secret = |name| {
+        fs::read_to_string(format!(
+            "/var/run/secrets/kubernetes.io/serviceaccount/{name}"
+        ))
+    };
+    let authority = Certificate::from_pem(secret("ca.crt")?.as_bytes())?;
+    #[expect(deprecated, reason = "ring is the provider of the whole workspace")]
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::new_with_certs(&[authority]))
+        .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
+    let config = Agent::config_builder().tls_config(tls.build());
+    let agent = Agent::from(config.timeout_global(Some(PATIENCE)).build());
+    let host = env::var("KUBERNETES_SERVICE_HOST")?;
+    let request = agent.get(format!("https://{host}{path}"));
+    let request = request.header("Authorization", format!("Bearer {}", secret("token")?));
+    Ok(request.call()?.body_mut().read_to_string()?)
+}

@@ -1,0 +1,194 @@
+//! Sluice as the chart installs it, and kube-proxy on the nodes that are left to it.
+
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+
+use super::{Cluster, Node, Pod, Tunnel, deploy_path, patiently, run};
+use crate::{Family, Metrics, Proxy, plan};
+
+/// Its value names the proxy that a node is to run.
+const LABEL: &str = "service-proxy";
+
+const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
+
+pub struct Release<'a> {
+    pub(super) cluster: &'a Cluster,
+}
+
+impl Release<'_> {
+    pub const NAMESPACE: &'static str = "kube-system";
+    pub const IMAGE: &'static str = "localhost/sluice:first";
+    pub const KUBE_PROXY_IMAGE: &'static str = "localhost/kube-proxy:suite";
+
+    pub(super) fn set_up(&self) {
+        for node in &self.cluster.nodes {
+            self.assign(node, Some("sluice"));
+        }
+        self.install(&[]);
+        self.deploy_kube_proxy();
+        self.wait_for_rollout();
+    }
+
+    /// Runs a Helm command that must succeed.
+    pub fn helm(&self, arguments: &[&str]) -> String {
+        let mut helm = self.cluster.api.command("helm");
+        run(helm.args(["--namespace", Self::NAMESPACE]).args(arguments))
+    }
+
+    /// Installs or upgrades, with some values changed by `NAME=VALUE`, and waits for nothing.
+    pub fn install(&self, values: &[&str]) {
+        let usual = format!(
+            "image.repository=localhost/sluice,image.tag=first,apiServer={},nodeSelector.{LABEL}=sluice,\
+             config.clusterCIDR={},rollout.minReadySeconds=1",
+            self.cluster.api_server(),
+            plan::PODS.cidr(Family::V4),
+        );
+        let chart = deploy_path("chart").display().to_string();
+        let mut arguments = vec!["upgrade", "--install", "sluice", &chart, "--set", &usual];
+        arguments.extend(values.iter().flat_map(|value| ["--set", value]));
+        self.helm(&arguments);
+    }
+
+    pub fn agents(&self) -> Vec<Pod> {
+        let selector = "app.kubernetes.io/name=sluice";
+        Pod::list(&self.cluster.api, Self::NAMESPACE, selector)
+    }
+
+    pub fn kube_proxies(&self) -> Vec<Pod> {
+        Pod::list(&self.cluster.api, Self::NAMESPACE, "k8s-app=kube-proxy")
+    }
+
+    /// Waits until each node has one agent, which is ready and up to date.
+    #[track_caller]
+    pub fn wait_for_rollout(&self) -> Vec<Pod> {
+        let (api, count) = (&self.cluster.api, self.cluster.nodes.len());
+        let _logs = self.logs_on_failure();
+        patiently("Sluice's rollout", || {
+            let set = api.get("/apis/apps/v1/namespaces/kube-system/daemonsets/sluice");
+            let (status, agents) = (&set["status"], self.agents());
+            let done = status["observedGeneration"] == set["metadata"]["generation"]
+                && status["updatedNumberScheduled"] == count
+                && agents.len() == count
+                && agents.iter().all(|pod| pod.ready && !pod.terminating);
+            if done { Ok(agents) } else { Err(agents) }
+        })
+    }
+
+    /// Shows the proxies' pods and logs if the test fails while this is held.
+    pub fn logs_on_failure(&self) -> impl Drop + use<> {
+        struct Guard([Command; 3]);
+        impl Drop for Guard {
+            fn drop(&mut self) {
+                for command in self.0.iter_mut().filter(|_| std::thread::panicking()) {
+                    let _ = command.status();
+                }
+            }
+        }
+        let lines = [
+            "get pods,events -owide",
+            "logs --prefix --tail=30 --all-containers -l app.kubernetes.io/name=sluice",
+            "logs --prefix --tail=15 -l k8s-app=kube-proxy",
+        ];
+        Guard(lines.map(|line| {
+            let mut kubectl = self.cluster.api.command("kubectl");
+            kubectl.args(["-n", Self::NAMESPACE]).args(line.split(' '));
+            kubectl
+        }))
+    }
+
+    /// Reaches a port on the loopback interface of an agent's node.
+    pub fn port_forward(&self, agent: &Pod, port: u16) -> Tunnel {
+        let api = &self.cluster.api;
+        api.port_forward(Self::NAMESPACE, &agent.name, port)
+    }
+
+    pub fn metrics(&self, agent: &Pod) -> Metrics {
+        let tunnel = self.port_forward(agent, Proxy::METRICS_PORT);
+        Metrics::parse(&tunnel.get("/metrics"))
+    }
+
+    /// Labels a node: `sluice` for Sluice, no label for kube-proxy, anything else for neither.
+    pub fn assign(&self, node: &Node, proxy: Option<&str>) {
+        let patch = json!({"metadata": {"labels": {LABEL: proxy}}});
+        let path = format!("/api/v1/nodes/{}", node.name);
+        self.cluster.api.patch(&path, &patch);
+    }
+
+    /// Lets kube-proxy run on every node, or again only on those without the label.
+    pub fn kube_proxy_everywhere(&self, everywhere: bool) {
+        let affinity = (!everywhere).then(unlabelled_nodes);
+        let patch = json!({"spec": {"template": {"spec": {"affinity": affinity}}}});
+        self.cluster.api.patch(KUBE_PROXY, &patch);
+    }
+
+    /// Whether a node has the nftables table of `sluice` or of `kube-proxy`, in any family.
+    pub fn has_table(&self, node: &Node, proxy: &str) -> bool {
+        let tables = self.cluster.nft(node, "list tables");
+        tables.split_whitespace().any(|word| word == proxy)
+    }
+
+    /// Runs `deploy/cleanup.sh` for `sluice` or `kube-proxy`.
+    pub fn clean_up(&self, proxy: &str, nodes: &[Node]) -> Output {
+        let image = match proxy {
+            "sluice" => Self::IMAGE,
+            _ => Self::KUBE_PROXY_IMAGE,
+        };
+        let mut script = self.cluster.api.command(deploy_path("cleanup.sh"));
+        let names = nodes.iter().map(|node| &node.name);
+        let output = script.args([proxy, image]).args(names).output();
+        output.expect("run cleanup.sh")
+    }
+
+    fn deploy_kube_proxy(&self) {
+        let (api, metadata) = (&self.cluster.api, json!({"name": "kube-proxy"}));
+        let accounts = "/api/v1/namespaces/kube-system/serviceaccounts";
+        api.create(accounts, &json!({"metadata": metadata}));
+        let binding = json!({
+            "metadata": metadata,
+            "roleRef": {"kind": "ClusterRole", "name": "system:node-proxier"},
+            "subjects": [{"kind": "ServiceAccount", "name": "kube-proxy", "namespace": Self::NAMESPACE}],
+        });
+        let bindings = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
+        api.create(bindings, &binding);
+
+        let server = self.cluster.api_server();
+        let (host, port) = server["https://".len()..].split_once(':').expect("a port");
+        let container = json!({
+            "name": "kube-proxy",
+            "image": Self::KUBE_PROXY_IMAGE,
+            "args": [
+                "--proxy-mode=nftables",
+                "--hostname-override=$(NODE)",
+                format!("--cluster-cidr={}", plan::PODS.cidr(Family::V4)),
+                // The size of the conntrack table is the whole machine's.
+                "--conntrack-max-per-core=0",
+            ],
+            "env": [
+                {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+                {"name": "KUBERNETES_SERVICE_HOST", "value": host},
+                {"name": "KUBERNETES_SERVICE_PORT", "value": port},
+            ],
+            "securityContext": {"privileged": true},
+        });
+        let pod = json!({
+            "serviceAccountName": "kube-proxy",
+            "hostNetwork": true,
+            "dnsPolicy": "Default",
+            "tolerations": [{"operator": "Exists"}],
+            "affinity": unlabelled_nodes(),
+            "containers": [container],
+        });
+        let labels = json!({"k8s-app": "kube-proxy"});
+        let template = json!({"metadata": {"labels": labels}, "spec": pod});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+        let (collection, _) = KUBE_PROXY.rsplit_once('/').expect("a path");
+        api.create(collection, &json!({"metadata": metadata, "spec": spec}));
+    }
+}
+
+fn unlabelled_nodes() -> Value {
+    let terms = json!([{"matchExpressions": [{"key": LABEL, "operator": "DoesNotExist"}]}]);
+    let required = json!({"nodeSelectorTerms": terms});
+    json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}})
+}

@@ -1,0 +1,109 @@
+//! What the chart renders.
+
+use std::process::Command;
+
+use expect_test::expect_file;
+use serde_json::{Value, json};
+use sluice_integration::real::{deploy_path, run};
+use sluice_integration::sandbox;
+
+/// The placeholders of the plain manifests.
+const REQUIRED: &str = "image.repository=registry.invalid/sluice,image.tag=unset,apiServer=https://api-server.invalid:6443";
+
+fn template(flags: &[&str]) -> Command {
+    let mut helm = sandbox::command(&sandbox::program("helm"));
+    helm.args(["template", "sluice", "--namespace=kube-system"]);
+    helm.arg(deploy_path("chart")).args(["--set", REQUIRED]);
+    helm.args(flags);
+    helm
+}
+
+fn pod(flags: &[&str]) -> Value {
+    let set = run(template(flags).arg("--show-only=templates/daemonset.yaml"));
+    serde_saphyr::from_str::<Value>(&set).expect("YAML")["spec"]["template"].take()
+}
+
+fn config(flags: &[&str]) -> Value {
+    let pod = pod(flags);
+    let text = pod["metadata"]["annotations"]["sluice/config"].as_str();
+    serde_saphyr::from_str(text.expect("a configuration")).expect("YAML")
+}
+
+pub fn the_plain_manifests_are_the_chart_with_its_defaults() {
+    let helms_own = [
+        "# Source:",
+        "helm.sh/chart:",
+        "app.kubernetes.io/managed-by:",
+    ];
+    let mut plain =
+        "# Made from deploy/chart: UPDATE_EXPECT=1 cargo xtask test chart::\n".to_owned();
+    for line in run(&mut template(&[])).lines() {
+        if !line.is_empty() && !helms_own.iter().any(|own| line.trim().starts_with(own)) {
+            plain.extend([line, "\n"]);
+        }
+    }
+    expect_file![deploy_path("manifests/sluice.yaml")].assert_eq(&plain);
+}
+
+pub fn the_agent_has_one_capability_and_no_host_port() {
+    let flags = "--set=sysctls.enabled=false,monitoring.enabled=true,nodeSelector.canary=x";
+    let pod = pod(&[flags])["spec"].take();
+    assert_eq!(pod["initContainers"], Value::Null);
+    let linux_canaries = json!({"kubernetes.io/os": "linux", "canary": "x"});
+    assert_eq!(pod["nodeSelector"], linux_canaries);
+    let (agent, only) = (
+        &pod["containers"][0],
+        json!({"drop": ["ALL"], "add": ["NET_ADMIN"]}),
+    );
+    assert_eq!(agent["securityContext"]["capabilities"], only);
+    assert_eq!(agent["securityContext"]["readOnlyRootFilesystem"], true);
+    // On the host's network a declared port is a host port, and would leave no room for a successor.
+    assert_eq!(agent["ports"], Value::Null);
+}
+
+pub fn an_existing_configuration_keeps_all_that_can_work() {
+    let existing = json!({
+        "kind": "KubeProxyConfiguration",
+        "mode": "ipvs",
+        "conntrack": {"min": 4_194_304},
+        "metricsBindAddress": "127.0.0.1:10249",
+        "clientConnection": {"kubeconfig": "/var/lib/kube-proxy/kubeconfig.conf"},
+        "hostnameOverride": "one-node",
+        "bindAddressHardFail": true,
+    });
+    let mut expected = json!({
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "mode": "ipvs",
+        "conntrack": {"min": 4_194_304},
+        "metricsBindAddress": "127.0.0.1:10249",
+        "oomScoreAdj": -997,
+    });
+    let as_text = format!("--set-literal=config={existing}");
+    assert_eq!(config(&[&as_text]), expected);
+
+    expected["metricsBindAddress"] = "0.0.0.0:10249".into();
+    let as_map = format!("--set-json=config={existing}");
+    assert_eq!(
+        config(&[&as_map, "--set=monitoring.enabled=true"]),
+        expected
+    );
+}
+
+pub fn mistaken_values_are_refused() {
+    for (value, complaint) in [
+        ("image.repository=", "set image.repository"),
+        ("image.tag=", "set image.tag"),
+        ("apiServer=", "set apiServer"),
+        ("apiServer=http://plain.invalid", "apiServer"),
+        ("rollout.maxSurge=0", "maxSurge"),
+        ("nodeSelectors.a=b", "nodeSelectors"),
+        ("config=config.conf", "config is not a YAML map"),
+        ("config.kind=ConfigMap", "config is a ConfigMap"),
+    ] {
+        let output = template(&["--set", value]).output().expect("run helm");
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let refused = !output.status.success() && errors.contains(complaint);
+        assert!(refused, "{value}: {errors}");
+    }
+}

@@ -1,0 +1,100 @@
+//! The cluster suite: the real image and chart, under real kubelets and controllers.
+
+mod chart;
+mod operations;
+mod services;
+
+use std::process::ExitCode;
+use std::sync::{OnceLock, PoisonError, RwLock};
+
+use libtest_mimic::{Arguments, Trial};
+use sluice_integration::real::{self, Cluster};
+
+/// Pairs tests with their names. One that is left out is dead code, which the lints refuse.
+macro_rules! named {
+    ($module:ident: $($test:ident),+ $(,)?) => {
+        [$((concat!(stringify!($module), "::", stringify!($test)), $module::$test as _)),+]
+    };
+}
+
+type Test = (&'static str, fn(&Cluster));
+
+/// These need Helm and no cluster.
+const OFFLINE: &[(&str, fn())] = &named![chart:
+    the_plain_manifests_are_the_chart_with_its_defaults,
+    the_agent_has_one_capability_and_no_host_port,
+    an_existing_configuration_keeps_all_that_can_work,
+    mistaken_values_are_refused,
+];
+
+/// These keep to a namespace each, and run side by side.
+const SHARED: &[Test] = &named![services:
+    an_unready_pod_gets_no_connections_until_it_recovers,
+    routing_follows_scaling_over_slices_and_a_new_selector,
+    terminating_pods_keep_connections_and_are_the_last_resort,
+    a_load_balancer_refuses_until_pods_turn_ready,
+    a_rolling_update_fails_no_request,
+    pods_reach_the_api_server_through_its_service,
+    both_latency_metrics_move,
+    the_preflight_passes_with_the_charts_role_and_a_hosts_file,
+    the_api_server_accepts_the_plain_manifests,
+];
+
+/// These have the cluster to themselves, and leave it as they found it.
+const EXCLUSIVE: &[Test] = &named![operations:
+    endpoints_outlast_the_slice_controller,
+    an_upgrade_and_its_rollback_fail_no_request,
+    a_broken_upgrade_stalls_and_fails_no_request,
+    a_canary_goes_back_to_kube_proxy_and_returns,
+    uninstalling_hands_every_node_to_kube_proxy,
+    the_script_removes_rules_that_nobody_took_over,
+];
+
+static CLUSTER: OnceLock<&Cluster> = OnceLock::new();
+static TURNS: RwLock<()> = RwLock::new(());
+
+fn trial(&(name, test): &Test, exclusive: bool) -> Trial {
+    let run = move || {
+        let cluster = CLUSTER.get().ok_or("run `cargo xtask cluster`")?;
+        let _alone = exclusive.then(|| TURNS.write().unwrap_or_else(PoisonError::into_inner));
+        let _shared = (!exclusive).then(|| TURNS.read().unwrap_or_else(PoisonError::into_inner));
+        if TURNS.is_poisoned() {
+            return Err("an earlier test failed halfway through changing the cluster".into());
+        }
+        let _logs = cluster.sluice().logs_on_failure();
+        test(cluster);
+        Ok(())
+    };
+    Trial::test(name, run).with_ignored_flag(!real::is_prepared())
+}
+
+fn main() -> ExitCode {
+    real::run_node_if_asked();
+    let mut arguments = Arguments::from_args();
+    // They mostly wait. With more threads, an exclusive test could get in between the shared ones.
+    arguments.test_threads.get_or_insert(SHARED.len());
+    let shared = SHARED.iter().map(|test| trial(test, false));
+    let exclusive = EXCLUSIVE.iter().map(|test| trial(test, true));
+    let mut trials: Vec<_> = shared.chain(exclusive).collect();
+    let wanted = !arguments.list && trials.iter().any(|t| !arguments.is_filtered_out(t));
+    let offline = OFFLINE.iter().map(|&(name, test)| {
+        Trial::test(name, move || {
+            test();
+            Ok(())
+        })
+    });
+    trials.splice(..0, offline);
+
+    let run = || libtest_mimic::run(&arguments, trials).exit_code();
+    if !wanted {
+        return run();
+    }
+    if !real::is_prepared() {
+        eprintln!("The tests that need a cluster are NOT RUN here: see `cargo xtask cluster`.");
+        return run();
+    }
+    real::with_cluster(|cluster| {
+        CLUSTER.get_or_init(|| cluster);
+        run()
+    })
+}

@@ -1,0 +1,102 @@
+//! `cargo xtask cluster`
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+
+use crate::image::{self, fixtures};
+use crate::process::{self, announce};
+use crate::tools::{self, Tools};
+use crate::workspace::{Built, Workspace};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+    /// What makes the nodes
+    #[arg(long, value_enum, default_value_t)]
+    provider: Provider,
+    /// Install this static program instead of a release build of the agent
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
+enum Provider {
+    /// Kubelets and containerd in private namespaces; needs root
+    #[default]
+    Namespaces,
+    /// A cluster of its own in kind; needs kind and Docker
+    Kind,
+}
+
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    ensure!(
+        options.provider == Provider::Kind || is_root()?,
+        "kubelets need root: run this as root, or with `--provider kind`"
+    );
+    let built = workspace.build_for_tests()?;
+    let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--test=cluster"]);
+    let binary = options.binary.as_deref();
+    prepare(workspace, &built, options.provider, binary, &mut tests)?;
+    process::hand_over(tests.args(&options.filter))
+}
+
+/// Lets a run of all tests include the suite. If it cannot, returns why.
+pub fn include(
+    workspace: &Workspace,
+    built: &Built,
+    filtered: bool,
+    tests: &mut Command,
+) -> Result<Option<&'static str>> {
+    if filtered {
+        return Ok(Some("filter its tests with `cargo xtask cluster FILTER`"));
+    }
+    if !is_root()? {
+        let in_ci = env::var_os("CI").is_some_and(|value| !value.is_empty());
+        ensure!(!in_ci, "CI must run the cluster suite, which needs root");
+        return Ok(Some(
+            "it needs root, or `cargo xtask cluster --provider kind`",
+        ));
+    }
+    prepare(workspace, built, Provider::Namespaces, None, tests).map(|()| None)
+}
+
+/// Makes the images, and tells the suite where they and its programs are.
+fn prepare(
+    workspace: &Workspace,
+    built: &Built,
+    provider: Provider,
+    binary: Option<&Path>,
+    tests: &mut Command,
+) -> Result<()> {
+    let (name, groups): (_, &[_]) = match provider {
+        Provider::Namespaces => ("namespaces", &[tools::TEST_BED, tools::NODES]),
+        Provider::Kind => ("kind", &[]),
+    };
+    let tools = Tools::provide(workspace, &[groups, &[tools::CLUSTER]].concat())?;
+    let folder = workspace.target.join("images/suite");
+    // Two tags, so that the suite has something to upgrade to.
+    let names = ["localhost/sluice:first", "localhost/sluice:second"];
+    image::make(workspace, binary, &names, &folder.join("sluice.tar"))?;
+
+    announce("Packing", "the test application and kube-proxy");
+    let (app, output) = (built.path("test-app")?, folder.join("test-app.tar"));
+    fixtures::pack("localhost/test-app:suite", app, &[], &output)?;
+    let (proxy, nft) = (tools.path("kube-proxy")?, tools.path("nft")?);
+    let output = folder.join("kube-proxy.tar");
+    fixtures::pack("localhost/kube-proxy:suite", &proxy, &[&nft], &output)?;
+
+    tests
+        .env("SLUICE_IMAGES", folder)
+        .env("SLUICE_PROVIDER", name);
+    tools.expose(tests)
+}
+
+fn is_root() -> Result<bool> {
+    // A process's folder belongs to its effective user.
+    Ok(fs::metadata("/proc/self")?.uid() == 0)
+}
