@@ -91,6 +91,7 @@ fn prepare(
     fixtures::pack("localhost/kube-proxy:suite", &proxy, &[&nft], &output)?;
 
     tests
+        .env("KUBECTL_SLUICE", built.path("kubectl-sluice")?)
         .env("SLUICE_IMAGES", folder)
         .env("SLUICE_PROVIDER", name);
     tools.expose(tests)

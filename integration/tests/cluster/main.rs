@@ -2,6 +2,7 @@
 
 mod chart;
 mod operations;
+mod plugin;
 mod services;
 
 use std::process::ExitCode;
@@ -40,6 +41,17 @@ const SHARED: &[Test] = &named![services:
     the_api_server_accepts_the_plain_manifests,
 ];
 
+const PLUGIN_SHARED: &[Test] = &named![plugin:
+    trace_follows_a_probe_and_a_deletion_to_each_kernel,
+    wait_follows_a_pod_in_and_out_and_until_it_is_drained,
+    explain_says_who_gets_traffic_and_why,
+    trace_flags_an_exit_while_routed,
+    the_charts_roles_are_enough_and_a_missing_one_is_named,
+    ping_times_each_node_and_removes_what_it_made,
+    status_has_a_row_for_each_node,
+    kubectl_finds_the_plugin_and_completes_its_arguments,
+];
+
 /// These have the cluster to themselves, and leave it as they found it.
 const EXCLUSIVE: &[Test] = &named![operations:
     endpoints_outlast_the_slice_controller,
@@ -48,6 +60,11 @@ const EXCLUSIVE: &[Test] = &named![operations:
     a_canary_goes_back_to_kube_proxy_and_returns,
     uninstalling_hands_every_node_to_kube_proxy,
     the_script_removes_rules_that_nobody_took_over,
+];
+
+const PLUGIN_EXCLUSIVE: &[Test] = &named![plugin:
+    explain_and_wait_see_slices_that_lag,
+    trace_tells_of_a_rollout_of_the_agents_and_goes_on,
 ];
 
 static CLUSTER: OnceLock<&Cluster> = OnceLock::new();
@@ -73,8 +90,14 @@ fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // They mostly wait. With more threads, an exclusive test could get in between the shared ones.
     arguments.test_threads.get_or_insert(SHARED.len());
-    let shared = SHARED.iter().map(|test| trial(test, false));
-    let exclusive = EXCLUSIVE.iter().map(|test| trial(test, true));
+    let shared = SHARED
+        .iter()
+        .chain(PLUGIN_SHARED)
+        .map(|test| trial(test, false));
+    let exclusive = PLUGIN_EXCLUSIVE
+        .iter()
+        .chain(EXCLUSIVE)
+        .map(|test| trial(test, true));
     let mut trials: Vec<_> = shared.chain(exclusive).collect();
     let wanted = !arguments.list && trials.iter().any(|t| !arguments.is_filtered_out(t));
     let offline = OFFLINE.iter().map(|&(name, test)| {

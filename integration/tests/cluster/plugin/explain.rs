@@ -1,0 +1,161 @@
+//! `explain`, with real controllers behind the slices.
+
+use serde_json::json;
+use sluice_integration::real::{App, Cluster, Space, items};
+
+use super::runner::Plugin;
+
+pub fn explain_says_who_gets_traffic_and_why(cluster: &Cluster) {
+    let (space, clients) = (cluster.namespace("plugin-explain"), &cluster.clients);
+    let plugin = Plugin::new(cluster, &space.name);
+    let mut app = App::new("web")
+        .replicas(2)
+        .unready()
+        .container(json!({"name": "linkerd-proxy"}));
+    app.service["spec"]["externalIPs"] = json!(["203.0.113.77"]);
+    let web = space.deploy(&app);
+    let pods = web.wait_for_pods(2, |pod| pod.running);
+    let (good, bad) = (&pods[0], &pods[1]);
+    plugin.comes_to_say(
+        "explain svc/web",
+        1,
+        &[
+            "a probe of the container linkerd-proxy fails in",
+            &good.name,
+        ],
+    );
+
+    clients.set_ready(good, true);
+    clients.wait_to_reach(web.address, &pods[..1]);
+    plugin.comes_to_say(
+        "explain svc/web",
+        0,
+        &["yes\n", "no (not ready)", "the Linkerd sidecar is in"],
+    );
+    let report = plugin.json("explain svc/web", 0);
+    let nodes = Vec::from_iter(cluster.nodes.iter().map(|node| &node.name));
+    for (pod, ready, state, reason) in [
+        (good, true, "sent", "Ready"),
+        (bad, false, "withheld", "NotReady"),
+    ] {
+        let endpoint = items(&report["endpoints"])
+            .find(|e| e["pod"]["name"] == pod.name)
+            .expect("each pod");
+        assert_eq!(endpoint["address"], pod.address().to_string());
+        assert_eq!(
+            endpoint["conditions"],
+            json!({"ready": ready, "serving": ready, "terminating": false})
+        );
+        assert_eq!(
+            endpoint["traffic"],
+            json!([{"state": state, "pool": "Cluster", "reason": reason, "nodes": nodes}])
+        );
+    }
+    assert_eq!(report["frontends"][0]["address"], web.address.to_string());
+
+    web.patch(
+        "services",
+        &json!({"spec": {"internalTrafficPolicy": "Local"}}),
+    );
+    let other = nodes
+        .iter()
+        .find(|&&node| *node != good.node)
+        .expect("two nodes");
+    let local = [
+        "nothing (Local policy)",
+        "Local: no (Local policy)",
+        "agree on 1 of 1 node",
+    ];
+    plugin.comes_to_say(&format!("explain svc/web --node {other}"), 0, &local);
+
+    let backend = json!({"service": {"name": "web", "port": {"number": 80}}});
+    let ingress = json!({"metadata": {"name": "door"}, "spec": {"defaultBackend": backend}});
+    cluster.api.create(
+        &format!(
+            "/apis/networking.k8s.io/v1/namespaces/{}/ingresses",
+            space.name
+        ),
+        &ingress,
+    );
+    plugin.says(
+        "explain svc/web",
+        0,
+        "the Ingress door names the Service web",
+    );
+    plugin.says("explain svc/web --admin-port=19248", 1, "agree on 0 of");
+    assert_causes_are_named(&space, &plugin);
+}
+
+/// More Services for the pods of `web`, each with a mistake.
+fn assert_causes_are_named(space: &Space, plugin: &Plugin) {
+    let ports = |target| json!([{"port": 80, "targetPort": target}]);
+    for (name, mut spec, code, words) in [
+        (
+            "typo",
+            json!({"selector": {"app": "wbe"}}),
+            1,
+            "the selector app=wbe matches no",
+        ),
+        (
+            "named",
+            json!({"ports": ports(json!("http"))}),
+            1,
+            "the target port is \"http\"/TCP",
+        ),
+        ("manual", json!({"selector": {}}), 1, "has no selector"),
+        (
+            "younger",
+            json!({"externalIPs": ["203.0.113.77"]}),
+            1,
+            "lost conflict: the Service plugin-explain/web",
+        ),
+        (
+            "headless",
+            json!({"clusterIP": "None"}),
+            3,
+            "it is headless",
+        ),
+    ] {
+        for (key, usual) in [
+            ("selector", json!({"app": "web"})),
+            ("ports", ports(json!(8080))),
+        ] {
+            spec.as_object_mut()
+                .expect("a map")
+                .entry(key)
+                .or_insert(usual);
+        }
+        space.api.create(
+            &space.path("services"),
+            &json!({"metadata": {"name": name}, "spec": spec}),
+        );
+        plugin.comes_to_say(&format!("explain svc/{name}"), code, &[words]);
+    }
+    plugin.says("explain svc/none", 3, "not found");
+}
+
+pub fn explain_and_wait_see_slices_that_lag(cluster: &Cluster) {
+    let (space, clients) = (cluster.namespace("plugin-lag"), &cluster.clients);
+    let plugin = Plugin::new(cluster, &space.name);
+    let web = space.deploy(&App::new("web").unready());
+    let pod = web.wait_for_pods(1, |pod| pod.running).remove(0);
+    web.wait_for_conditions(
+        &pod,
+        &json!({"ready": false, "serving": false, "terminating": false}),
+    );
+    let wait = |goal| format!("wait pod/{} --for={goal}", pod.name);
+    cluster.without_controllers(|| {
+        clients.set_ready(&pod, true);
+        web.wait_for_ready(1);
+        let report = plugin.json("explain svc/web", 1);
+        assert_eq!(report["causes"][0]["kind"], "sliceLags");
+        assert_eq!(report["laggingPods"], json!([pod.name]));
+        // No node sends to it, but all are about to.
+        plugin.says(
+            &(wait("unrouted") + " --timeout=0"),
+            1,
+            "the pod is ready, and",
+        );
+    });
+    plugin.says(&(wait("routed") + " --timeout=3m"), 0, "is routed");
+}
