@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use sluice_proto::admin::{Entry, JournalLine};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use super::admin::{Admin, broken};
 use super::{Node, fan_out};
@@ -202,6 +203,7 @@ impl Follower {
         let mut lines = Lines {
             body: admin.stream(&path).await?,
             buffer: Vec::new(),
+            heard: Instant::now(),
             _admin: admin,
         };
         // Only the first position says when "now" was. No entry comes before it.
@@ -217,13 +219,13 @@ impl Follower {
     }
 
     async fn read(&mut self, mut link: Link) -> Result<Infallible> {
-        let mut due = tokio::time::Instant::now() + CLOCK_PERIOD;
+        let mut due = Instant::now() + CLOCK_PERIOD;
         loop {
             let news = match tokio::time::timeout_at(due, link.lines.next()).await {
                 Ok(line) => self.cursor.advance(line?, link.offset)?,
                 Err(_) => {
                     link.offset = link.offset.refine(link.control.sample_offset().await?);
-                    due = tokio::time::Instant::now() + CLOCK_PERIOD;
+                    due = Instant::now() + CLOCK_PERIOD;
                     Some(News::Following(link.offset))
                 }
             };
@@ -242,6 +244,8 @@ impl Follower {
 struct Lines {
     body: Incoming,
     buffer: Vec<u8>,
+    /// Kept here, because reading the clock cancels [`Self::next`].
+    heard: Instant,
     _admin: Admin,
 }
 
@@ -258,8 +262,9 @@ impl Lines {
             if self.buffer.len() > LONGEST_LINE {
                 return Err(unreadable(&"a line has no end"));
             }
-            let frame = tokio::time::timeout(SILENCE, self.body.frame()).await;
+            let frame = tokio::time::timeout_at(self.heard + SILENCE, self.body.frame()).await;
             let frame = frame.map_err(|_| Error::Silent(SILENCE))?;
+            self.heard = Instant::now();
             let frame = frame.ok_or_else(|| unreadable(&"it has ended"))?;
             let data = frame.map_err(|error| broken(&error))?.into_data();
             self.buffer.extend_from_slice(&data.unwrap_or_default());
