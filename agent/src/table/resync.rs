@@ -20,7 +20,7 @@ impl Table {
     /// Returns the one that deletes what is left over. It belongs in a later
     /// batch: a packet can miss both a base chain and its replacement in one.
     pub fn resync(&self, mut found: Found, to: &mut impl FnMut(Unit)) -> Option<Unit> {
-        let (family, chains) = (self.family(), rules::chains(&self.shape));
+        let (family, mut chains) = (self.family(), rules::chains(&self.shape));
         let unit = |scope, operations| Unit::new(family, scope, operations);
         let mut first = Vec::new();
         if self.clashes_with(&found, &chains) {
@@ -31,6 +31,12 @@ impl Table {
             first.push(Operation::AddTable);
         }
         first.extend(found.claim_sets(SetId::all().map(SetId::set)));
+        if !found.exists {
+            // The kernel checks every element of a map for each rule that starts to use it, which
+            // takes seconds at 250,000. No packet gets to these chains before the base chains come.
+            let inner = chains.extract_if(.., |chain| chain.base.is_none());
+            first.extend(found.claim_chains(inner.collect()));
+        }
         unit(Scope::Table, first).map(&mut *to);
 
         let (hairpins, cluster_ips): (Vec<Shared>, Vec<Shared>) = self

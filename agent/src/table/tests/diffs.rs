@@ -10,6 +10,7 @@ use super::{Bench, text};
 use crate::routing::fixtures::*;
 use crate::routing::{Change, Policy, Service, Update};
 use crate::table::Unit;
+use crate::table::fake::Fake;
 
 fn serving(web: Service, endpoints: &str) -> Bench {
     let mut bench = Bench::new(routing(), Family::Ip);
@@ -232,4 +233,15 @@ fn endpoints_past_the_last_slot_wait_for_one() {
         add element local-slots { 203.0.113.1 . tcp . 80 . 0 : 10.1.4.1 . 8080 }"#]]
     .assert_eq(&written.lines().filter(|l| l.contains("local-")).join("\n"));
     assert_eq!(bench.table.overflow(&port), None);
+}
+
+#[test]
+fn a_new_table_gets_its_draws_before_its_slots_and_its_entrances_after() {
+    let mut bench = serving(web(), "1");
+    bench.kernel = Fake::new(Family::Ip);
+    let written = text(&bench.restart());
+    let last_draw = written.rfind("add rule draw-").unwrap();
+    let slot = written.find("add element slots").unwrap();
+    let entrance = written.find("add rule prerouting").unwrap();
+    assert!(last_draw < slot && slot < entrance, "{written}");
 }
