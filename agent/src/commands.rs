@@ -105,7 +105,7 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
         hand_over(&config, &report.health, &queue).await;
     };
     tokio::select! {
-        error = kernel::addresses::follow(report_addresses) => {
+        Err(error) = kernel::addresses::follow(report_addresses) => {
             return Err(error).context("cannot follow the addresses of the node's interfaces");
         }
         () = file_changed => {

@@ -1,4 +1,4 @@
-//! Netlink messages of the netfilter family.
+//! Netlink messages with netfilter's header, as which that of an interface's address begins.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -175,7 +175,7 @@ pub enum Body<'a> {
     },
 }
 
-/// An object, for the `nftables` or the `conntrack` module to read.
+/// An object, for the `nftables`, `conntrack` or `addresses` module to read.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Data<'a> {
     pub(crate) kind: u16,

@@ -1,60 +1,61 @@
 //! Follows the addresses of the node's interfaces.
 
-use std::io;
+use std::convert::Infallible;
+use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
-use rtnetlink::{Handle, MulticastGroup};
+use netlink_sys::protocols::NETLINK_ROUTE;
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+use sluice_proto::addresses::{Address, NOTIFICATIONS};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::{Error, Socket};
 
 /// Where kube-proxy's IPVS mode puts every Service's addresses, and leaves them.
 pub const IPVS_INTERFACE: &str = "kube-ipvs0";
 
-/// Reports all addresses now and after each change. It returns only on failure.
-pub async fn follow(mut report: impl AsyncFnMut(Vec<IpAddr>)) -> io::Error {
-    let groups = [MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr];
-    let (connection, handle, mut changes) = match rtnetlink::new_multicast_connection(&groups) {
-        Ok(parts) => parts,
-        Err(error) => return error,
-    };
-    tokio::spawn(connection);
+/// Reports all addresses now and after each change.
+pub async fn follow(mut report: impl AsyncFnMut(Vec<IpAddr>)) -> Result<Infallible, Error> {
+    let mut changes = netlink_sys::Socket::new(NETLINK_ROUTE)?;
+    changes.bind_auto()?;
+    for group in NOTIFICATIONS {
+        changes.add_membership(group)?;
+    }
+    let changes = AsyncFd::with_interest(changes, Interest::READABLE)?;
+    let mut reader = Socket::open_for(NETLINK_ROUTE)?;
     loop {
-        let addresses = match list(&handle).await {
-            Ok(addresses) => addresses,
-            Err(error) => return io::Error::other(error),
-        };
+        while hear(changes.get_ref()).is_ok() {}
+        let addresses = list(&mut reader)?;
         // A dump that a change has interrupted may lack an address that never left.
-        let mut settled = true;
-        while let Some(Some(_)) = changes.next().now_or_never() {
-            settled = false;
-        }
-        if settled {
-            report(addresses).await;
-            if changes.next().await.is_none() {
-                return io::ErrorKind::UnexpectedEof.into();
+        match hear(changes.get_ref()) {
+            Ok(()) => tokio::task::yield_now().await,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                report(addresses).await;
+                changes.async_io(Interest::READABLE, hear).await?;
             }
+            Err(error) => return Err(error.into()),
         }
     }
 }
 
-async fn list(handle: &Handle) -> Result<Vec<IpAddr>, rtnetlink::Error> {
-    let messages: Vec<_> = handle.address().get().execute().try_collect().await?;
-    let ipvs = interface_index(IPVS_INTERFACE);
-    let own = messages.iter().filter(|m| Some(m.header.index) != ipvs);
-    Ok(own.filter_map(local_address).collect())
+/// Takes one notification, without waiting. That some were lost is as good as one.
+fn hear(changes: &netlink_sys::Socket) -> io::Result<()> {
+    match rustix::net::recv(changes, &mut [0; 1], RecvFlags::DONTWAIT) {
+        Ok(_) | Err(Errno::NOBUFS) => Ok(()),
+        Err(errno) => Err(errno.into()),
+    }
 }
 
-/// On a point-to-point link, `Address` is the peer's.
-fn local_address(message: &AddressMessage) -> Option<IpAddr> {
-    let candidates = message
-        .attributes
-        .iter()
-        .filter_map(|attribute| match attribute {
-            AddressAttribute::Local(ip) => Some((0, *ip)),
-            AddressAttribute::Address(ip) => Some((1, *ip)),
-            _ => None,
-        });
-    candidates.min().map(|(_, ip)| ip)
+fn list(socket: &mut Socket) -> Result<Vec<IpAddr>, Error> {
+    let (ipvs, mut ips) = (interface_index(IPVS_INTERFACE), Vec::new());
+    socket.ask(&Address::request(), |data| {
+        let own = Address::read(data).filter(|address| Some(address.interface) != ipvs);
+        ips.extend(own.map(|address| address.ip));
+        Ok(())
+    })?;
+    Ok(ips)
 }
 
 pub fn interface_index(name: &str) -> Option<u32> {

@@ -69,10 +69,7 @@ impl Conntrack {
             }
             Ok(())
         });
-        match dump {
-            // This is how nfnetlink answers for a subsystem that it does not have.
-            Err(Error::Failed(errno @ Errno::INVAL)) => Err(Error::Unsupported(errno)),
-            dump => dump.and(Ok(deleted)),
-        }
+        dump.map_err(Error::or_unsupported)?;
+        Ok(deleted)
     }
 }

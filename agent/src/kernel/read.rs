@@ -23,11 +23,9 @@ impl Socket {
             Reply::Generation(generation) => Some(generation),
             _ => None,
         };
-        match self.list(Family::Ip, Query::Generation, generation) {
-            // This is how nfnetlink answers for a subsystem that it does not have.
-            Err(Error::Failed(errno @ Errno::INVAL)) => Err(Error::Unsupported(errno)),
-            listed => listed?.pop().ok_or(Error::Failed(Errno::NODATA)),
-        }
+        let listed = self.list(Family::Ip, Query::Generation, generation);
+        let newest = listed.map_err(Error::or_unsupported)?.pop();
+        newest.ok_or(Error::Failed(Errno::NODATA))
     }
 
     /// Every program's tables, and whether each is dormant.

@@ -1,4 +1,4 @@
-//! A netfilter socket.
+//! A netlink socket, to netfilter unless it is opened for another protocol.
 //!
 //! The kernel does a request's work inside `send`, and each step of a dump's
 //! inside `recv`. So a reply that is not there yet is lost, and nothing waits.
@@ -49,6 +49,16 @@ impl From<Errno> for Error {
     }
 }
 
+impl Error {
+    /// For a request that is known to be valid: nfnetlink answers `EINVAL` for a subsystem that it lacks.
+    pub(super) fn or_unsupported(self) -> Self {
+        match self {
+            Self::Failed(errno @ Errno::INVAL) => Self::Unsupported(errno),
+            other => other,
+        }
+    }
+}
+
 /// Whether anything changed during a dump.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dump {
@@ -68,7 +78,11 @@ pub struct Socket {
 
 impl Socket {
     pub fn open() -> Result<Self, Error> {
-        let mut inner = netlink_sys::Socket::new(NETLINK_NETFILTER)
+        Self::open_for(NETLINK_NETFILTER)
+    }
+
+    pub(super) fn open_for(protocol: isize) -> Result<Self, Error> {
+        let mut inner = netlink_sys::Socket::new(protocol)
             .map_err(|error| Errno::from_io_error(&error).map_or(error.into(), Error::from))?;
         let port = inner.bind_auto()?.port_number();
         // Otherwise each error carries a copy of its message.
