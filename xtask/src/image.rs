@@ -69,7 +69,8 @@ pub fn make(
     Ok(())
 }
 
-fn build(workspace: &Workspace) -> Result<PathBuf> {
+/// Builds the agent as the image has it.
+pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     announce(
         "Building",
         "sluice, static and optimised; the first time takes minutes",

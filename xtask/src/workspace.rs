@@ -66,7 +66,7 @@ impl Workspace {
         )
     }
 
-    fn build(&self, selection: &[&str]) -> Result<Built> {
+    pub fn build(&self, selection: &[&str]) -> Result<Built> {
         let mut command = self.cargo(&[
             "build",
             "--locked",
