@@ -29,12 +29,12 @@ pub struct Document {
     pub feature_gates: BTreeMap<String, bool>,
     pub healthz_bind_address: String,
     pub hostname_override: String,
-    pub iptables: Iptables,
+    pub iptables: Netfilter,
     pub ipvs: Ipvs,
     pub logging: Logging,
     pub metrics_bind_address: String,
     pub mode: Mode,
-    pub nftables: Nftables,
+    pub nftables: Netfilter,
     pub node_port_addresses: Vec<String>,
     pub oom_score_adj: i32,
     port_range: String,
@@ -81,10 +81,13 @@ pub struct DetectLocal {
     pub interface_name_prefix: String,
 }
 
+/// The `iptables` section or the `nftables` section.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Iptables {
-    localhost_node_ports: bool,
+pub struct Netfilter {
+    /// Only `iptables` has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    localhost_node_ports: Option<bool>,
     pub masquerade_all: bool,
     masquerade_bit: i32,
     min_sync_period: GoDuration,
@@ -104,15 +107,6 @@ pub struct Ipvs {
     tcp_fin_timeout: GoDuration,
     tcp_timeout: GoDuration,
     udp_timeout: GoDuration,
-}
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Nftables {
-    pub masquerade_all: bool,
-    masquerade_bit: i32,
-    min_sync_period: GoDuration,
-    pub sync_period: GoDuration,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
