@@ -31,6 +31,7 @@ pub use objects::{
     ServicePort, Slice, State, Update,
 };
 use ports::Ports;
+pub use ports::Snapshot;
 pub use route::{Exposure, Frontend, PortChange, PortId, Route, Standing, Target};
 pub use sizes::Sizes;
 
@@ -114,7 +115,12 @@ impl Routing {
 
     /// Every port, as if it were new.
     pub fn everything(&self) -> impl Iterator<Item = PortChange> {
-        self.ports.everything()
+        self.snapshots().map(Snapshot::change)
+    }
+
+    /// Every port, for another thread to look at.
+    pub fn snapshots(&self) -> impl Iterator<Item = Snapshot> {
+        self.ports.snapshots()
     }
 
     /// One for each family that is served.
@@ -147,7 +153,7 @@ impl Routing {
 
     pub fn targets(&self, id: &PortId) -> impl Iterator<Item = Target> {
         let endpoints = self.ports.endpoints(id).into_iter();
-        endpoints.flat_map(|all| all.standings().map(|(target, _)| target))
+        endpoints.flat_map(|all| all.targets())
     }
 
     /// Every port that has an endpoint at this address. It looks at all ports.

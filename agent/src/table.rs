@@ -12,6 +12,7 @@ mod port;
 mod resync;
 mod rules;
 pub mod sets;
+mod slots;
 #[cfg(test)]
 mod tests;
 

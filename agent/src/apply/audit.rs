@@ -13,7 +13,7 @@ use super::pace::Pace;
 use super::{Event, Queue};
 use crate::kernel::{Error, Socket};
 use crate::report::{Metrics, ProblemKind, Problems, describe};
-use crate::routing::{PortChange, Routing, Shape};
+use crate::routing::{Routing, Shape, Snapshot};
 use crate::table::{Scope, Table, Unit};
 
 /// Five minutes, by default.
@@ -73,7 +73,7 @@ impl Auditor {
             hurried,
         });
         self.next = now + self.period;
-        let (shapes, ports) = (routing.shapes().to_vec(), routing.everything().collect());
+        let (shapes, ports) = (routing.shapes().to_vec(), routing.snapshots().collect());
         let queue = self.queue.clone();
         let work = move || {
             // On Linux this lowers the priority of the calling thread alone.
@@ -110,12 +110,12 @@ impl Auditor {
     }
 }
 
-fn suspects(shapes: Vec<Shape>, mut ports: Vec<PortChange>) -> Result<Vec<Scope>, Error> {
+fn suspects(shapes: Vec<Shape>, mut ports: Vec<Snapshot>) -> Result<Vec<Scope>, Error> {
     let (mut socket, mut suspects) = (Socket::open()?, Vec::new());
     for shape in shapes {
         let (family, found) = (shape.family, socket.table(shape.family)?);
-        let ports = ports.extract_if(.., |change| change.port.family == family);
-        let table = Table::adopt(shape, ports, &found);
+        let ports = ports.extract_if(.., |snapshot| snapshot.port.family == family);
+        let table = Table::adopt(shape, ports.map(Snapshot::change), &found);
         let mut units = Vec::from_iter(found.wake());
         let leftovers = table.resync(found, &mut |unit| {
             units.extend((units.len() < MOST_SUSPECTS).then_some(unit));

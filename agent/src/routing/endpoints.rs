@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use itertools::Itertools;
 use sluice_proto::admin::Reason;
@@ -122,11 +123,27 @@ impl Hints {
     }
 }
 
+/// The standing of each endpoint of a port at one moment. Taking it copies nothing.
+#[derive(Debug)]
+pub struct Standings {
+    listings: Arc<Vec<(Target, Listing)>>,
+    selection: Selection,
+}
+
+impl Standings {
+    pub fn list(&self) -> Vec<(Target, Standing)> {
+        let winners = self.listings.iter().dedup_by(|a, b| a.0 == b.0);
+        let mut list = Vec::with_capacity(self.listings.len());
+        list.extend(winners.map(|&(target, listing)| (target, self.selection.standing(listing))));
+        list
+    }
+}
+
 /// The endpoints of one port, from all of its slices.
 #[derive(Debug, Default)]
 pub struct Endpoints {
-    /// Sorted, with repeats. A tree would take twice the memory.
-    listings: Vec<(Target, Listing)>,
+    /// Sorted, with repeats. A tree would take twice the memory. Shared with any [`Standings`].
+    listings: Arc<Vec<(Target, Listing)>>,
     local_ready: BTreeSet<Target>,
     tally: Tally,
 }
@@ -137,7 +154,7 @@ impl Endpoints {
         let place = self
             .listings
             .partition_point(|other| *other < (target, listing));
-        self.listings.insert(place, (target, listing));
+        Arc::make_mut(&mut self.listings).insert(place, (target, listing));
         self.recount(
             target,
             before,
@@ -148,15 +165,16 @@ impl Endpoints {
     pub fn remove(&mut self, target: Target, listing: Listing) {
         let before = self.winner(target);
         if let Ok(place) = self.listings.binary_search(&(target, listing)) {
-            self.listings.remove(place);
+            Arc::make_mut(&mut self.listings).remove(place);
         }
         self.recount(target, before, self.winner(target));
     }
 
     /// Makes room for a slice's endpoints, and gives back what a larger Service once took.
     pub fn expect(&mut self, more: usize) {
-        self.listings.shrink_to(2 * (self.listings.len() + more));
-        self.listings.reserve(more);
+        let listings = Arc::make_mut(&mut self.listings);
+        listings.shrink_to(2 * (listings.len() + more));
+        listings.reserve(more);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -199,10 +217,15 @@ impl Endpoints {
         targets.take_while(move |target| target.ip == ip).dedup()
     }
 
-    pub fn standings(&self) -> impl Iterator<Item = (Target, Standing)> {
-        let selection = self.selection();
-        let winners = self.listings.iter().dedup_by(|a, b| a.0 == b.0);
-        winners.map(move |&(target, listing)| (target, selection.standing(listing)))
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        self.listings.iter().map(|&(target, _)| target).dedup()
+    }
+
+    pub fn standings(&self) -> Standings {
+        Standings {
+            listings: self.listings.clone(),
+            selection: self.selection(),
+        }
     }
 
     /// The listing that counts.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
 
-use super::endpoints::{Endpoints, Listing, Selection, Tally};
+use super::endpoints::{Endpoints, Listing, Selection, Standings, Tally};
 use super::{Endpoint, PortChange, PortId, Route, Sizes, Slice, Standing, Target};
 
 /// A port exists as soon as its Service or one of its slices does.
@@ -27,6 +27,27 @@ struct Dirty {
     route: bool,
     /// Each with the listing that it had before the edit.
     targets: Vec<(Target, Option<Listing>)>,
+}
+
+/// A published port at one moment, at a cost that ignores the number of its endpoints.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub port: PortId,
+    route: Arc<Route>,
+    standings: Standings,
+}
+
+impl Snapshot {
+    /// The port as if it were new.
+    pub fn change(self) -> PortChange {
+        PortChange {
+            port: self.port,
+            route: Some(self.route),
+            previous: None,
+            endpoints: self.standings.list(),
+            before: Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -64,12 +85,13 @@ impl Ports {
         let port = self.ports.entry(id.clone()).or_default();
         let dirty = self.dirty.entry(id).or_default();
         port.endpoints.expect(new.len().saturating_sub(old.len()));
-        for pair in old.iter().merge_join_by(new, Ord::cmp) {
-            let (endpoint, edit): (_, fn(&mut Endpoints, Target, Listing)) = match pair {
-                EitherOrBoth::Both(..) => continue,
-                EitherOrBoth::Left(endpoint) => (endpoint, Endpoints::remove),
-                EitherOrBoth::Right(endpoint) => (endpoint, Endpoints::add),
-            };
+        let pairs = || old.iter().merge_join_by(new, Ord::cmp);
+        let edit = |edit: fn(&mut Endpoints, Target, Listing)| move |endpoint| (endpoint, edit);
+        let gone = pairs().filter_map(EitherOrBoth::just_left);
+        let come = pairs().filter_map(EitherOrBoth::just_right);
+        // Removals come first, so that a successor needs no more room than there is.
+        let removals = gone.map(edit(Endpoints::remove));
+        for (endpoint, edit) in removals.chain(come.map(edit(Endpoints::add))) {
             let target = Target {
                 ip: endpoint.ip,
                 port: number,
@@ -126,15 +148,12 @@ impl Ports {
         changes
     }
 
-    /// Every published port, as if it were new.
-    pub fn everything(&self) -> impl Iterator<Item = PortChange> {
+    pub fn snapshots(&self) -> impl Iterator<Item = Snapshot> {
         self.ports.iter().filter_map(|(id, port)| {
-            Some(PortChange {
+            Some(Snapshot {
                 port: id.clone(),
-                route: Some(port.published.as_ref()?.route.clone()),
-                previous: None,
-                endpoints: port.endpoints.standings().collect(),
-                before: Vec::new(),
+                route: port.published.as_ref()?.route.clone(),
+                standings: port.endpoints.standings(),
             })
         })
     }
@@ -168,10 +187,10 @@ impl Port {
             return Default::default();
         };
         let Some(before) = before else {
-            return (endpoints.standings().collect(), Vec::new());
+            return (endpoints.standings().list(), Vec::new());
         };
         if before.selection != now.selection {
-            let all = endpoints.standings().map(|(target, _)| target);
+            let all = endpoints.targets();
             targets.extend(all.map(|target| (target, endpoints.winner(target))));
         }
         // The sort is stable, so what stays of each endpoint is its first listing.

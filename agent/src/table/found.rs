@@ -6,7 +6,7 @@ use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Operation, Rule};
 
 use super::diff::{Scope, Unit};
-use super::sets::{Lane, SetId, read_target};
+use super::sets::{Lane, SetId, read_target, slot_element};
 use super::{affinity, rules};
 use crate::routing::{Frontend, Target};
 
@@ -18,7 +18,43 @@ pub struct Found {
     pub(super) chains: HashMap<Name, (ListedChain, Vec<Rule>)>,
     pub(super) sets: HashMap<Name, ListedSet>,
     pub(super) members: HashMap<Name, Vec<Element>>,
-    pub(super) elements: HashMap<Scope, Vec<(SetId, Element)>>,
+    pub(super) elements: HashMap<Scope, Listed>,
+}
+
+/// The elements of one scope.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Listed {
+    /// By lane. Nearly all elements are slots, which take a third of the memory in this form.
+    slots: [Vec<(u32, Target)>; Lane::ALL.len()],
+    others: Vec<(SetId, Element)>,
+}
+
+impl Listed {
+    fn add(&mut self, scope: &Scope, set: SetId, element: Element) {
+        if let (Scope::Frontend(frontend), SetId::Slots(lane)) = (scope, set)
+            && let Some(slot) = read_slot(*frontend, &element)
+        {
+            return push(&mut self.slots[lane as usize], slot);
+        }
+        push(&mut self.others, (set, element));
+    }
+
+    fn dedup(&mut self) -> bool {
+        let [main, local] = &mut self.slots;
+        dedup(main) | dedup(local) | dedup(&mut self.others)
+    }
+
+    pub fn into_elements(self, scope: &Scope) -> impl Iterator<Item = (SetId, Element)> {
+        let mut elements = self.others;
+        if let Scope::Frontend(frontend) = *scope {
+            for (lane, slots) in Lane::ALL.into_iter().zip(self.slots) {
+                let element = |(index, target)| slot_element(frontend, index, target);
+                let slots = slots.into_iter().map(element);
+                elements.extend(slots.map(|element| (SetId::Slots(lane), element)));
+            }
+        }
+        elements.into_iter()
+    }
 }
 
 impl Found {
@@ -78,7 +114,8 @@ impl Found {
         } else if let Some(id) = SetId::all().find(|id| id.set().name == *set) {
             for element in elements {
                 let scope = scope(self.family, id, &element).unwrap_or(Scope::Table);
-                self.elements.entry(scope).or_default().push((id, element));
+                let listed = self.elements.entry(scope.clone()).or_default();
+                listed.add(&scope, id, element);
             }
         }
     }
@@ -86,7 +123,7 @@ impl Found {
     /// Removes elements that were listed twice, and returns whether there were any.
     pub fn dedup(&mut self) -> bool {
         let members = self.members.values_mut().map(dedup);
-        let repeats = members.chain(self.elements.values_mut().map(dedup));
+        let repeats = members.chain(self.elements.values_mut().map(Listed::dedup));
         repeats.filter(|repeated| *repeated).count() > 0
     }
 
@@ -129,16 +166,27 @@ impl Found {
         })
     }
 
-    pub(super) fn slots(&self, frontend: Frontend, lane: Lane) -> Vec<(u32, Target)> {
-        let slot = |(set, element): &(SetId, Element)| {
-            let mut key = element.key.fields(self.family);
-            let _frontend = (key.ip(), key.protocol(), key.port());
-            let index = key.index().filter(|_| *set == SetId::Slots(lane))?;
-            Some((index, read_target(self.family, element.data()?)?))
-        };
-        let elements = self.elements.get(&Scope::Frontend(frontend));
-        elements.into_iter().flatten().filter_map(slot).collect()
+    pub(super) fn slots(&self, frontend: Frontend, lane: Lane) -> &[(u32, Target)] {
+        let listed = self.elements.get(&Scope::Frontend(frontend));
+        listed.map_or(&[], |listed| &listed.slots[lane as usize])
     }
+}
+
+/// `None` unless the element can be made again from the result, bit for bit.
+fn read_slot(frontend: Frontend, element: &Element) -> Option<(u32, Target)> {
+    let mut key = element.key.fields(frontend.family());
+    let _frontend = (key.ip(), key.protocol(), key.port());
+    let (index, data) = (key.index()?, element.data()?);
+    let target = read_target(frontend.family(), data)?;
+    (slot_element(frontend, index, target) == *element).then_some((index, target))
+}
+
+/// Most lists stay short, and `Vec` would begin with room for four.
+fn push<T>(list: &mut Vec<T>, item: T) {
+    if list.len() == list.capacity() {
+        list.reserve_exact(1 + list.len() / 2);
+    }
+    list.push(item);
 }
 
 fn dedup<T: Ord>(list: &mut Vec<T>) -> bool {

@@ -8,12 +8,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use indexmap::IndexSet;
 use itertools::Itertools;
 use sluice_proto::nftables::{Concat, Element, Value, Verdict};
 
 use super::diff::{Diff, Edit, Scope};
-use super::sets::{Lane, SetId, frontend_key, target_key};
+use super::sets::{Lane, SetId, frontend_key, slot_element};
+use super::slots::Slots;
 use super::{Found, Pool};
 use crate::routing::{Exposure, Frontend, Policy, PortId, Route, Standing, Target};
 
@@ -56,7 +56,7 @@ type Classes = [Option<u32>; Policy::ALL.len()];
 pub struct Port {
     route: Arc<Route>,
     /// By policy, in the order of the slots. Both are kept, because a route can change.
-    pools: [IndexSet<Target>; Policy::ALL.len()],
+    pools: [Slots; Policy::ALL.len()],
     hairpins: BTreeSet<Target>,
 }
 
@@ -79,8 +79,8 @@ impl Port {
         let pools = Policy::ALL.map(|pool| {
             let uses = uses(&route).filter(|user| user.pool == pool);
             let slots = uses.map(|user| found.slots(user.frontend, user.lane));
-            let slots = slots.max_by_key(Vec::len).unwrap_or_default();
-            arrange(with(&|standing| standing.is_in(pool)), &slots)
+            let slots = slots.max_by_key(|slots| slots.len()).unwrap_or_default();
+            Slots::arrange(with(&|standing| standing.is_in(pool)), slots)
         });
         Self {
             hairpins: with(&|standing| standing.hairpin).into_iter().collect(),
@@ -112,7 +112,7 @@ impl Port {
     }
 
     pub fn exceeded_limit(&self) -> Option<u32> {
-        let full = |u: &Use| self.pools[u.pool as usize].len() > u.lane.capacity() as usize;
+        let full = |u: &Use| self.targets(u.pool).len() > u.lane.capacity() as usize;
         uses(&self.route)
             .find(full)
             .map(|user| user.lane.capacity())
@@ -125,7 +125,7 @@ impl Port {
         }
         self.sizes(self.classes(), edit, diff);
         for policy in Policy::ALL {
-            let targets = &self.pools[policy as usize];
+            let targets = self.targets(policy);
             for index in 0..targets.len() {
                 self.slot(policy, index, edit, diff);
             }
@@ -172,45 +172,47 @@ impl Port {
     }
 
     fn append(&mut self, pool: Policy, target: Target, diff: &mut Diff) -> bool {
-        let (index, new) = self.pools[pool as usize].insert_full(target);
+        let slots = &mut self.pools[pool as usize];
+        let (index, new) = (slots.targets().len(), slots.position(target).is_none());
         if new {
+            slots.push(target);
             self.slot(pool, index, Edit::Add, diff);
         }
         new
     }
 
     fn remove(&mut self, pool: Policy, target: Target, diff: &mut Diff) -> bool {
-        let targets = &self.pools[pool as usize];
-        let Some(hole) = targets.get_index_of(&target) else {
+        let Some(hole) = self.pools[pool as usize].position(target) else {
             return false;
         };
-        let last = targets.len() - 1;
+        let last = self.targets(pool).len() - 1;
         self.slot(pool, last, Edit::Delete, diff);
         if hole != last {
             self.slot(pool, hole, Edit::Delete, diff);
         }
-        self.pools[pool as usize].swap_remove_index(hole);
+        self.pools[pool as usize].swap_remove(hole);
         self.slot(pool, hole, Edit::Add, diff);
         true
     }
 
     fn slot(&self, pool: Policy, index: usize, edit: Edit, diff: &mut Diff) {
-        let target = self.pools[pool as usize].get_index(index);
+        let target = self.targets(pool).get(index);
         let (Some(&target), Ok(index)) = (target, u32::try_from(index)) else {
             return;
         };
         for user in uses(&self.route).filter(|u| u.pool == pool && index < u.lane.capacity()) {
-            let key = frontend_key(user.frontend).index(index);
-            let element = Element::mapping(key, Value::Data(target_key(target)));
+            let element = slot_element(user.frontend, index, target);
             let scope = Scope::Frontend(user.frontend);
             diff.element(edit, scope, SetId::Slots(user.lane), element);
         }
     }
 
+    fn targets(&self, pool: Policy) -> &[Target] {
+        self.pools[pool as usize].targets()
+    }
+
     fn classes(&self) -> Classes {
-        self.pools
-            .each_ref()
-            .map(|pool| Lane::Main.class(pool.len()))
+        Policy::ALL.map(|pool| Lane::Main.class(self.targets(pool).len()))
     }
 
     fn sizes(&self, classes: Classes, edit: Edit, diff: &mut Diff) {
@@ -277,21 +279,4 @@ fn uses(route: &Route) -> impl Iterator<Item = Use> {
             pool,
         })
     })
-}
-
-/// Orders a pool so that as many endpoints as possible stay in their slots.
-fn arrange(targets: Vec<Target>, slots: &[(u32, Target)]) -> IndexSet<Target> {
-    let mut unplaced: IndexSet<Target> = targets.into_iter().collect();
-    if slots.is_empty() {
-        return unplaced;
-    }
-    let mut places = vec![None; unplaced.len()];
-    for (index, target) in slots {
-        if let Some(place @ None) = places.get_mut(*index as usize) {
-            *place = unplaced.swap_take(target);
-        }
-    }
-    let mut pool = IndexSet::with_capacity(places.len());
-    pool.extend(places.iter().filter_map(|p| p.or_else(|| unplaced.pop())));
-    pool
 }

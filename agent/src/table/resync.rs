@@ -140,7 +140,8 @@ impl Found {
     }
 
     fn claim_elements(&mut self, scope: Scope, diff: &mut Diff) {
-        for (set, element) in self.elements.remove(&scope).unwrap_or_default() {
+        let listed = self.elements.remove(&scope).unwrap_or_default();
+        for (set, element) in listed.into_elements(&scope) {
             diff.element(Edit::Delete, scope.clone(), set, element);
         }
     }

@@ -2,7 +2,7 @@
 
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::Selector::{Daddr, Dport, L4proto, Random, Saddr};
-use sluice_proto::nftables::{Concat, Mapping, Name, Selector, Set, Storage};
+use sluice_proto::nftables::{Concat, Element, Mapping, Name, Selector, Set, Storage, Value};
 
 use crate::routing::{Frontend, Target};
 
@@ -140,6 +140,11 @@ pub fn frontend_key(Frontend { ip, protocol, port }: Frontend) -> Concat {
 
 pub fn target_key(Target { ip, port }: Target) -> Concat {
     Concat::default().ip(ip).port(port)
+}
+
+pub fn slot_element(frontend: Frontend, index: u32, target: Target) -> Element {
+    let key = frontend_key(frontend).index(index);
+    Element::mapping(key, Value::Data(target_key(target)))
 }
 
 pub fn read_target(family: Family, key: &Concat) -> Option<Target> {
