@@ -72,7 +72,10 @@ mod tests {
     fn a_peer_is_not_taken_for_our_own_address() {
         let listed: [(u16, &[u8]); 2] = [(ADDRESS, &[10, 0, 0, 2]), (LOCAL, &[10, 0, 0, 1])];
         assert_eq!(read(Family::Ip, &listed).unwrap(), "10.0.0.1 on 7");
-        assert_eq!(read(Family::Ip6, &[(ADDRESS, &[0; 16])]).unwrap(), ":: on 7");
+        assert_eq!(
+            read(Family::Ip6, &[(ADDRESS, &[0; 16])]).unwrap(),
+            ":: on 7"
+        );
     }
 
     #[test]

@@ -1,15 +1,14 @@
 //! Follows the addresses of the node's interfaces.
 
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::IpAddr;
 
 use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use sluice_proto::addresses::{Address, NOTIFICATIONS};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::{Error, Socket};
 
@@ -18,33 +17,39 @@ pub const IPVS_INTERFACE: &str = "kube-ipvs0";
 
 /// Reports all addresses now and after each change.
 pub async fn follow(mut report: impl AsyncFnMut(Vec<IpAddr>)) -> Result<Infallible, Error> {
-    let mut changes = netlink_sys::Socket::new(NETLINK_ROUTE)?;
-    changes.bind_auto()?;
+    let mut changes = TokioSocket::new(NETLINK_ROUTE)?;
+    changes.socket_mut().bind_auto()?;
     for group in NOTIFICATIONS {
-        changes.add_membership(group)?;
+        changes.socket_ref().add_membership(group)?;
     }
-    let changes = AsyncFd::with_interest(changes, Interest::READABLE)?;
     let mut reader = Socket::open_for(NETLINK_ROUTE)?;
     loop {
-        while hear(changes.get_ref()).is_ok() {}
+        has_changed(&changes)?;
         let addresses = list(&mut reader)?;
         // A dump that a change has interrupted may lack an address that never left.
-        match hear(changes.get_ref()) {
-            Ok(()) => tokio::task::yield_now().await,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                report(addresses).await;
-                changes.async_io(Interest::READABLE, hear).await?;
+        if has_changed(&changes)? {
+            tokio::task::yield_now().await;
+            continue;
+        }
+        report(addresses).await;
+        match changes.recv(&mut &mut [0][..]).await {
+            Err(error) if Errno::from_io_error(&error) != Some(Errno::NOBUFS) => {
+                return Err(error.into());
             }
-            Err(error) => return Err(error.into()),
+            _ => {}
         }
     }
 }
 
-/// Takes one notification, without waiting. That some were lost is as good as one.
-fn hear(changes: &netlink_sys::Socket) -> io::Result<()> {
-    match rustix::net::recv(changes, &mut [0; 1], RecvFlags::DONTWAIT) {
-        Ok(_) | Err(Errno::NOBUFS) => Ok(()),
-        Err(errno) => Err(errno.into()),
+/// Takes all waiting notifications. That some were lost is as good as one.
+fn has_changed(changes: &TokioSocket) -> io::Result<bool> {
+    let mut any = false;
+    loop {
+        match rustix::net::recv(changes.socket_ref(), &mut [0], RecvFlags::DONTWAIT) {
+            Ok(_) | Err(Errno::NOBUFS) => any = true,
+            Err(Errno::AGAIN) => return Ok(any),
+            Err(errno) => return Err(errno.into()),
+        }
     }
 }
 
