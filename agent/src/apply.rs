@@ -1,6 +1,6 @@
-//! The loop that joins the parts. Its thread owns all routing state and the socket that writes.
+//! The loop that joins the parts. It owns all routing state and the socket that writes.
 //!
-//! It takes every waiting event, plans, commits, and reports. No timer delays
+//! A turn takes every waiting event, plans, commits, and reports. No timer delays
 //! a change: events share a batch only if they arrive during a commit.
 
 mod aftercare;
@@ -9,6 +9,7 @@ mod gate;
 mod intake;
 mod pace;
 mod pending;
+mod queue;
 mod repair;
 mod start;
 mod triage;
@@ -17,13 +18,13 @@ mod writer;
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::mpsc;
 use tracing::{debug, warn};
 
 use aftercare::Aftercare;
 use audit::Auditor;
 use gate::Gate;
 use pending::Pending;
+pub use queue::Queue;
 use repair::{Cause, Repairs};
 pub use start::start;
 use writer::{Blame, Committer};
@@ -35,9 +36,6 @@ use crate::report::{Extent, Problems, Report, Stamp};
 use crate::routing::{PortId, Routing, Update};
 use crate::table::{Found, Pool, Scope, Table};
 
-/// A full queue makes the watches wait, which bounds memory under any burst.
-const QUEUE_LENGTH: usize = 256;
-
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly all are updates")]
 pub enum Event {
@@ -48,23 +46,11 @@ pub enum Event {
     Locked,
     /// Another proxy serves: delete the tables, and exit.
     Retire,
+    /// The deadline has moved.
+    Wake,
     Alarm(Alarm),
     /// What an audit found to differ.
     Audited(Result<Vec<Scope>, kernel::Error>),
-}
-
-/// The way to the loop, which lives as long as the process.
-#[derive(Clone, Debug)]
-pub struct Queue(mpsc::Sender<Event>);
-
-impl Queue {
-    pub async fn send(&self, event: Event) {
-        self.0.send(event).await.expect("the loop never ends");
-    }
-
-    fn send_blocking(&self, event: Event) {
-        self.0.blocking_send(event).expect("the loop never ends");
-    }
 }
 
 struct Applier {
@@ -93,30 +79,17 @@ struct Applier {
 }
 
 impl Applier {
-    fn run(mut self, mut queue: mpsc::Receiver<Event>) -> anyhow::Result<std::convert::Infallible> {
-        let timer = tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .build()?;
-        let mut events = Vec::new();
-        loop {
-            let (next, deadline) = (queue.recv_many(&mut events, QUEUE_LENGTH), self.deadline());
-            timer.block_on(async {
-                match deadline {
-                    Some(deadline) => drop(tokio::time::timeout_at(deadline.into(), next).await),
-                    None => drop(next.await),
-                }
-            });
-            let began = Instant::now();
-            for event in events.drain(..) {
-                self.take(event)?;
-            }
-            match (self.gate.opens(self.routing.node(), began)?, self.is_writer) {
-                (true, true) => self.act(began),
-                (true, false) => self.report.health.set_standing_by(),
-                (false, _) => {}
-            }
-            self.answer();
+    fn turn(&mut self, events: impl Iterator<Item = Event>, began: Instant) -> anyhow::Result<()> {
+        for event in events {
+            self.take(event)?;
         }
+        match (self.gate.opens(self.routing.node(), began)?, self.is_writer) {
+            (true, true) => self.act(began),
+            (true, false) => self.report.health.set_standing_by(),
+            (false, _) => {}
+        }
+        self.answer();
+        Ok(())
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -134,8 +107,9 @@ impl Applier {
         match event {
             Event::Update(update, event) => self.update(update, event),
             Event::Ask(question) => self.questions.push(question),
+            Event::Wake => {}
             Event::Retire => {
-                crate::commands::delete_tables(&mut self.committer.socket)?;
+                self.committer.socket.delete_tables()?;
                 std::process::exit(0);
             }
             Event::Locked => {
@@ -160,8 +134,7 @@ impl Applier {
     }
 
     fn answer(&mut self) {
-        let committer = &self.committer;
-        let in_step = self.tables.is_some() && !self.repairs.is_urgent();
+        let (committer, in_step) = (&self.committer, self.is_in_step());
         for question in self.questions.drain(..) {
             question.answer(&self.routing, |service| match service {
                 Some(service) => in_step && !committer.is_aside(service),
@@ -170,10 +143,20 @@ impl Applier {
         }
     }
 
+    /// Whether the tables have been written, and nothing casts doubt on them.
+    fn is_in_step(&self) -> bool {
+        self.tables.is_some() && !self.repairs.is_urgent()
+    }
+
+    /// There is work for the kernel.
+    fn announce(&self, began: Instant) {
+        self.report.health.set_waiting(began);
+        self.report.metrics.compatible.sync_requested();
+    }
+
     fn act(&mut self, began: Instant) {
         if self.pending.is_dirty() {
-            self.report.health.set_waiting(began);
-            self.report.metrics.compatible.sync_requested();
+            self.announce(began);
         }
         match self.repairs.take_due(began) {
             Some(cause) => self.repair(cause),

@@ -1,15 +1,16 @@
 //! What the agent can be asked to do.
 
+use std::convert::Infallible;
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use sluice_proto::netlink::Family;
-use sluice_proto::nftables::Operation;
+use tokio::net::UnixListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tracing::{info, warn};
 
 use crate::admin::Admin;
@@ -17,14 +18,12 @@ use crate::apply::{self, Event, Queue};
 use crate::cluster::{self, Client};
 use crate::config::{Config, Invocation};
 use crate::hand_over::{Heir, await_heir};
-use crate::kernel::flows::Conntrack;
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Socket};
 use crate::preflight::{self, Severity};
-use crate::report::{Health, ProblemKind, Problems, Report, probe};
+use crate::report::{CheckUpdate, Health, ProblemKind, Problems, Report, probe};
 use crate::routing::Update;
-use crate::table::{self, Scope, Unit};
-use crate::{logging, process, tuning};
+use crate::{logging, process};
 
 /// Held until the process ends.
 static LOCK: OnceLock<Lock> = OnceLock::new();
@@ -55,33 +54,8 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     process::raise_descriptor_limit();
 
     let (report, checks) = Report::new(&config);
-    let queue = apply::start(config.clone(), report.clone(), &LOCK)?;
-    if let Some(path) = &config.probe_socket {
-        let listener = probe::listen(path).with_context(|| format!("cannot listen on {path:?}"))?;
-        let health = report.health.clone();
-        tokio::spawn(async move { probe::answer(listener, &health).await });
-    }
-    let admin = Admin::new(config.node_name.clone(), report.clone(), queue.clone());
-    let servers = report
-        .clone()
-        .serve(config.clone(), invocation.configz(), checks, admin);
-    let (metrics, checked) = (report.metrics.clone(), config.clone());
-    process::spawn_vital("report", move || {
-        let mut findings = Problems::new(&metrics, ProblemKind::Preflight);
-        let check = async {
-            findings.set(
-                &(),
-                preflight::at_start(&checked)
-                    .await
-                    .iter()
-                    .map(ToString::to_string),
-            );
-            std::future::pending().await
-        };
-        let failure =
-            runtime()?.block_on(async { tokio::select!(e = servers => e, e = check => e) });
-        Err(failure).context("bindAddressHardFail is set")
-    })?;
+    let queue = apply::start(config.clone(), report.clone(), &LOCK).await?;
+    start_reporting(invocation, &config, (report.clone(), checks), &queue)?;
     tokio::spawn(cluster::follow(
         client,
         config.clone(),
@@ -89,11 +63,7 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
         report.metrics,
     ));
 
-    let report_addresses = async |all| {
-        queue
-            .send(Event::Update(Update::Addresses(all), None))
-            .await
-    };
+    let report_addresses = async |all| queue.update(Update::Addresses(all), None).await;
     let file_changed = async {
         match &invocation.file {
             Some(file) => file.changed().await,
@@ -108,7 +78,8 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
         Err(error) = kernel::addresses::follow(report_addresses) => {
             return Err(error).context("cannot follow the addresses of the node's interfaces");
         }
-        () = file_changed => {
+        changed = file_changed => {
+            changed.context("cannot follow the configuration file")?;
             info!("the configuration file has changed; restarting");
             return Err(process::restart()).context("cannot restart");
         }
@@ -117,6 +88,41 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     }
     info!("stopping; the rules stay in the kernel until `sluice --cleanup`");
     Ok(())
+}
+
+/// Starts the thread that answers, which no commit ever holds up.
+fn start_reporting(
+    invocation: &Invocation,
+    config: &Arc<Config>,
+    (report, checks): (Report, UnboundedReceiver<CheckUpdate>),
+    queue: &Queue,
+) -> anyhow::Result<()> {
+    let listen = |path| probe::listen(path).with_context(|| format!("cannot listen on {path:?}"));
+    let probes = config.probe_socket.as_deref().map(listen).transpose()?;
+    let admin = Admin::new(config.node_name.clone(), report.clone(), queue.clone());
+    let (config, configz) = (config.clone(), invocation.configz());
+    let serve = async move || {
+        if let Some(listener) = probes {
+            let listener = UnixListener::from_std(listener)?;
+            tokio::spawn(probe::answer(listener, report.health.clone()));
+        }
+        let failure = tokio::select! {
+            never = report_findings(&config, &report) => match never {},
+            failure = report.clone().serve(config.clone(), configz, checks, admin) => failure,
+        };
+        Err(failure).context("bindAddressHardFail is set")
+    };
+    let work = move || runtime()?.block_on(serve());
+    Ok(process::spawn_vital("report", work)?)
+}
+
+/// The findings count as problems for as long as it runs.
+async fn report_findings(config: &Config, report: &Report) -> Infallible {
+    let mut problems = Problems::new(&report.metrics, ProblemKind::Preflight);
+    report.health.start_is_over().await;
+    let findings = preflight::at_start(config).await;
+    problems.set(&(), findings.iter().map(ToString::to_string));
+    std::future::pending().await
 }
 
 /// Returns when it is time to exit and leave the rules.
@@ -163,43 +169,7 @@ pub fn cleanup() -> anyhow::Result<()> {
     let Some(_lock) = Lock::try_acquire()? else {
         bail!("an agent is running on this node and would put its tables back: stop it first");
     };
-    delete_tables(&mut Socket::open()?)
-}
-
-/// The caller holds the lock.
-pub fn delete_tables(socket: &mut Socket) -> anyhow::Result<()> {
-    /// Long enough for any packet that is inside the table to leave it.
-    const DRAIN: Duration = Duration::from_millis(100);
-    let (mut closings, mut units) = (Vec::new(), Vec::new());
-    for family in Family::ALL {
-        let found = socket.outline(family)?;
-        closings.extend(found.close());
-        let delete = found.exists().then_some(Operation::DeleteTable);
-        units.extend(Unit::new(family, Scope::Table, delete));
-    }
-    if units.is_empty() {
-        info!("Sluice has no tables on this node");
-        return Ok(());
-    }
-    // A table's sets vanish before its rules do, which would refuse a few connections.
-    if !closings.is_empty() {
-        socket
-            .commit(&closings)
-            .context("cannot close the tables")?;
-        std::thread::sleep(DRAIN);
-    }
-    socket.commit(&units).context("cannot delete the tables")?;
-    for unit in units {
-        info!("deleted the table {} {}", unit.family, table::NAME);
-    }
-    Ok(())
-}
-
-/// Sets the sysctls and the OOM score.
-pub fn tune(config: &Config) {
-    // Conntrack's sysctls exist only once it is loaded. If it cannot be, they say so.
-    let _ = Conntrack::probe();
-    tuning::apply(config);
+    Ok(Socket::open()?.delete_tables()?)
 }
 
 fn runtime() -> std::io::Result<Runtime> {

@@ -36,7 +36,7 @@ fn main() -> ExitCode {
         Action::Check => commands::check(&invocation.config),
         Action::Cleanup => commands::cleanup(),
         Action::InitOnly => {
-            commands::tune(&invocation.config);
+            tuning::apply(&invocation.config);
             Ok(())
         }
         Action::Probe(probe, socket) => report::probe::ask(socket, *probe).map_err(Into::into),

@@ -60,7 +60,7 @@ impl Report {
         updates: mpsc::UnboundedReceiver<CheckUpdate>,
         admin: Admin,
     ) -> http::BindError {
-        let events = events::Recorder::start(config.clone());
+        let events = events::Recorder::start(config.clone(), self.health.clone());
         let servers = http::Servers::new(self.metrics.clone(), events);
         tokio::spawn(checks::serve(servers.clone(), self.health.clone(), updates));
         if let Some(address) = config.admin_address {

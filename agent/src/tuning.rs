@@ -7,9 +7,15 @@ use std::path::Path;
 use tracing::{info, warn};
 
 use crate::config::{Config, Conntrack};
+use crate::kernel::flows;
 
 /// Applies the settings. A failure is a warning, since Services work without them.
 pub fn apply(config: &Config) {
+    // Conntrack's sysctls exist only once it is loaded. If it cannot be, they say so.
+    // The probe walks the machine's whole conntrack table, so it is not made without need.
+    if !Path::new("/proc/sys/net/netfilter/nf_conntrack_buckets").exists() {
+        let _ = flows::Conntrack::probe();
+    }
     apply_under(Path::new("/proc"), &config.conntrack, config.oom_score_adj);
 }
 

@@ -3,11 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
-use tokio::sync::mpsc;
 use tracing::{info, warn};
 
-use super::Repairs;
-use super::{Aftercare, Applier, Auditor, Committer, Event, Gate, Pending, QUEUE_LENGTH, Queue};
+use super::{Aftercare, Applier, Auditor, Committer, Event, Gate, Pending, Queue, Repairs};
 use crate::config::Config;
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Monitor, Socket};
@@ -16,7 +14,7 @@ use crate::report::{ProblemKind, Problems, Report};
 use crate::routing::{Routing, Settings};
 
 /// Fails if the kernel will not let the agent work. Nothing is written yet.
-pub fn start(
+pub async fn start(
     config: Arc<Config>,
     report: Report,
     lock: &'static OnceLock<Lock>,
@@ -30,15 +28,14 @@ pub fn start(
         }
     }
     let (monitor, listener) = Monitor::open(&[&socket, &sweeper])?;
-    let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
-    let (queue, metrics) = (Queue(sender), &report.metrics);
+    let ((queue, receiver), metrics) = (Queue::new(), &report.metrics);
 
     let alarms = queue.clone();
     spawn_vital("monitor", move || {
         let error = listener.run(|alarm| alarms.send_blocking(Event::Alarm(alarm)));
         Err(error).context("cannot hear of changes to nftables")
     })?;
-    take_lock(lock, &queue)?;
+    take_lock(lock, &queue).await?;
 
     let applier = Applier {
         routing: Routing::new(Settings::new(&config, families)),
@@ -61,18 +58,19 @@ pub fn start(
     };
     spawn_vital("apply", move || {
         // This thread has nothing else to do until the lists are in.
-        crate::commands::tune(&applier.config);
-        applier.run(receiver).map(|never| match never {})
+        crate::tuning::apply(&applier.config);
+        receiver.run(applier).map(|never| match never {})
     })?;
     Ok(queue)
 }
 
 /// A free lock is announced before any update, so that a lone agent never counts as standing by.
-fn take_lock(lock: &'static OnceLock<Lock>, queue: &Queue) -> anyhow::Result<()> {
+async fn take_lock(lock: &'static OnceLock<Lock>, queue: &Queue) -> anyhow::Result<()> {
     const FAILURE: &str = "cannot make sure that no other agent runs on this node";
     if let Some(held) = Lock::try_acquire().context(FAILURE)? {
         lock.get_or_init(|| held);
-        return Ok(queue.0.try_send(Event::Locked)?);
+        queue.send(Event::Locked).await;
+        return Ok(());
     }
     info!("another agent is writing this node's table; standing by until it exits");
     let queue = queue.clone();

@@ -16,7 +16,7 @@ use super::client::{PATIENCE, next_chunk};
 use super::convert::{Reading, Resource, read};
 use super::{Client, Error};
 use crate::admin::Origin;
-use crate::apply::{Event, Queue};
+use crate::apply::Queue;
 use crate::config::Config;
 use crate::report::{Feed, Metrics, ProblemKind, Problems, Stamp, describe};
 use crate::routing::{Change, ObjectName};
@@ -271,7 +271,7 @@ impl<T: Resource> Follower<T> {
     async fn send(&self, change: Change<T>, event: Option<(Origin, Stamp)>) {
         let update = T::update(change);
         self.context.metrics.compatible.queued(&update);
-        self.context.queue.send(Event::Update(update, event)).await;
+        self.context.queue.update(update, event).await;
     }
 
     /// Returns how long to wait, if that is not for the backoff to say.

@@ -3,10 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::Duration;
 
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
+use tokio::sync::oneshot;
 
 use super::Error;
 use super::document::{API_VERSION, KIND};
@@ -39,25 +41,28 @@ impl ConfigFile {
     ///
     /// A file that is missing, empty or still changing is taken to be in the
     /// middle of an update, which a restart could not read.
-    pub async fn changed(&self) {
-        self.poll(POLL_PERIOD).await;
+    pub async fn changed(&self) -> io::Result<()> {
+        self.poll(POLL_PERIOD).await
     }
 
-    async fn poll(&self, period: Duration) {
-        let mut previous = None;
-        loop {
-            tokio::time::sleep(period).await;
-            let path = self.path.clone();
-            let current = tokio::task::spawn_blocking(move || read_again(&path)).await;
-            let current = current
-                .ok()
-                .flatten()
-                .filter(|content| *content != self.content);
-            if current.is_some() && current == previous {
-                return;
-            }
-            previous = current;
-        }
+    /// A read may block, so it has a thread, which wakes no other until there is news.
+    async fn poll(&self, period: Duration) -> io::Result<()> {
+        let (Self { path, content }, (news, changed)) = (self.clone(), oneshot::channel());
+        thread::Builder::new()
+            .name("config".into())
+            .spawn(move || {
+                let mut previous = None;
+                while !news.is_closed() {
+                    thread::sleep(period);
+                    let current = read_again(&path).filter(|current| *current != content);
+                    if current.is_some() && current == previous {
+                        break;
+                    }
+                    previous = current;
+                }
+                news.send(())
+            })?;
+        changed.await.map_err(io::Error::other)
     }
 
     /// The file's `KubeProxyConfiguration`, not yet checked.
@@ -162,7 +167,7 @@ mod tests {
         edit(root);
         timeout(patience, file.poll(Duration::from_millis(1)))
             .await
-            .is_ok()
+            .is_ok_and(|polled| polled.is_ok())
     }
 
     fn publish(root: &Path, version: &str, content: &str) {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tracing::debug;
 
-use super::describe;
+use super::{Health, describe};
 use crate::cluster::{Client, Error};
 use crate::config::Config;
 use crate::routing::ObjectName;
@@ -37,9 +37,10 @@ pub struct Recorder(mpsc::Sender<Event>);
 
 impl Recorder {
     /// Records that the agent is starting.
-    pub fn start(config: Arc<Config>) -> Self {
+    pub fn start(config: Arc<Config>, health: Arc<Health>) -> Self {
         let (sender, mut events) = mpsc::channel::<Event>(BACKLOG);
         tokio::spawn(async move {
+            health.start_is_over().await;
             while let Some(event) = events.recv().await {
                 deliver(&event, &config).await;
             }

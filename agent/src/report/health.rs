@@ -12,6 +12,7 @@ pub struct Health {
     patience: Duration,
     state: Mutex<State>,
     release: Notify,
+    readiness: Notify,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +43,7 @@ impl Health {
             patience,
             state: Mutex::default(),
             release: Notify::new(),
+            readiness: Notify::new(),
         }
     }
 
@@ -50,7 +52,23 @@ impl Health {
     }
 
     pub fn set_standing_by(&self) {
-        self.state.lock().unwrap().ready = true;
+        self.set_ready(&mut self.state.lock().unwrap());
+    }
+
+    fn set_ready(&self, state: &mut State) {
+        if !std::mem::replace(&mut state.ready, true) {
+            self.readiness.notify_waiters();
+        }
+    }
+
+    /// Holds back requests that would compete with the first lists, but not for long.
+    pub async fn start_is_over(&self) {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        let ready = self.readiness.notified();
+        if !self.status(Instant::now()).ready {
+            // A start that is stuck needs its explanations all the more.
+            let _ = tokio::time::timeout(PATIENCE, ready).await;
+        }
     }
 
     /// Closes the health port for good, so that another proxy can have it.
@@ -77,7 +95,8 @@ impl Health {
 
     pub fn set_updated(&self) {
         let mut state = self.state.lock().unwrap();
-        (state.serving, state.ready, state.waiting_since) = (true, true, None);
+        self.set_ready(&mut state);
+        (state.serving, state.waiting_since) = (true, None);
         state.last_updated = Some(Timestamp::now());
     }
 
@@ -97,7 +116,19 @@ impl Health {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+
     use super::*;
+
+    #[tokio::test]
+    async fn the_start_is_over_with_the_first_commit() {
+        let health = Health::new(Duration::from_secs(60));
+        let mut waiter = Box::pin(health.start_is_over());
+        assert_eq!(waiter.as_mut().now_or_never(), None);
+        health.set_updated();
+        assert_eq!(waiter.now_or_never(), Some(()));
+        assert_eq!(health.start_is_over().now_or_never(), Some(()));
+    }
 
     #[test]
     fn the_oldest_waiting_change_decides_and_a_commit_clears_it() {

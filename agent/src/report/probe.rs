@@ -6,8 +6,9 @@
 use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{self, UnixStream};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::io::AsyncWriteExt;
@@ -30,15 +31,18 @@ pub enum ProbeError {
     Stuck,
 }
 
-pub fn listen(path: &Path) -> io::Result<UnixListener> {
+/// The listener is ready for another thread's runtime to adopt.
+pub fn listen(path: &Path) -> io::Result<net::UnixListener> {
     // An earlier container of the same pod has left its socket behind.
     if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket()) {
         fs::remove_file(path)?;
     }
-    UnixListener::bind(path)
+    let listener = net::UnixListener::bind(path)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
 }
 
-pub async fn answer(listener: UnixListener, health: &Health) {
+pub async fn answer(listener: UnixListener, health: Arc<Health>) {
     loop {
         let Ok((mut stream, _)) = listener.accept().await else {
             tokio::time::sleep(Duration::from_millis(100)).await;

@@ -7,6 +7,7 @@ use std::time::Instant;
 use http::StatusCode;
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use sluice_proto::netlink::Family;
 
 use super::compatible::ip_family;
 use super::events::Subject;
@@ -40,8 +41,9 @@ pub async fn serve(
         .metrics_address
         .map(|address| site(address, "metrics", None));
     let (probed, counted, configz) = (health.clone(), metrics.clone(), Arc::new(configz));
+    let families = kernel::families();
     let probes = serve_if(&servers, probes_site, move |path| {
-        probe(path, &probed, &counted)
+        probe(path, &families, &probed, &counted)
     });
     let probes = async {
         tokio::select! {
@@ -66,7 +68,7 @@ async fn serve_if(servers: &Servers, site: Option<Site>, handler: impl Handler) 
     }
 }
 
-fn probe(path: &str, health: &Health, metrics: &Metrics) -> Response {
+fn probe(path: &str, families: &[Family], health: &Health, metrics: &Metrics) -> Response {
     let (status, now) = (health.status(Instant::now()), Timestamp::now());
     let (healthy, eligible, answers) = match path {
         "/livez" => (status.live, None, &metrics.compatible.livez),
@@ -86,7 +88,7 @@ fn probe(path: &str, health: &Health, metrics: &Metrics) -> Response {
         "currentTime": now.to_string(),
         "healthy": healthy,
     });
-    for family in kernel::families() {
+    for &family in families {
         body["status"][ip_family(family)] = json!({ "lastUpdated": updated, "healthy": healthy });
     }
     if let Some(eligible) = eligible {

@@ -100,17 +100,26 @@ fn a_lost_reply_is_made_good() {
     let mut scene = Scene::start();
     let agent = scene.agent();
     // In the first case the kernel has applied the batch, and in the second it never saw it.
-    for (losses, call, how) in [
-        (1.0, "recvfrom", "error=EAGAIN:when=1"),
-        (2.0, "sendto", "retval=1:when=1"),
-    ] {
-        let tracer = injection::attach(&agent, "apply", call, how);
-        scene.assert_follows_changes();
-        assert_eq!(agent.metric(COMMIT_ERRORS), losses);
-        tracer.terminate();
+    let faults = [
+        ("recvfrom", "error=EAGAIN:when=1"),
+        ("sendto", "retval=1:when=1"),
+    ];
+    let mut losses = 0.0;
+    // The thread that reads a slice's lone event commits it. The barrier's Service goes to the other.
+    for thread in ["sluice", "apply"] {
+        for (call, how) in faults {
+            let tracer = injection::attach_to_writer(&agent, thread, call, how);
+            losses += 1.0;
+            eventually("a reply to be lost", || {
+                scene.assert_follows_changes();
+                agent.metric(COMMIT_ERRORS) >= losses
+            });
+            assert_eq!(agent.metric(COMMIT_ERRORS), losses);
+            tracer.terminate();
+            scene.assert_follows_changes();
+        }
     }
     agent.wait_for_line(&["reply to a batch was lost"]);
-    scene.assert_follows_changes();
     scene.stop_traffic();
 }
 
