@@ -9,6 +9,7 @@ mod kernel_memory;
 mod leftovers;
 mod memory;
 mod packets;
+mod repair;
 mod scale;
 mod start;
 mod sweep;
@@ -28,6 +29,8 @@ pub enum Scenario {
     Change,
     /// Cold start and restart at 1,000 × 10
     Start,
+    /// The repair of a deleted table at 1,000 × 10
+    Repair,
     /// Resident and kernel memory at 1,000 × 10
     Memory,
     /// CPU in a storm of writes, and when idle
@@ -59,6 +62,7 @@ impl Scenario {
         let scenario = match self {
             Self::Change => change::run,
             Self::Start => start::usual,
+            Self::Repair => repair::run,
             Self::Memory => memory::usual,
             Self::Cpu => cpu::run,
             Self::Packets => packets::run,

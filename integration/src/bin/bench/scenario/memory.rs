@@ -4,8 +4,9 @@
 //! The first storm fills buffers and caches. Growth during the second, which is three
 //! times as long, would be a leak.
 //!
-//! An audit plans a second table, so another agent is started with a short
-//! `syncPeriod`, and read after its first audit. The peak is the higher of both agents'.
+//! A second agent restarts on that table, and so reads it back. An audit also plans a
+//! second table, so a third agent gets a short `syncPeriod`, and is read after its first
+//! audit and its third. The peak is the highest of all agents'.
 
 use std::time::Duration;
 
@@ -62,15 +63,25 @@ fn sluice(rig: &mut Rig, report: &mut Report, storm: u32, most: f64) -> f64 {
     let peak = usage::peak(&agent);
     drop(agent);
 
+    let agent = rig.start_beside_rules(&Contender::Sluice.launch());
+    report
+        .figure("resident after a restart", Bytes, usage::resident(&agent))
+        .target(AtMost(most));
+    let peak = peak.max(usage::peak(&agent));
+    drop(agent);
+
     let soon = json!({"nftables": {"syncPeriod": "200ms"}});
     let agent = rig.start(&Contender::Sluice.launch().config(soon));
-    wait_within(Duration::from_secs(600), "an audit", || {
-        let running = usage::has_thread(&agent, super::audit::THREAD);
-        let audits = agent.metric("sluice_audits_total");
-        (audits > 0.0 && !running).then_some(()).ok_or(audits)
-    });
-    report
-        .figure("resident after an audit", Bytes, usage::resident(&agent))
-        .target(AtMost(most));
+    for (count, when) in [(1.0, "an audit"), (3.0, "three audits")] {
+        wait_within(Duration::from_secs(600), when, || {
+            let running = usage::has_thread(&agent, super::audit::THREAD);
+            let audits = agent.metric("sluice_audits_total");
+            (audits >= count && !running).then_some(()).ok_or(audits)
+        });
+        let measure = format!("resident after {when}");
+        report
+            .figure(measure, Bytes, usage::resident(&agent))
+            .target(AtMost(most));
+    }
     peak.max(usage::peak(&agent))
 }
