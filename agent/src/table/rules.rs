@@ -40,6 +40,8 @@ pub fn chains(shape: &Shape) -> Vec<Chain> {
     for lane in Lane::ALL {
         chains.push(rules.pick(lane));
         chains.extend(lane.classes().map(|class| rules.draw(lane, class)));
+        let retried = lane.classes().filter(|&class| class > 1);
+        chains.extend(retried.map(|class| rules.attempt(lane, class)));
     }
     chains.extend(rules.refusing());
     chains.extend(rules.remembering());
@@ -130,29 +132,40 @@ impl Rules<'_> {
     ///
     /// The classes do not cascade: the kernel allows 16 levels of chains.
     fn draw(&self, lane: Lane, class: u32) -> Chain {
-        let slots = [SetId::Slots(lane).set()];
-        let draw = |below| {
-            let key = [Daddr, L4proto, Dport, Random(below)];
-            self.rule(&[Statement::Dnat(&key, &slots)])
+        let attempt = |class| {
+            let jump = Verdict::Jump(lane.class_name("try", class));
+            self.rule(&[Statement::Verdict(jump)])
         };
         let first_slot = Statement::Verdict(Verdict::Goto(lane.class_name("draw", 1)));
         let rules = match class {
             // Twice: before Linux 6.17, a lookup that races a commit can miss.
             1 => vec![
-                draw(1),
-                draw(1),
+                self.translate(lane, 1),
+                self.translate(lane, 1),
                 self.listed(SetId::Elsewhere, DROP),
                 self.rule(&[goto("refuse")]),
             ],
             // Both slots are filled.
-            2 => vec![draw(2), self.rule(&[first_slot])],
+            2 => vec![attempt(2), self.rule(&[first_slot])],
             _ => {
-                let mut rules = vec![draw(class); DRAWS];
-                rules.extend([draw(class / 2), self.rule(&[first_slot])]);
+                let mut rules = vec![attempt(class); DRAWS];
+                rules.extend([attempt(class / 2), self.rule(&[first_slot])]);
                 rules
             }
         };
         chain(lane.class_name("draw", class), rules.concat())
+    }
+
+    /// One draw, in a chain of its own so that few rules name the slots: the kernel checks
+    /// each element that is added against every rule that uses its map.
+    fn attempt(&self, lane: Lane, class: u32) -> Chain {
+        chain(lane.class_name("try", class), self.translate(lane, class))
+    }
+
+    /// Sends the connection to a random one of the first slots, unless that is empty.
+    fn translate(&self, lane: Lane, slots: u32) -> Vec<Rule> {
+        let key = [Daddr, L4proto, Dport, Random(slots)];
+        self.rule(&[Statement::Dnat(&key, &[SetId::Slots(lane).set()])])
     }
 
     /// For a Service address that nothing has translated.

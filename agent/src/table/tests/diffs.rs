@@ -240,7 +240,7 @@ fn a_new_table_gets_its_draws_before_its_slots_and_its_entrances_after() {
     let mut bench = serving(web(), "1");
     bench.kernel = Fake::new(Family::Ip);
     let written = text(&bench.restart());
-    let last_draw = written.rfind("add rule draw-").unwrap();
+    let last_draw = written.rfind("add rule try-").unwrap();
     let slot = written.find("add element slots").unwrap();
     let entrance = written.find("add rule prerouting").unwrap();
     assert!(last_draw < slot && slot < entrance, "{written}");
