@@ -47,7 +47,8 @@ pub struct HealthCheck {
 #[derive(Debug)]
 pub struct Routing {
     settings: Settings,
-    services: HashMap<ObjectName, Service>,
+    /// Boxed, because up to half of a map's room is empty.
+    services: HashMap<ObjectName, Box<Service>>,
     slices: HashMap<ObjectName, Slice>,
     service_cidrs: BTreeMap<ObjectName, ServiceCidr>,
     /// Outlives the Node's deletion, which must not open NodePorts on more addresses.
@@ -197,7 +198,7 @@ impl Routing {
     }
 
     fn set_service(&mut self, name: ObjectName, service: Option<Service>) {
-        let old = self.services.remove(&name);
+        let old = self.services.remove(&name).map(|service| *service);
         if old != service {
             let claimants = |service| Claimant::all(&name, service, &self.addresses);
             for claimant in old.iter().flat_map(claimants) {
@@ -207,7 +208,8 @@ impl Routing {
                 self.ports.reroute(self.claims.stake(&claimant));
             }
         }
-        self.services.extend(service.map(|service| (name, service)));
+        self.services
+            .extend(service.map(|service| (name, Box::new(service))));
     }
 
     fn set_slice(&mut self, name: ObjectName, slice: Option<Slice>) {

@@ -38,7 +38,8 @@ pub const NAME: Name = Name::fixed("sluice");
 #[derive(Debug)]
 pub struct Table {
     shape: Shape,
-    ports: HashMap<PortId, Port>,
+    /// Boxed, because up to half of a map's room is empty.
+    ports: HashMap<PortId, Box<Port>>,
     /// How many owners each shared element has.
     owners: HashMap<Shared, u32>,
 }
@@ -57,7 +58,7 @@ impl Table {
             for shared in port.shared() {
                 *table.owners.entry(shared).or_default() += 1;
             }
-            table.ports.insert(change.port, port);
+            table.ports.insert(change.port, Box::new(port));
         }
         table
     }
@@ -70,14 +71,14 @@ impl Table {
         let id = &change.port;
         if change.is_rerouted() {
             // What the two routes have in common cancels out in the diff.
-            let port = self.ports.remove(id);
+            let port = self.ports.remove(id).map(|port| *port);
             if let Some(port) = &port {
                 self.record(id, port, Edit::Delete, diff);
             }
             let Some(route) = &change.route else { return };
             let port = Port::rerouted(port, route.clone());
             self.record(id, &port, Edit::Add, diff);
-            self.ports.insert(id.clone(), port);
+            self.ports.insert(id.clone(), Box::new(port));
         }
         let Some(port) = self.ports.get_mut(id) else {
             return;

@@ -52,7 +52,8 @@ impl Snapshot {
 
 #[derive(Debug, Default)]
 pub struct Ports {
-    ports: HashMap<PortId, Port>,
+    /// Boxed, because up to half of a map's room is empty.
+    ports: HashMap<PortId, Box<Port>>,
     dirty: BTreeMap<PortId, Dirty>,
     sizes: Sizes,
 }

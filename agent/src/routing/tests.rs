@@ -234,7 +234,9 @@ fn from_scratch(routing: &Routing) -> Routing {
     fresh.apply(Update::Addresses(routing.interfaces.clone()));
     fresh.apply(Update::ServiceCidrs(list(&routing.service_cidrs)));
     fresh.apply(Update::Slices(list(&routing.slices)));
-    fresh.apply(Update::Services(list(&routing.services)));
+    let services = routing.services.iter();
+    let services = services.map(|(name, service)| (name.clone(), Some(*service.clone())));
+    fresh.apply(Update::Services(Change::Replace(services.collect())));
     fresh
 }
 
