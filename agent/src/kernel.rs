@@ -8,6 +8,7 @@ mod monitor;
 pub mod pins;
 mod read;
 mod socket;
+mod survey;
 mod teardown;
 
 use sluice_proto::netlink::Family;

@@ -138,7 +138,7 @@ impl Applier {
     pub(super) fn read_tables(&mut self) -> Result<Vec<Found>, kernel::Error> {
         let families = self.routing.shapes().iter().map(|shape| shape.family);
         families
-            .map(|family| self.committer.socket.table(family))
+            .map(|family| self.committer.socket.survey(family))
             .collect()
     }
 

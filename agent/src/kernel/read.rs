@@ -148,7 +148,7 @@ impl Socket {
     }
 
     /// What does not exist has nothing in it.
-    fn replies(
+    pub(super) fn replies(
         &mut self,
         family: Family,
         query: Query<'_>,

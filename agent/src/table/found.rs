@@ -166,6 +166,22 @@ impl Found {
         })
     }
 
+    /// How many slots the kernel says that a lane has.
+    pub fn slot_count(&self, lane: Lane) -> Option<u32> {
+        self.sets.get(&SetId::Slots(lane).set().name)?.count
+    }
+
+    /// Each frontend that is in one of a lane's classes, with that class.
+    pub fn classes(&self, lane: Lane) -> impl Iterator<Item = (Frontend, u32)> {
+        self.frontends().flat_map(move |frontend| {
+            let listed = self.elements[&Scope::Frontend(frontend)].others.iter();
+            listed.filter_map(move |(set, _)| match *set {
+                SetId::Upto(its, class) if its == lane => Some((frontend, class)),
+                _ => None,
+            })
+        })
+    }
+
     pub(super) fn slots(&self, frontend: Frontend, lane: Lane) -> &[(u32, Target)] {
         let listed = self.elements.get(&Scope::Frontend(frontend));
         listed.map_or(&[], |listed| &listed.slots[lane as usize])

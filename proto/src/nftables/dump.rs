@@ -33,6 +33,12 @@ pub enum Query<'a> {
         set: &'a Name,
         key: &'a Element,
     },
+    /// The elements with these keys, up to the first that fails with `ENOENT`.
+    Run {
+        table: &'a Name,
+        set: &'a Name,
+        keys: &'a [Element],
+    },
 }
 
 impl Query<'_> {
@@ -59,8 +65,14 @@ impl Query<'_> {
                 (kind::GET_ELEMENTS, DUMP)
             }
             Self::Element { table, set, key } => {
-                let elements = list(&mut attributes, table, set).nested_elements();
-                key.write_key(elements.nested_elem());
+                let keys = std::slice::from_ref(key);
+                return Self::Run { table, set, keys }.request(family);
+            }
+            Self::Run { table, set, keys } => {
+                let mut elements = list(&mut attributes, table, set).nested_elements();
+                for key in keys {
+                    elements = key.write_key(elements.nested_elem()).end_nested();
+                }
                 (kind::GET_ELEMENTS, ACK)
             }
         };
@@ -143,6 +155,8 @@ pub struct ListedSet {
     pub name: Name,
     signature: Signature,
     limited: bool,
+    /// Its elements, but for a catch-all. Older kernels do not say, and none does for an empty set.
+    pub count: Option<u32>,
 }
 
 impl ListedSet {
@@ -152,6 +166,7 @@ impl ListedSet {
             name: set.name.clone(),
             signature: set.signature(family),
             limited: false,
+            count: None,
         }
     }
 
@@ -240,6 +255,7 @@ fn read_set(attributes: &[u8]) -> Result<ListedSet, Error> {
             data: data.map(|(id, len)| Type { id, len }),
         },
         limited: set.get_desc().and_then(|desc| desc.get_size()).is_ok(),
+        count: set.get_count().ok(),
     })
 }
 

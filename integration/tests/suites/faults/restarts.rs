@@ -6,8 +6,8 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use sluice_integration::network::Commits;
 use sluice_integration::{
-    Family, Flow, Host, Launch, Metrics, Outcome, Protocol, Served, Service, Slice, eventually_eq,
-    plan,
+    Bed, Endpoint, Family, Flow, Host, Launch, Metrics, Outcome, Protocol, Served, Service, Slice,
+    eventually_eq, plan,
 };
 
 use super::scene::{Scene, sluice};
@@ -16,6 +16,7 @@ use crate::affinity::{Pins, pins};
 tests![
     signals_at_any_moment_cost_nothing,
     a_restart_with_nothing_changed_writes_nothing,
+    a_large_table_is_read_back_with_its_strays,
     changed_settings_apply_without_a_loss,
     another_layout_is_replaced_without_a_loss,
     of_two_agents_one_writes_and_the_other_takes_over,
@@ -128,6 +129,31 @@ fn a_restart_with_nothing_changed_writes_nothing() {
     }
     scene.assert_follows_changes();
     scene.stop_traffic();
+}
+
+/// From 20,000 slots on, the agent looks them up by key, which cannot find a stray.
+fn a_large_table_is_read_back_with_its_strays() {
+    let bed = Bed::without_proxies();
+    let ips = Vec::from_iter((1..=10).map(|n| format!("203.0.113.{n}")));
+    let wide = Service::new("wide").single_stack(Family::V4);
+    bed.api.put_service(&wide.spec(json!({"externalIPs": ips})));
+    let endpoints = (1..=650).map(|n| Endpoint::at(plan::SPARE.nth(n)).node("elsewhere"));
+    let slice = Slice::new("wide", endpoints);
+    bed.api.put_slice_of(Family::V4, &slice);
+    let written_at_start = || {
+        let agent = bed.spawn_proxy(&bed.a, &sluice());
+        agent.wait_for_line(&[IN_STEP]);
+        let written = agent.metric("sluice_elements_written_total");
+        agent.terminate();
+        written
+    };
+    assert!(written_at_start() > 21_000.0);
+    assert_eq!(written_at_start(), 0.0);
+    for key in ["203.0.113.1 . tcp . 80 . 700", "*"] {
+        let stray = format!("add element ip sluice slots {{ {key} : 10.9.9.9 . 80 }}");
+        bed.a.netns.nft(&stray);
+        assert_eq!(written_at_start(), 1.0, "{key}");
+    }
 }
 
 fn changed_settings_apply_without_a_loss() {
