@@ -27,12 +27,16 @@ const SLOTS: Set = Set {
 /// More than an element takes in a batch.
 const ELEMENT_BYTES: usize = 64;
 
+/// A set's hash table grows only between commits, so the fewest batches need not be the fastest.
+pub const BATCH_SIZES: [usize; 2] = [2048, usize::MAX];
+
 /// The socket keeps the namespace alive.
 pub struct Table(Socket);
 
 impl Table {
-    /// Loads a slot for each endpoint, and the three other elements of each Service.
-    pub fn load(workload: &Workload) -> (Self, Duration) {
+    /// Loads a slot for each endpoint, and the three other elements of each Service,
+    /// in batches of so many elements.
+    pub fn load(workload: &Workload, batch_size: usize) -> (Self, Duration) {
         let table = Self(netlink::open(&Netns::create(), 0));
         let firsts = workload.slices.iter().filter(|slice| slice.offset == 0);
         let each_service = |key: fn(u32) -> Concat| -> Vec<_> {
@@ -55,7 +59,7 @@ impl Table {
         let most = table.0.send_buffer_size().expect("a buffer size") / ELEMENT_BYTES;
         for (set, elements) in &sets {
             let add = |part: &[Element]| batch(&[Operation::AddElements(set.clone(), part.into())]);
-            batches.extend(elements.chunks(most).map(add));
+            batches.extend(elements.chunks(most.min(batch_size)).map(add));
         }
         let took = batches.iter().map(|batch| table.commit(batch)).sum();
         (table, took)

@@ -106,7 +106,7 @@ pub fn median_commit(series: &[Outside]) -> f64 {
 /// Neither a watch nor a listener runs meanwhile: waking them would be charged to the agent.
 /// Each change is repeated on a bare table of the same size, after the same pause.
 pub fn inside(rig: &mut Rig, agent: &Proxy, changes: u32) -> Vec<Inside> {
-    let (table, _) = bare::Table::load(&rig.workload);
+    let (table, _) = bare::Table::load(&rig.workload, usize::MAX);
     let mut meter = Meter::new(rig, agent);
     let time = |number| {
         let change = rig.workload.change();

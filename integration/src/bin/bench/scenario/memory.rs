@@ -1,8 +1,8 @@
 //! The agent's resident memory, as `VmRSS` and `VmHWM` give it.
 //!
 //! It is read when every Service forwards, and after each of two storms of changes.
-//! The first storm fills buffers and caches. Growth during the second, which is three
-//! times as long, would be a leak.
+//! The first storm fills buffers, caches and the journal, which holds 1,365 such changes.
+//! Growth during the second, which is three times as long, would be a leak.
 //!
 //! A second agent restarts on that table, and so reads it back. An audit also plans a
 //! second table, so a third agent gets a short `syncPeriod`, and is read after its first
@@ -21,10 +21,12 @@ use crate::stats::Target::AtMost;
 use crate::stats::Unit::Bytes;
 use crate::usage;
 
+const STORM: u32 = 1500;
+
 pub fn usual(run: &mut Run, report: &mut Report) {
     let plan = run.plan;
     let rig = run.rig(plan.usual());
-    let peak = sluice(rig, report, plan.count(1000), 12.0 * MIB);
+    let peak = sluice(rig, report, plan.count(STORM), 12.0 * MIB);
     report.figure("peak", Bytes, peak);
     kernel_memory::measure(rig, report, plan.count(8));
     for rival in Contender::UNLIMITED {
@@ -37,7 +39,7 @@ pub fn usual(run: &mut Run, report: &mut Report) {
 pub fn large(run: &mut Run, report: &mut Report) {
     let plan = run.plan;
     let rig = run.rig(plan.large());
-    let peak = sluice(rig, report, plan.count(500), 48.0 * MIB);
+    let peak = sluice(rig, report, plan.count(STORM), 48.0 * MIB);
     report
         .figure("peak", Bytes, peak)
         .target(AtMost(96.0 * MIB));
@@ -55,7 +57,9 @@ fn sluice(rig: &mut Rig, report: &mut Report, storm: u32, most: f64) -> f64 {
         rig.storm(changes);
         usage::resident(&agent)
     });
-    let measure = format!("resident after {} changes / after {storm}", 4 * storm);
+    let measure = format!("resident after {} changes", 4 * storm);
+    report.figure(&measure, Bytes, churned).target(AtMost(most));
+    let measure = format!("{measure} / after {storm}");
     // "No growth", but for a few pages that the allocator touches late.
     report
         .ratio(measure, Bytes, [churned, warm])

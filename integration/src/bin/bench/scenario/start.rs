@@ -6,7 +6,8 @@
 //!
 //! The reference is the sum of two things. One is the download of both lists, side by
 //! side on new connections, unpaged and consistent, without decoding. The other is
-//! [`crate::bare`]'s load of the same elements. Starts and references take turns.
+//! [`crate::bare`]'s load of the same elements, in small batches or large, whichever is
+//! faster. Starts and references take turns.
 //!
 //! For the restart, the agent is killed and one endpoint is replaced. The clock stops
 //! when the next agent has committed that.
@@ -52,12 +53,17 @@ fn sluice(rig: &mut Rig, report: &mut Report, rounds: u32) -> f64 {
     let mut tables = Vec::new();
     let round = |_| {
         let (download, _) = download(rig, "");
-        let (table, load) = bare::Table::load(&rig.workload);
-        tables.push(table);
-        [download, load.as_secs_f64(), cold_start(rig)]
+        let [pieces, whole] = bare::BATCH_SIZES.map(|size| {
+            let (table, load) = bare::Table::load(&rig.workload, size);
+            tables.push(table);
+            load.as_secs_f64()
+        });
+        [download, pieces, whole, cold_start(rig)]
     };
     let rounds: Vec<_> = (0..rounds).map(round).collect();
-    let [lists, load, start] = [0, 1, 2].map(|n| median(rounds.iter().map(|round| round[n])));
+    let [lists, pieces, whole, start] =
+        [0, 1, 2, 3].map(|n| median(rounds.iter().map(|round| round[n])));
+    let load = pieces.min(whole);
     let measure = format!("cold start / bare download + bare load, {size}");
     report
         .ratio(measure, Seconds, [start, lists + load])
