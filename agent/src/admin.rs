@@ -1,5 +1,6 @@
 //! The admin API: read-only JSON about what this node routes, and why.
 
+mod flows;
 mod journal;
 mod query;
 mod server;

@@ -5,6 +5,7 @@ mod commit;
 pub mod flows;
 pub mod lock;
 mod monitor;
+pub mod new_flows;
 pub mod pins;
 mod read;
 mod socket;

@@ -228,6 +228,24 @@ pub struct Flow {
     pub closed: bool,
 }
 
+/// A line of `GET /v1/flows?source=IP&follow=true`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum FlowLine {
+    /// An entry as it was made, and when the agent heard of it.
+    Flow {
+        time: Timestamp,
+        #[serde(flatten)]
+        flow: Flow,
+    },
+    /// The reader has fallen behind, and the kernel has dropped events.
+    Missed,
+    /// The first line, and one after each second without another.
+    Listening { time: Timestamp },
+    #[serde(other)]
+    Unknown,
+}
+
 /// A line of `GET /v1/journal?since=N&service=NAMESPACE/NAME&follow=true`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase")]

@@ -13,6 +13,12 @@ const NEW: u16 = 1 << 8;
 const GET: u16 = NEW + 1;
 const DELETE: u16 = NEW + 2;
 
+/// `NFNLGRP_CONNTRACK_NEW`: the group that hears of each entry as it is made.
+pub const NEW_FLOWS: u32 = 1;
+
+/// `CTA_TUPLE_ORIG`.
+const TUPLE_ORIG: u16 = 1;
+
 /// `enum tcp_conntrack`.
 const TIME_WAIT: u8 = 7;
 const CLOSE: u8 = 8;
@@ -119,7 +125,6 @@ impl<'a> Flow<'a> {
 
     /// The request fails with `ENOENT` if the entry has gone meanwhile.
     pub fn delete(&self) -> Request {
-        const TUPLE_ORIG: u16 = 1;
         let Identity { tuple, zone, id } = self.identity;
         let mut request = PushConntrackAttrs::new(Vec::new()).push_id(id);
         if let Some(zone) = zone {
@@ -137,6 +142,18 @@ impl<'a> Flow<'a> {
             attributes: request.end_nested(),
         }
     }
+}
+
+/// The nested attributes that lead to a source address of this family, from the outside in.
+pub fn source_attribute(source: IpAddr) -> [u16; 3] {
+    const TUPLE_IP: u16 = 1;
+    const V4_SRC: u16 = 1;
+    const V6_SRC: u16 = 3;
+    [
+        TUPLE_ORIG,
+        TUPLE_IP,
+        if source.is_ipv4() { V4_SRC } else { V6_SRC },
+    ]
 }
 
 fn addresses(tuple: &IterableTupleAttrs<'_>) -> Result<(SocketAddr, SocketAddr), Error> {

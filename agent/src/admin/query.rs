@@ -15,6 +15,8 @@ pub enum Query {
     Service(ObjectName),
     Endpoint(IpAddr),
     Flows(FlowQuery),
+    /// Those that this source makes from now on.
+    NewFlows(IpAddr),
     Journal(JournalQuery),
 }
 
@@ -50,7 +52,7 @@ impl Query {
             ["", "v1", "endpoints", ip] => {
                 Self::Endpoint(parse("the endpoint", ip, "an IP address")?)
             }
-            ["", "v1", "flows"] => Self::Flows(parameters.flows()?),
+            ["", "v1", "flows"] => parameters.flows()?,
             ["", "v1", "journal"] => Self::Journal(parameters.journal()?),
             _ => return Err((StatusCode::NOT_FOUND, PATHS.to_owned())),
         };
@@ -72,14 +74,17 @@ impl Parameters {
             .transpose()
     }
 
-    fn flows(&mut self) -> Result<FlowQuery, Refusal> {
+    fn flows(&mut self) -> Result<Query, Refusal> {
+        let follow = self.take("follow", "true or false")?.unwrap_or(false);
         let endpoint: Option<IpAddr> = self.take("endpoint", "an IP address")?;
         match (endpoint, self.take::<IpAddr>("source", "an IP address")?) {
+            (None, Some(source)) if follow => Ok(Query::NewFlows(source)),
+            _ if follow => Err(bad("with follow, give source=IP alone".to_owned())),
             (None, None) => Err(bad("give endpoint=IP, source=IP or both".to_owned())),
             (Some(one), Some(other)) if one.is_ipv4() != other.is_ipv4() => {
                 Err(bad("endpoint and source must be of one family".to_owned()))
             }
-            (endpoint, source) => Ok(FlowQuery { endpoint, source }),
+            (endpoint, source) => Ok(Query::Flows(FlowQuery { endpoint, source })),
         }
     }
 
@@ -126,6 +131,11 @@ mod tests {
                 "/v1/flows?endpoint=::1&source=10.0.0.1",
                 400,
                 "endpoint and source must be of one family",
+            ),
+            (
+                "/v1/flows?endpoint=::1&follow=true",
+                400,
+                "with follow, give source=IP alone",
             ),
             (
                 "/v1/journal?since=-1",

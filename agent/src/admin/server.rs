@@ -1,12 +1,12 @@
 //! Serves the admin API.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use http::{Method, Request, Response, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
@@ -16,13 +16,11 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use jiff::Timestamp;
 use serde::Serialize;
 use sluice_proto::admin::{self as api, JournalLine};
-use sluice_proto::netlink::Family;
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{Mutex, Semaphore, oneshot};
 
-use super::query::{FlowQuery, JournalQuery, Query, Refusal};
-use super::{Journal, Question, view};
+use super::query::{JournalQuery, Query, Refusal};
+use super::{Journal, Question, flows};
 use crate::apply::{Event, Queue};
-use crate::kernel::flows::Conntrack;
 use crate::kernel::{self, Socket};
 use crate::report::http::{Connections, Servers, Site, http1, respond};
 use crate::report::{Report, describe};
@@ -31,7 +29,8 @@ use crate::routing::ObjectName;
 const CONNECTIONS: usize = 128;
 const IDLE: Duration = Duration::from_secs(60);
 const HEARTBEAT: Duration = Duration::from_secs(5);
-const MOST_FLOWS: usize = 10_000;
+/// Each has the kernel run a filter for every new connection of the node.
+const FLOW_FOLLOWERS: usize = 16;
 /// Bounds what one reader holds in text, however far behind it is.
 const ENTRIES_PER_CHUNK: usize = 32;
 
@@ -44,6 +43,7 @@ pub struct Admin {
     /// Each lets one request at a time through, so that readers cannot crowd out the real work.
     asking: Mutex<()>,
     reading: Arc<Mutex<()>>,
+    flow_followers: Arc<Semaphore>,
 }
 
 impl Admin {
@@ -54,6 +54,7 @@ impl Admin {
             queue,
             asking: Mutex::new(()),
             reading: Arc::default(),
+            flow_followers: Semaphore::new(FLOW_FOLLOWERS).into(),
         }
     }
 
@@ -103,12 +104,25 @@ impl Admin {
             Query::Status => json(OK, &self.status()),
             Query::Service(name) => json(OK, &self.service(name).await?),
             Query::Endpoint(ip) => json(OK, &self.ask(|reply| Question::Endpoint(ip, reply)).await),
-            Query::Flows(query) => json(OK, &self.read_kernel(move || flows(query)).await?),
-            Query::Journal(query) => {
-                let body = journal(self.report.journal.clone(), query);
-                respond(OK, "application/x-ndjson", body)
-            }
+            Query::Flows(query) => json(OK, &self.read_kernel(move || flows::list(query)).await?),
+            Query::NewFlows(source) => self.follow_flows(source)?,
+            Query::Journal(query) => json_lines(journal(self.report.journal.clone(), query)),
         })
+    }
+
+    fn follow_flows(&self, source: IpAddr) -> Result<Response<Body>, Refusal> {
+        let place = self
+            .flow_followers
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| {
+                let why = format!("{FLOW_FOLLOWERS} readers already follow flows on this node");
+                (StatusCode::TOO_MANY_REQUESTS, why)
+            })?;
+        let lines = flows::follow(source).map_err(unreadable)?;
+        Ok(json_lines(lines.inspect(move |_| {
+            let _held_with_the_stream = &place;
+        })))
     }
 
     fn status(&self) -> api::Status {
@@ -170,38 +184,15 @@ impl Admin {
         let turn = self.reading.clone().lock_owned().await;
         let work = tokio::task::spawn_blocking(move || (read(), drop(turn)).0);
         let outcome = work.await.expect("a panic ends the process");
-        outcome.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, describe(&error)))
+        outcome.map_err(unreadable)
     }
 }
 
-fn flows(FlowQuery { endpoint, source }: FlowQuery) -> Result<api::Flows, kernel::Error> {
-    let family = endpoint.or(source).map_or(Family::Ip, Family::of);
-    let (mut open, mut closed, mut matching) = (Vec::new(), Vec::new(), 0);
-    Conntrack::open()?.list(family, |flow| {
-        let fits = |wanted: Option<_>, at: SocketAddr| wanted.is_none_or(|ip| at.ip() == ip);
-        if !fits(endpoint, flow.reply_source) || !fits(source, flow.source) {
-            return;
-        }
-        matching += 1;
-        let list = if flow.closed { &mut closed } else { &mut open };
-        list.extend((list.len() < MOST_FLOWS).then(|| api::Flow {
-            protocol: view::protocol(flow.protocol),
-            source: flow.source,
-            destination: flow.destination,
-            endpoint: flow.reply_source,
-            replied: flow.replied,
-            closed: flow.closed,
-        }));
-    })?;
-    let flows: Vec<_> = open.into_iter().chain(closed).take(MOST_FLOWS).collect();
-    Ok(api::Flows {
-        omitted: matching - flows.len() as u64,
-        flows,
-    })
+fn unreadable(error: kernel::Error) -> Refusal {
+    (StatusCode::INTERNAL_SERVER_ERROR, describe(&error))
 }
 
-/// The stream is pulled by the connection, so a reader that stalls costs nothing.
-fn journal(journal: Arc<Journal>, query: JournalQuery) -> Body {
+fn journal(journal: Arc<Journal>, query: JournalQuery) -> impl Stream<Item = JournalLine> + Send {
     let rounds = stream::unfold(
         (query, None),
         move |(mut query, told): (_, Option<Instant>)| {
@@ -243,9 +234,15 @@ fn journal(journal: Arc<Journal>, query: JournalQuery) -> Body {
             }
         },
     );
-    let chunks = rounds.flatten().ready_chunks(ENTRIES_PER_CHUNK);
+    rounds.flatten()
+}
+
+/// The stream is pulled by the connection, so a reader that stalls costs nothing.
+fn json_lines(lines: impl Stream<Item: Serialize + Send> + Send + 'static) -> Response<Body> {
+    let chunks = lines.ready_chunks(ENTRIES_PER_CHUNK);
     let frames = chunks.map(|lines| Ok(Frame::data(lines.iter().flat_map(line).collect())));
-    StreamBody::new(frames).boxed_unsync()
+    let body = StreamBody::new(frames).boxed_unsync();
+    respond(StatusCode::OK, "application/x-ndjson", body)
 }
 
 fn json(status: StatusCode, value: &impl Serialize) -> Response<Body> {

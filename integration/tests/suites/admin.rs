@@ -1,9 +1,10 @@
 //! The admin API, over HTTP and against the real kernel.
 
+mod flows;
 mod journal;
 mod routing;
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ tests![
 ];
 
 pub fn all_tests() -> Vec<libtest_mimic::Trial> {
-    let parts = [tests(), journal::tests(), routing::tests()];
+    let parts = [tests(), flows::tests(), journal::tests(), routing::tests()];
     parts.into_iter().flatten().collect()
 }
 
@@ -44,6 +45,17 @@ fn connect(node: &Node) -> TcpStream {
     let patience = Some(Duration::from_secs(20));
     stream.set_read_timeout(patience).expect("a timeout");
     stream
+}
+
+/// Nothing is read until the iterator is asked. HTTP/1.0 keeps the body free of chunks.
+fn follow_lines<T: DeserializeOwned>(node: &Node, path: &str) -> impl Iterator<Item = T> + use<T> {
+    let mut stream = connect(node);
+    let request = format!("GET {path} HTTP/1.0\r\n\r\n");
+    stream.write_all(request.as_bytes()).expect("room to write");
+    let lines = BufReader::new(stream).lines();
+    let lines = lines.map(|line| line.expect("a line in time"));
+    let body = lines.skip_while(|line| !line.is_empty()).skip(1);
+    body.map(|line| serde_json::from_str(&line).unwrap_or_else(|e| panic!("{e} in {line:?}")))
 }
 
 fn status_and_time_describe_the_agent() {
@@ -137,6 +149,7 @@ fn bad_requests_are_refused_and_nothing_can_be_written() {
         ("GET /v1/services/web", "404", "the paths are"),
         ("GET /v1/endpoints/web", "400", "is not an IP address"),
         ("GET /v1/flows", "400", "give endpoint=IP"),
+        ("GET /v1/flows?follow=true&endpoint=::1", "400", "alone"),
         ("GET /v1/journal?since=soon", "400", "not a sequence number"),
         ("GET /v1/status?%1b", "400", r#"no parameter \"\\u{1b}\""#),
         ("POST /v1/status", "405", "read-only"),

@@ -1,6 +1,5 @@
 //! The journal, read at once and followed.
 
-use std::io::{BufRead, BufReader, Write};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -8,7 +7,7 @@ use serde_json::json;
 use sluice_integration::{Bed, Endpoint, Family, Node, Proxy, Service, Slice, plan};
 use sluice_proto::admin::{self as api, Entry, JournalLine, PORT};
 
-use super::{connect, get, sluice};
+use super::{follow_lines, get, sluice};
 
 tests![
     an_entry_names_its_slice_its_reasons_and_its_times,
@@ -44,15 +43,8 @@ fn position(agent: &Proxy) -> u64 {
     }
 }
 
-/// Nothing is read until the iterator is asked. HTTP/1.0 keeps the body free of chunks.
 fn follow(node: &Node, query: &str) -> impl Iterator<Item = JournalLine> + use<> {
-    let mut stream = connect(node);
-    let request = format!("GET /v1/journal?follow=true&{query} HTTP/1.0\r\n\r\n");
-    stream.write_all(request.as_bytes()).expect("room to write");
-    let lines = BufReader::new(stream).lines();
-    let lines = lines.map(|line| line.expect("a line in time"));
-    let body = lines.skip_while(|line| !line.is_empty()).skip(1);
-    body.map(|line| parse(&line))
+    follow_lines(node, &format!("/v1/journal?follow=true&{query}"))
 }
 
 fn one_port(name: &str) -> Service {
