@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// How fast two clocks may part, as NTP assumes: 15 µs a second.
 const DRIFT: f64 = 15e-6;
@@ -23,7 +23,7 @@ impl Clock {
 }
 
 /// The time in which something happened, on the plugin's clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub earliest: Timestamp,
     pub latest: Timestamp,

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 pub(crate) mod fixtures;
+mod permission;
 pub mod pod;
 pub mod service;
 pub mod slice;
@@ -154,8 +155,12 @@ impl Cluster {
     }
 
     pub async fn create<K: Kind>(&self, object: &Value) -> Result<K> {
+        self.create_in(Some(&self.namespace), object).await
+    }
+
+    /// `None` is for the kinds that are in no namespace.
+    pub async fn create_in<K: Kind>(&self, namespace: Option<&str>, object: &Value) -> Result<K> {
         let create = |r: Request| r.create(&PostParams::default(), object.to_string().into());
-        let namespace = Some(&*self.namespace);
         self.send::<K, _>("create", namespace, create).await
     }
 
@@ -168,8 +173,12 @@ impl Cluster {
 
     /// An object that does not exist counts as deleted.
     pub async fn delete<K: Kind>(&self, name: &str) -> Result<()> {
+        self.delete_in::<K>(Some(&self.namespace), name).await
+    }
+
+    /// `None` is for the kinds that are in no namespace.
+    pub async fn delete_in<K: Kind>(&self, namespace: Option<&str>, name: &str) -> Result<()> {
         let delete = |request: Request| request.delete(name, &DeleteParams::default());
-        let namespace = Some(&*self.namespace);
         match self
             .send::<K, IgnoredAny>("delete", namespace, delete)
             .await
@@ -177,6 +186,17 @@ impl Cluster {
             Err(error) if error.is_status(404) => Ok(()),
             outcome => outcome.map(drop),
         }
+    }
+
+    /// Such as `v1.34.3`.
+    pub async fn version(&self) -> Result<String> {
+        let access = Access {
+            verb: "get".to_owned(),
+            resource: "/version".to_owned(),
+            namespace: None,
+        };
+        let version = self.attempt(access, self.client.apiserver_version());
+        Ok(version.await?.git_version)
     }
 
     pub async fn port_forward(&self, pod: &str, port: u16) -> Result<Portforwarder> {
@@ -218,6 +238,18 @@ impl Cluster {
             }),
         }
     }
+}
+
+/// Only a refusal proves that a write did not happen.
+pub fn may_exist<T>(outcome: &Result<T>) -> bool {
+    !matches!(
+        outcome,
+        Err(Error::Forbidden { .. }
+            | Error::Api {
+                code: Some(400..500),
+                ..
+            })
+    )
 }
 
 fn access<K: Kind>(verb: &str, namespace: Option<&str>) -> Access {

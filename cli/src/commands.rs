@@ -1,6 +1,7 @@
 //! The command line.
 
 mod completion;
+mod drill;
 mod explain;
 mod ping;
 mod status;
@@ -10,6 +11,7 @@ mod wait;
 use crate::context::Context;
 use crate::error::{Result, Verdict};
 use crate::options::Global;
+use crate::terminal::Terminal;
 
 const EXIT_CODES: &str = "Exit codes: 0 all is well; 1 something is wrong or unconfirmed; \
     2 bad usage; 3 the question could not be asked; 130 interrupted.";
@@ -36,6 +38,8 @@ enum Command {
     Ping(ping::Options),
     /// Wait until every node sends to a pod, or none does [default timeout: 30s]
     Wait(wait::Options),
+    /// Roll a Deployment under traffic, and get a receipt of what it dropped [default timeout: 15m]
+    Drill(Box<drill::Options>),
     /// Print the script through which kubectl completes this plugin's arguments
     Completion,
     #[command(name = "__complete", hide = true, disable_help_flag = true)]
@@ -44,6 +48,7 @@ enum Command {
 
 impl Invocation {
     pub async fn run(self) -> Result<Verdict> {
+        let format = self.global.output;
         let context = |timeout| Context::new(self.global, timeout);
         match self.command {
             Command::Status(options) => status::run(&context(None).await?, options).await,
@@ -53,6 +58,10 @@ impl Invocation {
             Command::Wait(options) => {
                 wait::run(&context(Some(wait::TIMEOUT)).await?, options).await
             }
+            Command::Drill(options) => match &options.show {
+                Some(file) => drill::show(Terminal::new(format), file, &options),
+                None => drill::run(&context(Some(drill::TIMEOUT)).await?, &options).await,
+            },
             Command::Completion => completion::print_script(),
             Command::Complete(options) => completion::run(options).await,
         }

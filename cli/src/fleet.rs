@@ -1,8 +1,10 @@
 //! The nodes, their agents, and asking all of them.
 
 pub mod admin;
+pub mod flows;
 pub mod health;
 pub mod journal;
+mod lines;
 
 use std::collections::BTreeMap;
 

@@ -96,6 +96,17 @@ pub fn service(text: &str) -> Result<String, String> {
     object(&["svc", "service", "services"], text)
 }
 
+pub fn deployment(text: &str) -> Result<String, String> {
+    let kinds = [
+        "deploy",
+        "deployment",
+        "deployments",
+        "deployment.apps",
+        "deployments.apps",
+    ];
+    object(&kinds, text)
+}
+
 pub fn pod(text: &str) -> Result<String, String> {
     object(&["pod", "pods", "po"], text)
 }

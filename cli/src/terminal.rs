@@ -92,7 +92,7 @@ pub fn escape(text: &str) -> String {
 }
 
 /// JSON escapes only the first 32 control codes. The others can only be inside strings.
-fn harden(json: &str) -> String {
+pub fn harden(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
         match is_active(c) && c != '\n' {

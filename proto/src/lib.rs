@@ -8,6 +8,7 @@ pub mod addresses;
 pub mod admin;
 #[cfg(target_os = "linux")]
 pub mod conntrack;
+pub mod drill;
 pub mod kubernetes;
 #[cfg(target_os = "linux")]
 pub mod netlink;

@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use itertools::Itertools;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Names survive in a StatefulSet and addresses are reused, so the UID is what tells pods apart.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub name: String,
     pub uid: String,

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::discovery::v1 as discovery;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sluice_proto::admin::{Port, Reason};
 
 pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
@@ -35,7 +35,7 @@ pub struct PodRef {
 }
 
 /// With the API's defaults filled in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Conditions {
     pub ready: bool,
     pub serving: bool,

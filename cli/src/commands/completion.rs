@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use clap::{Arg, CommandFactory, FromArgMatches};
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
 use kube::ResourceExt;
 use kube::core::PartialObjectMeta;
@@ -36,6 +37,7 @@ enum Wanted {
     Nodes,
     Services,
     Pods,
+    Deployments,
 }
 
 pub fn print_script() -> Result<Verdict> {
@@ -70,7 +72,9 @@ fn wanted<'a>(before: &[String], typed: &'a str) -> (Wanted, &'a str) {
             continue;
         }
         match command.find_subcommand(word) {
-            _ if word.starts_with('-') => open = flag_with_value(command, word),
+            _ if word.starts_with('-') => {
+                open = flag_with_value(command, word).filter(|flag| !flag.is_require_equals_set());
+            }
             Some(inner) => command = inner,
             None => operands += 1,
         }
@@ -103,11 +107,12 @@ fn flag_with_value<'a>(command: &'a clap::Command, word: &str) -> Option<&'a Arg
 
 fn values(argument: &Arg) -> Wanted {
     match argument.get_id().as_str() {
-        "kubeconfig" => Wanted::Files,
+        "kubeconfig" | "cacert" | "receipt" | "show" => Wanted::Files,
         "namespace" | "agent_namespace" => Wanted::Namespaces,
         "node" => Wanted::Nodes,
         "service" => Wanted::Services,
         "pod" => Wanted::Pods,
+        "deployment" => Wanted::Deployments,
         _ => {
             let values = argument.get_possible_values();
             Wanted::Words(values.iter().map(|v| v.get_name().to_owned()).collect())
@@ -124,6 +129,7 @@ async fn choices(wanted: Wanted, before: &[String]) -> Option<Vec<String>> {
         Wanted::Nodes => names::<Node>(connect().await?, None).await,
         Wanted::Services => names::<Service>(connect().await?, Some("svc/")).await,
         Wanted::Pods => names::<Pod>(connect().await?, Some("pod/")).await,
+        Wanted::Deployments => names::<Deployment>(connect().await?, Some("deploy/")).await,
     }
 }
 
@@ -179,6 +185,9 @@ mod tests {
             ("explain --all -n shop svc/w", "Services"),
             ("explain svc/web ", ""),
             ("wait --for=routed ", "Pods"),
+            ("drill --yes ", "Deployments"),
+            ("drill --sample ", "Deployments"),
+            ("drill --sample=d", "drain"),
             ("wait --for ", "routed unrouted drained"),
             ("wait --for=u", "unrouted"),
             ("status --no", "--node --node-selector"),

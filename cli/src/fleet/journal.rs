@@ -5,25 +5,21 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use jiff::Timestamp;
 use sluice_proto::admin::{Entry, JournalLine};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
-use super::admin::{Admin, broken};
+use super::admin::Admin;
+use super::lines::Lines;
 use super::{Node, fan_out};
 use crate::clock::Offset;
 use crate::context::Context;
 use crate::error::{Error, Result};
 
-/// Three of the agent's heartbeats.
-const SILENCE: Duration = Duration::from_secs(15);
 const CLOCK_PERIOD: Duration = Duration::from_secs(15);
 const RETRY: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
-const LONGEST_LINE: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum News {
@@ -199,13 +195,8 @@ impl Follower {
         let offset = control.offset().await?;
         let mut path = format!("/v1/journal?follow=true&since={}", self.cursor.next);
         path.extend(self.service.iter().map(|id| format!("&service={id}")));
-        let mut admin = Admin::open(&self.context, &self.node).await?;
-        let mut lines = Lines {
-            body: admin.stream(&path).await?,
-            buffer: Vec::new(),
-            heard: Instant::now(),
-            _admin: admin,
-        };
+        let admin = Admin::open(&self.context, &self.node).await?;
+        let mut lines = Lines::open(admin, &path, "the journal").await?;
         // Only the first position says when "now" was. No entry comes before it.
         while self.cursor.next == Cursor::NOW {
             self.cursor.advance(lines.next().await?, offset)?;
@@ -238,37 +229,6 @@ impl Follower {
     async fn tell(&mut self, news: News) {
         // Without a reader, the task is about to be aborted.
         let _ = self.sender.send((self.node.name.clone(), news)).await;
-    }
-}
-
-struct Lines {
-    body: Incoming,
-    buffer: Vec<u8>,
-    /// Kept here, because reading the clock cancels [`Self::next`].
-    heard: Instant,
-    _admin: Admin,
-}
-
-impl Lines {
-    async fn next(&mut self) -> Result<JournalLine> {
-        let unreadable =
-            |why: &dyn fmt::Display| Error::Agent(format!("cannot read the journal: {why}"));
-        loop {
-            if let Some(end) = self.buffer.iter().position(|&byte| byte == b'\n') {
-                let line = serde_json::from_slice(&self.buffer[..end]);
-                self.buffer.drain(..=end);
-                return line.map_err(|error| unreadable(&error));
-            }
-            if self.buffer.len() > LONGEST_LINE {
-                return Err(unreadable(&"a line has no end"));
-            }
-            let frame = tokio::time::timeout_at(self.heard + SILENCE, self.body.frame()).await;
-            let frame = frame.map_err(|_| Error::Silent(SILENCE))?;
-            self.heard = Instant::now();
-            let frame = frame.ok_or_else(|| unreadable(&"it has ended"))?;
-            let data = frame.map_err(|error| broken(&error))?.into_data();
-            self.buffer.extend_from_slice(&data.unwrap_or_default());
-        }
     }
 }
 

@@ -7,9 +7,9 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::cluster::Cluster;
 use crate::cluster::service::{Service, family};
 use crate::cluster::slice::SERVICE_LABEL;
+use crate::cluster::{Cluster, may_exist};
 use crate::error::{Error, Result};
 
 const MANAGER: &str = "kubectl-sluice";
@@ -98,16 +98,4 @@ impl Target {
     fn endpoints(&self) -> Value {
         json!([{"addresses": [self.addresses[0]], "conditions": {"ready": true}}])
     }
-}
-
-/// Only a refusal proves that a write did not happen.
-fn may_exist<T>(outcome: &Result<T>) -> bool {
-    !matches!(
-        outcome,
-        Err(Error::Forbidden { .. }
-            | Error::Api {
-                code: Some(400..500),
-                ..
-            })
-    )
 }

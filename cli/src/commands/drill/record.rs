@@ -1,0 +1,281 @@
+//! What a drill changes, written down before it does, and how to put that back.
+//!
+//! The record is a ConfigMap named after the Deployment's UID, so it also keeps two drills apart.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::workload::{Limits, Workload, amount};
+
+/// Selects what any drill has made.
+pub const SELECTOR: &str = "app.kubernetes.io/name=sluice-drill";
+pub const MANAGER: &str = "kubectl-sluice";
+
+/// The annotation by which `kubectl rollout restart` rolls.
+const STAMP: &str = "kubectl.kubernetes.io/restartedAt";
+/// An annotation that marks a pause as a drill's own, in the same write.
+const PAUSED_BY: &str = "sluice-drill-paused";
+const KEY: &str = "record.json";
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    version: u32,
+    /// Also the name of the client pod, and of the twin.
+    pub drill: String,
+    pub deployment: String,
+    pub uid: String,
+    /// The Deployment's, before the roll.
+    generation: i64,
+    revision: u64,
+    stamp: Change<Option<String>>,
+    limits: Option<Change<Limits>>,
+    pub twin: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Change<T> {
+    before: T,
+    during: T,
+}
+
+/// A merge patch that only applies to the Deployment as it was read, and what it does in words.
+#[derive(Debug, Default, PartialEq)]
+pub struct Amendment {
+    pub patch: Option<Value>,
+    pub words: Vec<String>,
+}
+
+/// Whether a rollout that the drill has paused is to go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pause {
+    Keep,
+    Lift,
+}
+
+pub fn labels(drill: &str) -> Value {
+    json!({
+        "app.kubernetes.io/name": "sluice-drill",
+        "app.kubernetes.io/instance": drill,
+        "app.kubernetes.io/managed-by": MANAGER,
+    })
+}
+
+pub fn name_for(uid: &str) -> String {
+    format!("sluice-drill-{uid}")
+}
+
+/// The limits under `--reduced-capacity`. One pod must be allowed to go, or nothing would roll.
+pub fn reduced(workload: &Workload) -> Option<Limits> {
+    let (_, unavailable) = workload.surge_and_unavailable()?;
+    let none = matches!(&*amount(&unavailable), "0" | "0%");
+    let unavailable = if none {
+        IntOrString::Int(1)
+    } else {
+        unavailable
+    };
+    Some((IntOrString::Int(0), unavailable))
+}
+
+impl Record {
+    pub fn new(drill: &str, workload: &Workload, stamp: String, reduce: bool, twin: bool) -> Self {
+        let limits = workload.surge_and_unavailable().zip(reduced(workload));
+        let limits = limits.filter(|(before, during)| reduce && before != during);
+        Self {
+            version: VERSION,
+            drill: drill.to_owned(),
+            deployment: workload.name.clone(),
+            uid: workload.uid.clone(),
+            generation: workload.generation,
+            revision: workload.revision(),
+            stamp: Change {
+                before: stamp_of(workload),
+                during: Some(stamp),
+            },
+            limits: limits.map(|(before, during)| Change { before, during }),
+            twin,
+        }
+    }
+
+    pub fn read(map: &ConfigMap) -> Result<Self, String> {
+        let text = map.data.as_ref().and_then(|data| data.get(KEY));
+        let record = serde_json::from_str::<Self>(text.map_or("", String::as_str));
+        let record = record.map_err(|error| error.to_string());
+        let record = record.and_then(|record| match record.version {
+            VERSION => Ok(record),
+            other => Err(format!(
+                "it has version {other}: use the plugin that wrote it"
+            )),
+        });
+        record.map_err(|why| format!("cannot read the ConfigMap {}: {why}", map.name_any()))
+    }
+
+    pub fn config_map(&self) -> Value {
+        json!({
+            "metadata": {"name": name_for(&self.uid), "labels": labels(&self.drill)},
+            "data": {KEY: json!(self).to_string()},
+        })
+    }
+
+    pub fn roll(&self, now: &Workload) -> Value {
+        let mut patch = json!({"metadata": {"resourceVersion": now.version}});
+        set_stamp(&mut patch, self.stamp.during.as_deref());
+        if let Some(limits) = &self.limits {
+            set_limits(&mut patch, &limits.during);
+        }
+        patch
+    }
+
+    pub fn pause(&self) -> Value {
+        json!({"metadata": {"annotations": {PAUSED_BY: self.drill}}, "spec": {"paused": true}})
+    }
+
+    /// Touches only what still is as the drill set it.
+    pub fn put_back(&self, now: &Workload, pause: Pause) -> Amendment {
+        let (mut patch, mut words) = (json!({}), Vec::new());
+        if now.uid != self.uid {
+            return Amendment::default();
+        }
+        let limits = now.surge_and_unavailable();
+        if let Some(change) = &self.limits
+            && limits.as_ref() == Some(&change.during)
+        {
+            set_limits(&mut patch, &change.before);
+            let [surge, unavailable] = [&change.before.0, &change.before.1].map(amount);
+            words.push(format!(
+                "set maxSurge back to {surge}, and maxUnavailable to {unavailable}"
+            ));
+        }
+        let marked = now.annotations.get(PAUSED_BY) == Some(&self.drill);
+        if marked && pause == Pause::Lift {
+            patch["metadata"]["annotations"] = json!({PAUSED_BY: null});
+            patch["spec"]["paused"] = Value::Null;
+            words.extend(now.is_paused().then(|| "resume the rollout".to_owned()));
+        }
+        if pause == Pause::Lift && stamp_of(now) == self.stamp.during {
+            let undo = self.is_cheaper_to_undo(now);
+            words.push(match undo {
+                true => "roll back, since at most half of the pods were new".to_owned(),
+                false => {
+                    "keep restartedAt, since taking it back would replace the pods again".to_owned()
+                }
+            });
+            if undo {
+                set_stamp(&mut patch, self.stamp.before.as_deref());
+            }
+        }
+        let changes = patch != json!({});
+        patch["metadata"]["resourceVersion"] = json!(now.version);
+        let patch = changes.then_some(patch);
+        Amendment { patch, words }
+    }
+
+    /// Taking the stamp back is a rollout too, so whichever way ends fewer pods is taken.
+    fn is_cheaper_to_undo(&self, now: &Workload) -> bool {
+        let begun = now.observed_generation > self.generation;
+        let few_are_new = now.updated * 2 <= now.pods && !now.is_rolled_out();
+        // A revision beyond the drill's is someone else's rollout, which has kept the stamp.
+        let ours = now.revision() <= self.revision + 1;
+        ours && (!begun || few_are_new)
+    }
+}
+
+fn stamp_of(workload: &Workload) -> Option<String> {
+    let metadata = workload.spec.template.metadata.as_ref()?;
+    metadata.annotations.as_ref()?.get(STAMP).cloned()
+}
+
+fn set_stamp(patch: &mut Value, stamp: Option<&str>) {
+    patch["spec"]["template"] = json!({"metadata": {"annotations": {STAMP: stamp}}});
+}
+
+fn set_limits(patch: &mut Value, (surge, unavailable): &Limits) {
+    let limits = json!({"maxSurge": surge, "maxUnavailable": unavailable});
+    patch["spec"]["strategy"] = json!({"rollingUpdate": limits});
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::apps::v1::Deployment;
+
+    use super::*;
+
+    /// Four replicas, of which `new` have been replaced.
+    fn workload(traits: &str, new: i32) -> Workload {
+        let has = |word| traits.contains(word);
+        let stamp = has("stamped").then(|| json!({STAMP: "now"}));
+        let (surge, unavailable) = match () {
+            () if has("reduced") => (json!(0), json!(1)),
+            () if has("retuned") => (json!(2), json!(2)),
+            () => (json!("25%"), json!(0)),
+        };
+        let revision = 7 + i32::from(has("stamped")) + i32::from(has("edited"));
+        let mut annotations = json!({"deployment.kubernetes.io/revision": revision.to_string()});
+        annotations[PAUSED_BY] = json!(if has("ours") { "d" } else { "another" });
+        let deployment = json!({
+            "metadata": {
+                "uid": if has("replaced") { "v" } else { "u" },
+                "generation": 1 + i32::from(has("stamped")),
+                "annotations": annotations,
+            },
+            "spec": {
+                "replicas": 4,
+                "paused": has("paused"),
+                "selector": {},
+                "strategy": {"rollingUpdate": {"maxSurge": surge, "maxUnavailable": unavailable}},
+                "template": {"metadata": {"annotations": stamp}},
+            },
+            "status": {
+                "observedGeneration": 1 + i32::from(has("stamped") && !has("unseen")),
+                "replicas": 4, "updatedReplicas": new, "availableReplicas": 4,
+            },
+        });
+        serde_json::from_value::<Deployment>(deployment)
+            .unwrap()
+            .into()
+    }
+
+    #[test]
+    fn only_what_is_still_the_drills_is_put_back() {
+        let record = Record::new("d", &workload("", 4), "now".into(), true, false);
+        for (traits, new, pause, expected) in [
+            ("", 4, Pause::Lift, ""),
+            ("stamped reduced", 4, Pause::Lift, "set keep"),
+            ("stamped reduced", 3, Pause::Lift, "set keep"),
+            ("stamped reduced", 2, Pause::Lift, "set roll"),
+            ("stamped reduced unseen", 4, Pause::Lift, "set roll"),
+            ("stamped retuned", 1, Pause::Lift, "roll"),
+            ("stamped edited", 1, Pause::Lift, "keep"),
+            ("stamped reduced replaced", 1, Pause::Lift, ""),
+            ("stamped reduced paused ours", 1, Pause::Keep, "set"),
+            ("stamped paused ours", 1, Pause::Lift, "resume roll"),
+            ("stamped paused", 3, Pause::Lift, "keep"),
+        ] {
+            let Amendment { patch, words } = record.put_back(&workload(traits, new), pause);
+            let verbs = Vec::from_iter(words.iter().filter_map(|w| w.split(' ').next()));
+            assert_eq!(verbs.join(" "), expected, "{traits} {new}");
+            assert_eq!(
+                patch.is_some(),
+                !matches!(expected, "" | "keep"),
+                "{traits} {new}"
+            );
+        }
+    }
+
+    /// A later plugin must clean up after this one.
+    #[test]
+    fn a_record_of_version_1_is_read_whole() {
+        let stored = r#"{"version":1,"drill":"d","deployment":"","uid":"u","generation":1,
+            "revision":7,"stamp":{"before":null,"during":"now"},
+            "limits":{"before":["25%",0],"during":[0,1]},"twin":true}"#;
+        let map = |text: &str| serde_json::from_value(json!({"data": {KEY: text}})).unwrap();
+        let expected = Record::new("d", &workload("", 4), "now".into(), true, true);
+        assert_eq!(Record::read(&map(stored)), Ok(expected));
+        let newer = Record::read(&map(&stored.replace(r#""version":1"#, r#""version":2"#)));
+        assert!(newer.unwrap_err().contains("version 2"));
+    }
+}
