@@ -23,7 +23,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.architecture }}
-          path: sluice-${{ matrix.architecture }}.tar
+          path: sluice-${{ matrix.architecture }}*.tar
 
   publish:
     needs: image
@@ -40,14 +40,16 @@ jobs:
         with:
           path: dist
           merge-multiple: true
-      - name: Push one image for both processors
+      - name: Push the agent's image and the drill's, each for both processors
         run: |
-          image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
-          for architecture in amd64 arm64; do
-            skopeo copy --preserve-digests "oci-archive:dist/sluice-$architecture.tar" "docker://$image-$architecture"
+          for suffix in "" -drill; do
+            image="ghcr.io/${GITHUB_REPOSITORY,,}$suffix:${GITHUB_REF_NAME#v}"
+            for architecture in amd64 arm64; do
+              skopeo copy --preserve-digests "oci-archive:dist/sluice-$architecture$suffix.tar" "docker://$image-$architecture"
+            done
+            docker buildx imagetools create --tag "$image" "$image-amd64" "$image-arm64"
           done
-          docker buildx imagetools create --tag "$image" "$image-amd64" "$image-arm64"
       - name: Attach the archives and the chart to a release
         run: |
           version=${GITHUB_REF_NAME#v}

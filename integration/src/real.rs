@@ -73,7 +73,8 @@ pub fn is_prepared() -> bool {
 /// The program runs again from its start under a supervisor, so do nothing else before this.
 pub fn with_cluster<T>(work: impl FnOnce(&'static Cluster) -> T) -> T {
     let images = PathBuf::from(env::var_os(IMAGES).expect("`cargo xtask cluster` to run this"));
-    let archives = ["test-app.tar", "sluice.tar", "kube-proxy.tar"].map(|name| images.join(name));
+    let archives = ["test-app.tar", "sluice.tar", "drill.tar", "kube-proxy.tar"];
+    let archives = archives.map(|name| images.join(name));
     let work = |provider| work(Box::leak(Box::new(Cluster::furnish(provider))));
     if env::var("SLUICE_PROVIDER").is_ok_and(|name| name == "kind") {
         let name = supervisor::enter(|name| Kind::remove(name, &images));

@@ -12,7 +12,7 @@ use crate::{image, process};
 pub fn run(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     let tools = Tools::provide(workspace, &[tools::TEST_BED, tools::KUBE_PROXY])?;
     // The static agent is the one that users run, and its memory differs.
-    let agent = image::build(workspace)?;
+    let agent = image::build(workspace, image::AGENT)?;
     process::announce("Building", "the benchmark");
     let built = workspace.build(&["--release", "--package=sluice-integration", "--bin=bench"])?;
     let mut command = Command::new(built.path("bench")?);

@@ -81,9 +81,12 @@ fn prepare(
     let folder = workspace.target.join("images/suite");
     // Two tags, so that the suite has something to upgrade to.
     let names = ["localhost/sluice:first", "localhost/sluice:second"];
-    image::make(workspace, binary, &names, &folder.join("sluice.tar"))?;
+    let output = folder.join("sluice.tar");
+    image::make(workspace, image::AGENT, binary, &names, &output)?;
 
-    announce("Packing", "the test application and kube-proxy");
+    announce("Packing", "the drill, the test application and kube-proxy");
+    let (drill, output) = (built.path("sluice-drill")?, folder.join("drill.tar"));
+    fixtures::pack("localhost/sluice-drill:first", drill, &[], &output)?;
     let (app, output) = (built.path("test-app")?, folder.join("test-app.tar"));
     fixtures::pack("localhost/test-app:suite", app, &[], &output)?;
     let (proxy, nft) = (tools.path("kube-proxy")?, tools.path("nft")?);

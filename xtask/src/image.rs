@@ -22,43 +22,70 @@ const BUDGET_BYTES: u64 = 10_000_000;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// The name under which the image is imported
+    /// The name under which the image is imported. The drill's has `-drill` after the repository
     #[arg(long, value_name = "REGISTRY/REPOSITORY:TAG", default_value = DEFAULT_NAME)]
     name: String,
-    /// Pack this static program instead of building the agent
+    /// Pack this static program instead of building the agent, and leave the drill's image out
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
-    /// Where to write the archive [default: target/images/sluice.tar]
+    /// Where to write the archive. The drill's goes beside it [default: target/images/sluice.tar]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
 
-pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
-    archive::tag_of(&options.name)?;
-    let default = workspace.target.join("images/sluice.tar");
-    let output = options.output.as_deref().unwrap_or(&default);
-    make(
-        workspace,
-        options.binary.as_deref(),
-        &[&options.name],
-        output,
-    )
+/// What an image holds.
+#[derive(Clone, Copy)]
+pub struct Program {
+    package: &'static str,
+    name: &'static str,
 }
 
-/// Writes the agent's image, from `binary` or else from a release build.
+pub const AGENT: Program = Program {
+    package: "sluice-agent",
+    name: "sluice",
+};
+
+const DRILL: Program = Program {
+    package: "sluice-drill",
+    name: "sluice-drill",
+};
+
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    let tag = archive::tag_of(&options.name)?;
+    let default = workspace.target.join("images/sluice.tar");
+    let output = options.output.as_deref().unwrap_or(&default);
+    let binary = options.binary.as_deref();
+    make(workspace, AGENT, binary, &[&options.name], output)?;
+    if binary.is_some() {
+        return Ok(());
+    }
+    let (name, output) = beside(&options.name, tag, output);
+    make(workspace, DRILL, None, &[&name], &output)
+}
+
+/// The drill's name and file, from the agent's. The plugin derives the name in the same way.
+fn beside(name: &str, tag: &str, output: &Path) -> (String, PathBuf) {
+    let repository = &name[..name.len() - tag.len() - 1];
+    let stem = output.file_stem().unwrap_or_default().display();
+    let output = output.with_file_name(format!("{stem}-drill.tar"));
+    (format!("{repository}-drill:{tag}"), output)
+}
+
+/// Writes a program's image, from `binary` or else from a release build.
 pub fn make(
     workspace: &Workspace,
+    program: Program,
     binary: Option<&Path>,
     names: &[&str],
     output: &Path,
 ) -> Result<()> {
-    let path = binary.map_or_else(|| build(workspace), |path| Ok(path.to_owned()))?;
-    let agent = Executable::read(&path)?;
+    let path = binary.map_or_else(|| build(workspace, program), |path| Ok(path.to_owned()))?;
+    let executable = Executable::read(&path)?;
     ensure!(
-        agent.is_static,
+        executable.is_static,
         "{path:?} needs shared libraries, and the image has none; link it with `-C target-feature=+crt-static`"
     );
-    let written = Image::new("/sluice", agent).write(names, output)?;
+    let written = Image::new(&format!("/{}", program.name), executable).write(names, output)?;
     let megabytes = written.bytes as f64 / 1e6;
     ensure!(
         binary.is_some() || written.bytes < BUDGET_BYTES,
@@ -69,12 +96,10 @@ pub fn make(
     Ok(())
 }
 
-/// Builds the agent as the image has it.
-pub fn build(workspace: &Workspace) -> Result<PathBuf> {
-    announce(
-        "Building",
-        "sluice, static and optimised; the first time takes minutes",
-    );
+/// One program at a time, so that the agent gets no feature that only another one needs.
+pub fn build(workspace: &Workspace, Program { package, name }: Program) -> Result<PathBuf> {
+    let subject = format!("{name}, static and optimised; the first time takes minutes");
+    announce("Building", &subject);
     let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
     let host = process::read(Command::new(rustc).args(["--print", "host-tuple"]))?;
     let host = host.trim();
@@ -86,7 +111,21 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     let flags = ["-Ctarget-feature=+crt-static", &remap].join("\x1f");
     // With --target, the flags leave out the build scripts and macros, which cannot be static.
     let mut cargo = workspace.cargo(&["build", "--locked", "--release", "--target", host]);
-    cargo.arg("--package=sluice-agent");
+    cargo.args(["--package", package]);
     process::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags))?;
-    Ok(workspace.target.join(host).join("release/sluice"))
+    Ok(workspace.target.join(host).join("release").join(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_drills_image_is_named_after_the_agents() {
+        let name = "registry.example:5000/net/sluice:1.2";
+        let tag = archive::tag_of(name).unwrap();
+        let (name, output) = beside(name, tag, Path::new("dist/sluice-arm64.tar"));
+        assert_eq!(name, "registry.example:5000/net/sluice-drill:1.2");
+        assert_eq!(output, Path::new("dist/sluice-arm64-drill.tar"));
+    }
 }
