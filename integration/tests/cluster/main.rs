@@ -1,6 +1,7 @@
 //! The cluster suite: the real image and chart, under real kubelets and controllers.
 
 mod chart;
+mod drill;
 mod operations;
 mod plugin;
 mod services;
@@ -52,6 +53,17 @@ const PLUGIN_SHARED: &[Test] = &named![plugin:
     kubectl_finds_the_plugin_and_completes_its_arguments,
 ];
 
+const DRILL: &[Test] = &named![drill:
+    exiting_at_once_fails_and_the_advised_delay_leaves_only_cut_requests,
+    ctrl_c_and_a_crash_leave_the_deployment_as_it_was,
+    a_sample_that_drains_passes,
+    ignoring_the_signal_shows_a_forced_exit,
+    slow_routing_makes_a_short_delay_fail,
+    errors_pause_the_rollout_until_the_clean_up,
+    a_stalled_rollout_without_surge_stops_safely,
+    nothing_is_changed_without_consent_or_reason,
+];
+
 /// These have the cluster to themselves, and leave it as they found it.
 const EXCLUSIVE: &[Test] = &named![operations:
     endpoints_outlast_the_slice_controller,
@@ -90,8 +102,9 @@ fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();
     // They mostly wait. With more threads, an exclusive test could get in between the shared ones.
     arguments.test_threads.get_or_insert(SHARED.len());
-    let shared = SHARED
+    let shared = DRILL
         .iter()
+        .chain(SHARED)
         .chain(PLUGIN_SHARED)
         .map(|test| trial(test, false));
     let exclusive = PLUGIN_EXCLUSIVE

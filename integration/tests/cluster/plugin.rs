@@ -1,17 +1,17 @@
 //! `kubectl sluice`, through real port-forwards to real agents.
 
 mod explain;
+pub mod roles;
 mod runner;
 mod trace;
 
-use std::fs;
-
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use sluice_integration::real::{App, Cluster, Release, deploy_path, items, patiently, run};
+use sluice_integration::real::{App, Cluster, Release, items, run};
 
 pub use self::explain::*;
-use self::runner::Plugin;
+use self::roles::{bind, install_roles};
+pub use self::runner::{Plugin, Running};
 pub use self::trace::*;
 
 pub fn status_has_a_row_for_each_node(cluster: &Cluster) {
@@ -145,25 +145,10 @@ pub fn ping_times_each_node_and_removes_what_it_made(cluster: &Cluster) {
 }
 
 pub fn the_charts_roles_are_enough_and_a_missing_one_is_named(cluster: &Cluster) {
-    let (space, api) = (cluster.namespace("plugin-roles"), &cluster.api);
+    let space = cluster.namespace("plugin-roles");
     let plugin = Plugin::new(cluster, &space.name);
     let web = space.deploy(&App::new("web"));
-    let chart = deploy_path("chart").display().to_string();
-    let values = "--set=image.repository=r,image.tag=t,apiServer=https://a,pluginRole.enabled=true";
-    let only = "--show-only=templates/plugin-role.yaml";
-    let roles = tempfile::NamedTempFile::new().expect("a file");
-    fs::write(
-        &roles,
-        cluster
-            .sluice()
-            .helm(&["template", "sluice", &chart, values, only]),
-    )
-    .expect("room");
-    run(api
-        .command("kubectl")
-        .args(["apply", "-f"])
-        .arg(roles.path()));
-
+    install_roles(cluster);
     let (agents, ours) = (Release::NAMESPACE, &space.name);
     let ping = "ping -c1 -W1m --as=ada";
     for (missing, binding, proof) in [
@@ -184,21 +169,7 @@ pub fn the_charts_roles_are_enough_and_a_missing_one_is_named(cluster: &Cluster)
         ),
     ] {
         plugin.says(ping, 3, &format!("you need the permission to {missing}"));
-        run(api
-            .command("kubectl")
-            .args(format!("create {binding} --user=ada").split(' ')));
-        patiently("the binding to count", || {
-            let answer = api
-                .command("kubectl")
-                .args(format!("auth can-i --as=ada {proof}").split(' '))
-                .output();
-            answer
-                .expect("run kubectl")
-                .status
-                .success()
-                .then_some(())
-                .ok_or("no")
-        });
+        bind(cluster, "ada", &binding, &proof);
     }
     plugin.says(ping, 0, "0 lost");
     let pod = web.wait_for_ready(1).remove(0).name;

@@ -170,7 +170,7 @@ impl Drop for Running {
         let _ = self.child.kill();
         let _ = self.child.wait();
         for value in self.seen.get_mut().iter().filter(|_| thread::panicking()) {
-            eprintln!("the plugin printed {value}");
+            eprintln!("the plugin printed {:.2000}", value.to_string());
         }
     }
 }

@@ -1,0 +1,217 @@
+//! `kubectl sluice drill`: what it finds, for each way in which an application can stop.
+
+mod ground;
+mod safety;
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use serde_json::{Value, json};
+use sluice_integration::real::{Cluster, Release, items};
+
+use self::ground::{Ground, causes, old_pods, sample, time};
+pub use self::safety::*;
+use crate::plugin::roles::{bind, install_roles};
+
+/// It never ends by itself, so it is in hand whenever the process stops.
+const ENDLESS: &str = "--slow-path=/slow/600 --slow-patience=10m";
+
+/// Each old pod had one slow request, and lost it for this reason.
+#[track_caller]
+fn assert_slow_requests_were_cut(receipt: &Value, cause: &str) {
+    let slow = items(&receipt["failures"]).filter(|failure| failure["traffic"] == "slow");
+    let seen = slow.map(|f| json!([f["pod"], f["outcome"], f["cause"]]).to_string());
+    let expected = old_pods(receipt).map(|pod| json!([pod["uid"], "reset", cause]).to_string());
+    assert_eq!(BTreeSet::from_iter(seen), BTreeSet::from_iter(expected));
+}
+
+/// Every answer has a pod, and no connection went to one that the client's node had dropped.
+#[track_caller]
+fn assert_requests_are_tied(receipt: &Value) {
+    let node = &receipt["settings"]["clientNode"];
+    let accepted = items(&receipt["operations"]).filter(|o| o["outcome"] == "accepted");
+    let mut reached = BTreeSet::new();
+    for operation in accepted.filter(|operation| operation["traffic"] != "direct") {
+        let pod = items(&receipt["pods"]).find(|pod| pod["uid"] == operation["pod"]);
+        let pod = pod.unwrap_or_else(|| panic!("{operation} has no pod"));
+        for step in items(&pod["routing"]).filter(|step| step["node"] == *node) {
+            match step["routed"] == true {
+                true => reached.insert("new"),
+                false => {
+                    assert!(
+                        time(&operation["opened"]) <= time(&step["at"]["latest"]),
+                        "{operation} {step}"
+                    );
+                    reached.insert("old")
+                }
+            };
+        }
+    }
+    assert_eq!(reached, ["new", "old"].into());
+}
+
+pub fn exiting_at_once_fails_and_the_advised_delay_leaves_only_cut_requests(cluster: &Cluster) {
+    let ground = Ground::new(cluster, "drill-exit");
+    ground.deploy(&sample("web", "exit"));
+    let receipt = ground.drill(&format!("deploy/web {ENDLESS}"), 1);
+    assert_slow_requests_were_cut(&receipt, "exitedWithWork");
+    assert_requests_are_tied(&receipt);
+    // Whether routing wins its race with the exit differs from run to run.
+    assert!(causes(&receipt).is_subset(&["exitedWithWork", "routingLagged"].into()));
+    assert_eq!(old_pods(&receipt).count(), 2);
+    for pod in old_pods(&receipt) {
+        let left = items(&pod["routing"]).filter(|step| step["routed"] == false);
+        let nodes = BTreeSet::from_iter(left.filter_map(|step| step["node"].as_str()));
+        assert_eq!(
+            nodes,
+            cluster.nodes.iter().map(|node| &*node.name).collect()
+        );
+        assert_eq!(
+            items(&pod["listings"]).next().expect("a listing")["conditions"]["ready"],
+            true
+        );
+        assert_eq!(
+            json!([pod["exits"][0]["code"], pod["exits"][0]["forced"]]),
+            json!([0, false])
+        );
+        assert!(
+            time(&pod["signal"]["earliest"]) <= time(&pod["gone"]),
+            "{pod}"
+        );
+    }
+    assert!(
+        items(&receipt["recoveries"]).count() >= 4,
+        "each persistent client reconnects"
+    );
+    let advice = &receipt["advice"];
+    assert_eq!(items(&advice["gapSeconds"]).count(), 2);
+    assert_eq!(
+        json!([advice["lowerBound"], advice["noDelayHelps"]]),
+        json!([false, ["exitedWithWork"]])
+    );
+    assert_eq!(
+        receipt["versions"]["agents"],
+        json!([env!("CARGO_PKG_VERSION")])
+    );
+
+    let stored = ground.receipt.with_extension("json");
+    let text = ground
+        .plugin()
+        .text(&format!("drill --show {}", stored.display()), 1);
+    assert!(
+        text.contains("The process exited with work in hand"),
+        "{text}"
+    );
+    let page = fs::read_to_string(ground.receipt.with_extension("html")).expect("the page");
+    assert_eq!(page.matches(r#"<g class="lane""#).count(), 4);
+    assert_eq!(
+        page.matches("href=\"#operation-").count(),
+        items(&receipt["failures"]).count()
+    );
+
+    let delay = advice["shutdown"]["preStopSeconds"]
+        .as_u64()
+        .expect("a delay");
+    ground.deploy(&sample("patient", "exit").pre_stop_sleep(delay.try_into().expect("seconds")));
+    let receipt = ground.drill(&format!("deploy/patient {ENDLESS}"), 1);
+    assert_eq!(causes(&receipt), ["exitedWithWork"].into());
+    assert_slow_requests_were_cut(&receipt, "exitedWithWork");
+    ground.assert_nothing_is_left();
+}
+
+pub fn a_sample_that_drains_passes(cluster: &Cluster) {
+    let ground = Ground::new(cluster, "drill-drain");
+    let receipt = ground.drill("--sample=drain --sample-delay=6 --direct", 0);
+    assert_eq!(
+        json!([receipt["passed"], receipt["rollout"]["stoppedSafely"]]),
+        json!([true, true])
+    );
+    assert_requests_are_tied(&receipt);
+    let kinds = items(&receipt["traffic"]).filter(|tally| tally["accepted"] != 0);
+    assert_eq!(
+        Value::from_iter(kinds.map(|t| t["traffic"].clone())),
+        json!(["short", "slow", "persistent", "direct"])
+    );
+    for pod in old_pods(&receipt) {
+        let slow = items(&receipt["operations"])
+            .filter(|o| o["traffic"] == "slow" && o["pod"] == pod["uid"]);
+        let last = slow.map(|operation| time(&operation["ended"])).max();
+        assert!(last > Some(time(&pod["signal"]["earliest"])), "{pod}");
+    }
+    let name = receipt["subject"]["namespace"]
+        .as_str()
+        .expect("a namespace");
+    let mut namespaces = cluster.api.list("/api/v1/namespaces").into_iter();
+    assert!(
+        !namespaces
+            .any(|one| one["metadata"]["name"] == name && one["status"]["phase"] == "Active")
+    );
+}
+
+/// With the chart's roles alone, which cover a twin too.
+pub fn ignoring_the_signal_shows_a_forced_exit(cluster: &Cluster) {
+    let ground = Ground::new(cluster, "drill-ignore");
+    let mut app = sample("web", "ignore");
+    app.deployment["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 6.into();
+    ground.deploy(&app);
+    install_roles(cluster);
+    let (agents, ours) = (Release::NAMESPACE, &ground.space.name);
+    let forward = format!("get pods --subresource=portforward -n {agents}");
+    bind(
+        cluster,
+        "bo",
+        "clusterrolebinding bo --clusterrole=sluice-plugin-read",
+        "list nodes",
+    );
+    bind(
+        cluster,
+        "bo",
+        &format!("rolebinding bo --role=sluice-plugin-connect -n {agents}"),
+        &forward,
+    );
+    ground.says(
+        "deploy/web --as=bo",
+        3,
+        "you need the permission to get deployments.apps",
+    );
+    let role = format!("rolebinding bo --clusterrole=sluice-plugin-drill -n {ours}");
+    bind(cluster, "bo", &role, &format!("create pods -n {ours}"));
+
+    let receipt = ground.drill(
+        &format!("deploy/web {ENDLESS} --as=bo --slow-routing=1ms"),
+        1,
+    );
+    assert_slow_requests_were_cut(&receipt, "killed");
+    for pod in old_pods(&receipt) {
+        assert_eq!(
+            json!([pod["exits"][0]["code"], pod["exits"][0]["forced"]]),
+            json!([137, true])
+        );
+    }
+    assert_eq!(receipt["advice"]["noDelayHelps"], json!(["killed"]));
+    ground.assert_nothing_is_left();
+}
+
+pub fn slow_routing_makes_a_short_delay_fail(cluster: &Cluster) {
+    let ground = Ground::new(cluster, "drill-lag");
+    ground.deploy(&sample("web", "drain").pre_stop_sleep(1));
+    let receipt = ground.drill("deploy/web --slow-routing=7s", 1);
+    let refused =
+        items(&receipt["failures"]).filter(|f| f["outcome"] != "reset" && f["traffic"] == "short");
+    let blamed = refused.filter(|failure| failure["cause"] == "routingLagged");
+    let blamed = BTreeSet::from_iter(blamed.map(|failure| failure["pod"].to_string()));
+    assert_eq!(
+        blamed,
+        old_pods(&receipt)
+            .map(|pod| pod["uid"].to_string())
+            .collect()
+    );
+    assert_eq!(causes(&receipt), ["routingLagged"].into());
+    let advice = &receipt["advice"];
+    assert!(
+        advice["shutdown"]["preStopSeconds"].as_u64() >= Some(14),
+        "{advice}"
+    );
+    assert_eq!(receipt["rollout"]["stoppedSafely"], true);
+    ground.assert_nothing_is_left();
+}
