@@ -45,13 +45,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     process::hand_over(tests.args(&options.filter))
 }
 
-/// Lets a run of all tests include the suite. If it cannot, returns why.
-pub fn include(
-    workspace: &Workspace,
-    built: &Built,
-    filtered: bool,
-    tests: &mut Command,
-) -> Result<Option<&'static str>> {
+/// Why a run of all tests cannot include the suite, if it cannot.
+pub fn obstacle(filtered: bool) -> Result<Option<&'static str>> {
     if filtered {
         return Ok(Some("filter its tests with `cargo xtask cluster FILTER`"));
     }
@@ -62,7 +57,12 @@ pub fn include(
             "it needs root, or `cargo xtask cluster --provider kind`",
         ));
     }
-    prepare(workspace, built, Provider::Namespaces, None, tests).map(|()| None)
+    Ok(None)
+}
+
+/// Lets a run of all tests include the suite.
+pub fn include(workspace: &Workspace, built: &Built, tests: &mut Command) -> Result<()> {
+    prepare(workspace, built, Provider::Namespaces, None, tests)
 }
 
 /// Makes the images, and tells the suite where they and its programs are.

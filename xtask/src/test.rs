@@ -6,14 +6,15 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Context, Result};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::cluster;
 use crate::process::{self, announce};
 use crate::tools::{self, Tools};
 use crate::workspace::Workspace;
+use crate::{cluster, image};
 
 /// By name, because actionlint finds them by itself only in a Git checkout.
 const WORKFLOWS: &[&str] = &[
@@ -72,16 +73,24 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         process::run(lint.current_dir(&workspace.root).args(arguments))?;
     }
 
-    announce("Checking", "lints");
-    let mut clippy = workspace.cargo(&["clippy", "--locked", "--workspace", "--all-targets"]);
-    process::run(clippy.args(["--", "--deny=warnings"]))?;
-    lint_fuzz_targets(workspace)?;
-
-    let built = workspace.build_for_tests()?;
+    let left_out = cluster::obstacle(options.filter.is_some())?;
+    let built = thread::scope(|scope| {
+        // The image's build ends with minutes on one core. `include` repeats it, and any error.
+        if left_out.is_none() {
+            scope.spawn(|| image::build(workspace, image::AGENT));
+        }
+        announce("Checking", "lints");
+        let mut clippy = workspace.cargo(&["clippy", "--locked", "--workspace", "--all-targets"]);
+        process::run(clippy.args(["--", "--deny=warnings"]))?;
+        lint_fuzz_targets(workspace)?;
+        workspace.build_for_tests()
+    })?;
     let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--no-fail-fast"]);
     built.expose(&mut tests)?;
     tools.expose(&mut tests)?;
-    let left_out = cluster::include(workspace, &built, options.filter.is_some(), &mut tests)?;
+    if left_out.is_none() {
+        cluster::include(workspace, &built, &mut tests)?;
+    }
     announce("Running", "unit and integration tests");
     process::run(tests.args(&options.filter))?;
     if let Some(advice) = left_out {
