@@ -22,6 +22,9 @@ use serde_json::Value;
 use crate::error::{Access, Error, Result, describe};
 use crate::options::Global;
 
+/// The name under which the plugin writes.
+pub const MANAGER: &str = "kubectl-sluice";
+
 const PAGE_SIZE: u32 = 500;
 
 /// A built-in kind of object.
@@ -166,7 +169,11 @@ impl Cluster {
 
     /// Sends a JSON merge patch.
     pub async fn patch<K: Kind>(&self, name: &str, patch: &Value) -> Result<K> {
-        let patch = |r: Request| r.patch(name, &PatchParams::default(), &Patch::Merge(patch));
+        let parameters = PatchParams {
+            field_manager: Some(MANAGER.to_owned()),
+            ..PatchParams::default()
+        };
+        let patch = |r: Request| r.patch(name, &parameters, &Patch::Merge(patch));
         let namespace = Some(&*self.namespace);
         self.send::<K, _>("patch", namespace, patch).await
     }

@@ -1,11 +1,15 @@
 //! Ctrl-C and `--timeout`. Neither ends the process: a command sees them, and can clean up.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, io, process};
 
 use tokio::sync::watch;
 
 use crate::error::{Error, Result};
+use crate::terminal::{self, Tone};
+
+/// `timeout` signals its child and then its group, and a closing terminal may do the like.
+const ECHO: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -26,14 +30,21 @@ impl fmt::Display for Reason {
 pub struct Stop(watch::Sender<Option<Reason>>);
 
 impl Stop {
-    /// From here on the first signal only asks to stop. A second one ends the process.
+    /// From here on the first signal only asks to stop. Another, a second later, ends the process.
     pub fn listen(timeout: Option<Duration>) -> Result<Self> {
         let stop = Self(watch::Sender::new(None));
         let (mut signals, signalled) = (Signals::new().map_err(Error::Signals)?, stop.clone());
         tokio::spawn(async move {
             signals.next().await;
             signalled.0.send_replace(Some(Reason::Interrupted));
-            signals.next().await;
+            let first = Instant::now();
+            while first.elapsed() < ECHO {
+                signals.next().await;
+            }
+            terminal::note(
+                Tone::Bad
+                    .on("Ended without cleaning up. After a drill, run it again with --cleanup."),
+            );
             process::exit(Error::Stopped(Reason::Interrupted).exit_code().into());
         });
         if let Some(timeout) = timeout {

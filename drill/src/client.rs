@@ -47,9 +47,11 @@ async fn obey(input: OwnedReadHalf, reports: Reports) -> Result<()> {
         };
         let order = serde_json::from_str(&line).context("cannot read an order")?;
         match (order, &mut generator) {
-            (Order::Time, _) => reports.send(Report::Time {
-                time: Timestamp::now(),
-            })?,
+            (Order::Time, generator) => {
+                let time = Timestamp::now();
+                reports.send(Report::Time { time })?;
+                generator.iter().for_each(Generator::report_progress);
+            }
             (Order::Start { plan }, None) => match Generator::start(*plan, reports.clone()).await {
                 Ok(started) => generator = Some(started),
                 Err(error) => reports.send(Report::Failed {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use http::header::CONNECTION;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::Full;
 use hyper::body::Incoming;
@@ -20,6 +21,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 const SLOW_SECONDS: u16 = 3;
+
+/// How long an idle connection stays open after the signal: a request may be on its way.
+const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -90,9 +94,13 @@ impl Sample {
         let service = service_fn(|request| self.answer(request));
         let connection = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
         let mut connection = pin!(connection);
+        let lingered = async {
+            self.draining.cancelled().await;
+            tokio::time::sleep(LINGER).await;
+        };
         tokio::select! {
             outcome = &mut connection => return outcome,
-            () = self.draining.cancelled() => connection.as_mut().graceful_shutdown(),
+            () = lingered => connection.as_mut().graceful_shutdown(),
         }
         connection.await
     }
@@ -118,6 +126,11 @@ impl Sample {
         let mut response = Response::new([name.as_bytes(), b"\n"].concat().into());
         *response.status_mut() = status;
         response.headers_mut().insert("x-pod", name.clone());
+        if self.draining.is_cancelled() {
+            response
+                .headers_mut()
+                .insert(CONNECTION, HeaderValue::from_static("close"));
+        }
         Ok(response)
     }
 }

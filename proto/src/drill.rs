@@ -85,6 +85,10 @@ pub enum Report {
     Time {
         time: Timestamp,
     },
+    /// Follows each `Time`. Every request that began earlier has been reported, but for the slow ones.
+    Answered {
+        until: Timestamp,
+    },
     Operation(Operation),
     Dialled {
         line: u32,

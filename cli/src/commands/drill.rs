@@ -4,6 +4,7 @@
 //! [`clean_up`] puts them back, and [`findings`] turns what was seen into the [`receipt`].
 
 mod advice;
+mod baseline;
 mod brief;
 mod cause;
 mod clean_up;

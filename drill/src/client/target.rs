@@ -2,7 +2,9 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -20,7 +22,11 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
 use super::exchange::{Fault, Link};
 
+/// Above those of the usual sidecars.
+const PORTS: Range<u16> = 20_000..65_000;
+
 pub struct Target {
+    connections: AtomicUsize,
     pub address: SocketAddr,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     headers: HeaderMap,
@@ -43,6 +49,8 @@ impl Target {
         headers.entry(USER_AGENT).or_insert(agent);
         headers.insert("x-sluice-drill", plan.drill.parse()?);
         Ok(Self {
+            // An earlier client may have had this address, and left entries behind.
+            connections: fastrand::usize(..PORTS.len()).into(),
             address: addresses
                 .next()
                 .with_context(|| format!("{host} has no address"))?,
@@ -76,7 +84,7 @@ impl Target {
         connection: &mut Connection,
         traffic: Traffic,
     ) -> Result<Link, Fault> {
-        let socket = bind(connection.destination.ip())?;
+        let socket = self.bind(connection.destination.ip())?;
         connection.source_port = socket.local_addr()?.port();
         connection.opened = Timestamp::now();
         let stream = socket.connect(connection.destination).await?;
@@ -87,15 +95,24 @@ impl Target {
             None => Link::over(stream).await,
         }
     }
-}
 
-fn bind(peer: IpAddr) -> io::Result<TcpSocket> {
-    let (socket, any): (_, IpAddr) = match peer {
-        IpAddr::V4(_) => (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into()),
-        IpAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
-    };
-    socket.bind((any, 0).into())?;
-    Ok(socket)
+    /// Takes the ports in turn. One that came again soon would be mistaken for its last
+    /// connection, by the plugin and by a conntrack entry that still leads to a dead pod.
+    fn bind(&self, peer: IpAddr) -> io::Result<TcpSocket> {
+        let (socket, any): (_, IpAddr) = match peer {
+            IpAddr::V4(_) => (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into()),
+            IpAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
+        };
+        for _ in PORTS {
+            let turn = self.connections.fetch_add(1, Ordering::Relaxed) % PORTS.len();
+            let port = PORTS.clone().nth(turn).expect("a turn within the range");
+            match socket.bind((any, port).into()) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                outcome => return outcome.map(|()| socket),
+            }
+        }
+        Err(io::ErrorKind::AddrInUse.into())
+    }
 }
 
 fn tls(plan: &Plan) -> Result<(TlsConnector, ServerName<'static>)> {

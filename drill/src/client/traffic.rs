@@ -1,9 +1,9 @@
 //! The four kinds of traffic, each at a bounded rate.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -38,6 +38,8 @@ struct Sender {
     target: Target,
     reports: Reports,
     operations: AtomicU64,
+    /// When each request began that is under way, but for the slow ones.
+    unanswered: Mutex<BTreeMap<u64, Timestamp>>,
     finishing: CancellationToken,
     tasks: TaskTracker,
 }
@@ -46,7 +48,7 @@ struct Sender {
 struct Kept {
     link: Link,
     connection: Connection,
-    used: bool,
+    answers: u32,
 }
 
 impl Generator {
@@ -56,6 +58,7 @@ impl Generator {
             plan,
             reports,
             operations: AtomicU64::new(1),
+            unanswered: Mutex::default(),
             finishing: CancellationToken::new(),
             tasks: TaskTracker::new(),
         });
@@ -106,6 +109,12 @@ impl Generator {
         self.direct.send_replace(addresses);
     }
 
+    pub fn report_progress(&self) {
+        let oldest = self.sender.unanswered().values().next().copied();
+        let until = oldest.unwrap_or_else(Timestamp::now);
+        self.sender.report(Report::Answered { until });
+    }
+
     pub fn finish(&self) {
         let sender = self.sender.clone();
         sender.finishing.cancel();
@@ -143,10 +152,12 @@ impl Sender {
     async fn persist(self: Arc<Self>) {
         let (mut ticks, mut kept, mut lost) = (pace(PERSISTENT_RATE), None::<Kept>, None);
         while self.tick(&mut ticks).await {
-            if let Some(Kept { link, .. }) = &mut kept
+            if let Some(Kept { link, answers, .. }) = &mut kept
                 && !link.is_open().await
             {
-                (kept, lost) = (None, Some(Timestamp::now()));
+                // A server that closes after each answer keeps no connection to lose.
+                lost = (*answers > 1).then(Timestamp::now);
+                kept = None;
             }
             let was_open = kept.is_some();
             let operation = self.operate(Traffic::Persistent, self.target.address, &mut kept);
@@ -178,7 +189,7 @@ impl Sender {
             Some(Kept {
                 link,
                 connection,
-                used: false,
+                answers: 0,
             }),
             pace(1),
         );
@@ -203,7 +214,9 @@ impl Sender {
             Traffic::Slow => self.plan.slow_patience,
             _ => self.plan.patience,
         };
-        let reused = kept.as_ref().is_some_and(|kept| kept.used);
+        let answers = kept.as_ref().map_or(0, |kept| kept.answers);
+        let awaited = (traffic != Traffic::Slow).then_some((id, started));
+        self.unanswered().extend(awaited);
         let mut connection = kept.as_ref().map_or(unopened(to), |kept| kept.connection);
         let (mut connected, mut head) = (false, None);
         let work = async {
@@ -223,17 +236,20 @@ impl Sender {
             Ok(_) if status < Some(400) => Outcome::Accepted,
             Ok(_) => Outcome::ErrorStatus,
             Err(fault)
-                if reused && head.is_none() && fault.crossed_a_close(traffic, begun.elapsed()) =>
+                if answers > 0
+                    && head.is_none()
+                    && fault.crossed_a_close(traffic, begun.elapsed()) =>
             {
                 Outcome::Retried
             }
             Err(fault) => fault.outcome,
         };
+        self.unanswered().remove(&id);
         let error = result.as_ref().err().map(|fault| fault.message.clone());
         *kept = result.ok().map(|link| Kept {
             link,
             connection,
-            used: true,
+            answers: answers + 1,
         });
         let named = head.zip(self.target.pod_header.as_ref());
         let named = named.and_then(|(mut head, name)| head.headers.remove(name));
@@ -251,6 +267,10 @@ impl Sender {
             error,
             pod_header: named.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned()),
         }
+    }
+
+    fn unanswered(&self) -> MutexGuard<'_, BTreeMap<u64, Timestamp>> {
+        self.unanswered.lock().expect("a panic ends the process")
     }
 
     /// False once the drill is finishing.

@@ -5,6 +5,7 @@ mod safety;
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use sluice_integration::real::{Cluster, Release, items};
@@ -136,7 +137,9 @@ pub fn a_sample_that_drains_passes(cluster: &Cluster) {
         let slow = items(&receipt["operations"])
             .filter(|o| o["traffic"] == "slow" && o["pod"] == pod["uid"]);
         let last = slow.map(|operation| time(&operation["ended"])).max();
-        assert!(last > Some(time(&pod["signal"]["earliest"])), "{pod}");
+        // The signal's time comes from a watch, which may be late.
+        let signal = time(&pod["signal"]["earliest"]) - Duration::from_secs(2);
+        assert!(last > Some(signal), "{pod}");
     }
     let name = receipt["subject"]["namespace"]
         .as_str()
@@ -153,6 +156,10 @@ pub fn ignoring_the_signal_shows_a_forced_exit(cluster: &Cluster) {
     let ground = Ground::new(cluster, "drill-ignore");
     let mut app = sample("web", "ignore");
     app.deployment["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 6.into();
+    // A sidecar that exits at once must not get the blame.
+    let containers = app.deployment["spec"]["template"]["spec"]["containers"].as_array_mut();
+    let sidecar = json!({"name": "agent", "image": "localhost/test-app:suite"});
+    containers.expect("containers").push(sidecar);
     ground.deploy(&app);
     install_roles(cluster);
     let (agents, ours) = (Release::NAMESPACE, &ground.space.name);
@@ -183,10 +190,9 @@ pub fn ignoring_the_signal_shows_a_forced_exit(cluster: &Cluster) {
     );
     assert_slow_requests_were_cut(&receipt, "killed");
     for pod in old_pods(&receipt) {
-        assert_eq!(
-            json!([pod["exits"][0]["code"], pod["exits"][0]["forced"]]),
-            json!([137, true])
-        );
+        let forced = items(&pod["exits"]).filter(|exit| exit["forced"] == true);
+        let forced = forced.map(|exit| json!([exit["container"], exit["code"]]));
+        assert_eq!(Value::from_iter(forced), json!([["app", 137]]));
     }
     assert_eq!(receipt["advice"]["noDelayHelps"], json!(["killed"]));
     ground.assert_nothing_is_left();
@@ -214,4 +220,35 @@ pub fn slow_routing_makes_a_short_delay_fail(cluster: &Cluster) {
     );
     assert_eq!(receipt["rollout"]["stoppedSafely"], true);
     ground.assert_nothing_is_left();
+}
+
+/// The server closes after each answer, so there is no connection to lose or to recover.
+pub fn one_replica_without_surge_has_no_endpoint(cluster: &Cluster) {
+    let ground = Ground::new(cluster, "drill-alone");
+    let late = json!({"readinessProbe": {"initialDelaySeconds": 8}});
+    ground.deploy(&sample("web", "exit").replicas(1).container(late));
+    ground.says(
+        "deploy/web --reduced-capacity --dry-run",
+        0,
+        "LEAVE NO POD READY",
+    );
+    let receipt = ground.drill("deploy/web --reduced-capacity -H connection:close", 1);
+    let refused = items(&receipt["failures"]).filter(|failure| failure["pod"].is_null());
+    let refused = BTreeSet::from_iter(refused.filter_map(|failure| failure["cause"].as_str()));
+    assert_eq!(refused, ["noEndpoint"].into());
+    assert_eq!(
+        json!([
+            receipt["rollout"]["fewestReady"],
+            receipt["recoveries"],
+            receipt["advice"]["shutdown"]
+        ]),
+        json!([0, [], null])
+    );
+    // Whatever the drill still owned would make a later server-side apply conflict.
+    assert!(
+        !ground
+            .deployment("web")
+            .to_string()
+            .contains("kubectl-sluice")
+    );
 }

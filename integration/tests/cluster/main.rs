@@ -59,6 +59,7 @@ const DRILL: &[Test] = &named![drill:
     a_sample_that_drains_passes,
     ignoring_the_signal_shows_a_forced_exit,
     slow_routing_makes_a_short_delay_fail,
+    one_replica_without_surge_has_no_endpoint,
     errors_pause_the_rollout_until_the_clean_up,
     a_stalled_rollout_without_surge_stops_safely,
     nothing_is_changed_without_consent_or_reason,

@@ -9,7 +9,7 @@ use super::receipt::{Advice, Cause, Failure, Lane, Operation, Role, Routing, Set
 use crate::clock::seconds;
 use crate::summary::{duration, names};
 
-/// The delay is twice the longest gap, and at least this much more than it.
+/// The delay's margin is the longest gap again, and at least this.
 const LEAST_MARGIN_SECONDS: f64 = 2.0;
 const GRACE_MARGIN_SECONDS: f64 = 5.0;
 
@@ -59,8 +59,12 @@ pub fn advise(evidence: &Evidence) -> Advice {
     let idle = name_retired(lanes, |lane| !got(lane)).filter(|_| lanes.iter().any(got));
     notes.extend(idle.map(|pods| format!("No request was seen to reach {pods}.")));
 
+    let longest = |with_slow| {
+        let all = evidence.operations.iter();
+        longest_request(all.filter(|o| with_slow || o.traffic != Traffic::Slow))
+    };
     Advice {
-        shutdown: worst.map(|worst| shutdown(worst, longest_request(evidence.operations))),
+        shutdown: worst.map(|worst| shutdown(worst, longest(false), longest(true))),
         lower_bound: !evidence.blind_spots.is_empty(),
         gap_seconds,
         no_delay_helps,
@@ -111,13 +115,16 @@ fn was_last_resort(lane: &Lane, routing: &Routing, lanes: &[Lane]) -> bool {
     !routing.routed && lane.withdrawn().is_some_and(is_alone)
 }
 
-fn shutdown(worst_gap: f64, longest_request_seconds: f64) -> Shutdown {
-    let pre_stop_seconds = whole(worst_gap + worst_gap.max(LEAST_MARGIN_SECONDS));
+/// The last request that is routed to a pod must also end before the signal.
+fn shutdown(worst_gap: f64, short_request_seconds: f64, longest_request_seconds: f64) -> Shutdown {
+    let exposed = worst_gap + short_request_seconds;
+    let pre_stop_seconds = whole(exposed + worst_gap.max(LEAST_MARGIN_SECONDS));
     let needed = f64::from(pre_stop_seconds) + longest_request_seconds;
     let grace_seconds = whole(needed + GRACE_MARGIN_SECONDS);
     Shutdown {
         pre_stop_seconds,
-        pre_stop_margin_seconds: f64::from(pre_stop_seconds) - worst_gap,
+        pre_stop_margin_seconds: f64::from(pre_stop_seconds) - exposed,
+        short_request_seconds,
         grace_seconds,
         grace_margin_seconds: f64::from(grace_seconds) - needed,
         longest_request_seconds,
@@ -133,9 +140,9 @@ fn whole(seconds: f64) -> u32 {
 }
 
 /// A request that was cut would have taken at least as long as it had.
-fn longest_request(operations: &[Operation]) -> f64 {
+fn longest_request<'a>(operations: impl Iterator<Item = &'a Operation>) -> f64 {
     let worked_on = |o: &&Operation| matches!(o.outcome, Outcome::Accepted | Outcome::Reset);
-    let lengths = operations.iter().filter(worked_on);
+    let lengths = operations.filter(worked_on);
     lengths
         .map(|o| seconds(o.started, o.ended))
         .fold(0.0, f64::max)
@@ -146,6 +153,9 @@ fn incurable(evidence: &Evidence) -> Vec<Cause> {
         .failures
         .iter()
         .filter(|f| f.operation.counts_as_failure());
+    // A delay outlasts a request on a new connection, but a kept one can bring another at any time.
+    let counted = counted
+        .filter(|f| f.cause != Cause::ExitedWithWork || f.operation.traffic != Traffic::Short);
     let causes = counted.map(|failure| failure.underlying_cause.unwrap_or(failure.cause));
     let forced = evidence
         .lanes
@@ -161,7 +171,7 @@ fn incurable(evidence: &Evidence) -> Vec<Cause> {
 fn why_no_delay_helps(cause: Cause) -> &'static str {
     match cause {
         Cause::ExitedWithWork => {
-            "No delay saves a request that is in hand at the signal: the process must finish it before it exits."
+            "No delay saves a request on a kept-alive connection that is in hand at the signal: the process must finish it before it exits."
         }
         Cause::Killed => {
             "No delay prevents a forced exit: the process must stop on SIGTERM, within its grace period."
@@ -181,7 +191,7 @@ fn slow_requests(evidence: &Evidence) -> Vec<String> {
     let slow = evidence
         .operations
         .iter()
-        .filter(|o| o.traffic == Traffic::Slow)
+        .filter(|o| o.traffic == Traffic::Slow && o.outcome != Outcome::Retried)
         .collect_vec();
     let spans = |lane: &Lane, at: Timestamp| {
         let mut own = slow.iter().filter(|o| is_served_by(o, lane));
@@ -210,13 +220,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_delay_doubles_the_gap_or_adds_two_seconds() {
-        for (gap, longest, expected) in [
-            (0.05, 0.01, (3, 9)),
-            (2.0, 3.0, (4, 12)),
-            (4.2, 0.0, (9, 14)),
+    fn the_delay_covers_the_gap_and_a_short_request_with_a_margin() {
+        for (gap, short, longest, expected) in [
+            (0.05, 0.01, 0.01, (3, 9)),
+            (0.05, 1.0, 1.0, (4, 10)),
+            (2.0, 0.0, 3.0, (4, 12)),
+            (4.2, 0.0, 0.0, (9, 14)),
         ] {
-            let advice = shutdown(gap, longest);
+            let advice = shutdown(gap, short, longest);
             assert_eq!((advice.pre_stop_seconds, advice.grace_seconds), expected);
         }
     }

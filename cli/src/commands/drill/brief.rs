@@ -77,9 +77,12 @@ impl Brief {
                 "LEAVE NO POD READY for a while, since this strategy allows that".to_owned()
             }),
             Some(format!(
-                "pause the rollout if more than {} fail",
+                "pause the rollout, and leave it paused, if more than {} fail",
                 count(settings.max_errors, "request")
             )),
+            (!sample).then(|| {
+                "roll back if it is cut short while at most half of the pods are new".to_owned()
+            }),
             Some(match sample {
                 true => "delete the namespace".to_owned(),
                 false => {

@@ -19,6 +19,9 @@ const WARM_UP_SECONDS: f64 = 5.0;
 pub struct Scene<'a> {
     pub lanes: &'a [Lane],
     pub client_node: &'a str,
+    pub through_service: bool,
+    /// The container's name.
+    pub serving: &'a str,
     /// That of `--slow-routing`.
     pub lag: SignedDuration,
     /// By UID: when the first request began that the pod accepted.
@@ -69,6 +72,14 @@ impl Scene<'_> {
             let evidence = "the slices listed no pod as ready".to_owned();
             return (Cause::NoEndpoint, vec![evidence]);
         }
+        let (node, opened) = (self.client_node, request.connection.opened);
+        let is_routed = |lane: &Lane| lane.is_routed_at(node, opened);
+        if self.through_service && !request.connected && !self.lanes.iter().any(is_routed) {
+            return (
+                Cause::NoEndpoint,
+                vec![format!("{node} sent to no pod at the time")],
+            );
+        }
         let retiring = self.lanes.iter().filter(|lane| {
             let left = lane
                 .gone
@@ -87,7 +98,16 @@ impl Scene<'_> {
     fn with_pod(&self, request: &drill::Operation, pod: &Lane) -> Finding {
         let deleted = pod.deleted.filter(|&at| at <= request.ended + WATCH_LAG);
         let cut = request.connected && matches!(request.outcome, Outcome::Reset | Outcome::Timeout);
-        let exit = pod.exits.iter().find(|exit| {
+        // Of several containers, the one that ended with the request, or else the one that serves.
+        let exits = pod.exits.iter().sorted_by_key(|exit| {
+            let nearest = request.ended.max(exit.at.earliest).min(exit.at.latest);
+            (
+                request.ended.duration_since(nearest).abs(),
+                exit.container != self.serving,
+            )
+        });
+        let exits = exits.collect_vec();
+        let exit = exits.iter().copied().find(|exit| {
             let (begun, ended) = (request.connection.opened, request.ended + WATCH_LAG);
             exit.at.earliest <= ended && begun <= exit.at.latest
         });
@@ -96,6 +116,10 @@ impl Scene<'_> {
         let cause = match exit {
             Some(exit) if cut && exit.forced && !reached_late => Cause::Killed,
             _ if reached_late && request.traffic == Traffic::Direct => Cause::Unknown,
+            _ if reached_late && self.had_moved_on(request, pod) => {
+                evidence.push(self.routing(request, pod));
+                Cause::Unknown
+            }
             _ if reached_late && self.lacked_endpoints(request.connection.opened, Some(pod)) => {
                 evidence.push("no other pod was ready, so it served as the last resort".to_owned());
                 Cause::NoEndpoint
@@ -116,7 +140,13 @@ impl Scene<'_> {
             let lasted = duration(seconds(request.started, request.ended));
             evidence.push(format!("the request had been in its hands for {lasted}"));
         }
-        let exit = exit.or(pod.exits.last());
+        let own = || {
+            exits
+                .iter()
+                .copied()
+                .find(|exit| exit.container == self.serving)
+        };
+        let exit = exit.filter(|_| cut).or_else(own);
         evidence.extend(exit.map(|exit| ending(exit, pod)));
         (cause, evidence)
     }
@@ -135,6 +165,14 @@ impl Scene<'_> {
         }
     }
 
+    /// An ingress has routing of its own, of which the client's node says nothing.
+    fn had_moved_on(&self, request: &drill::Operation, pod: &Lane) -> bool {
+        let unrouted = pod
+            .unrouted_on(self.client_node)
+            .filter(|_| self.through_service);
+        unrouted.is_some_and(|at| at.latest + WATCH_LAG < request.connection.opened)
+    }
+
     fn in_service(&self, request: &drill::Operation, pod: &Lane) -> Finding {
         let (name, first) = (&pod.pod.name, self.first_accepted.get(&pod.pod.uid));
         let unproven = first.is_none_or(|&first| first > request.started);
@@ -144,7 +182,10 @@ impl Scene<'_> {
             let evidence = format!("{name} was neither starting nor retiring");
             return (Cause::Unknown, vec![evidence]);
         };
-        let ready = format!("{name} had turned ready {} before", duration(age.max(0.0)));
+        let ready = format!(
+            "{name} was seen to turn ready {}",
+            relative(-age, "this request")
+        );
         let answer = match first.map(|&first| seconds(request.started, first)) {
             None => "it accepted no request during the drill".to_owned(),
             Some(gap) => format!("it first accepted a request {}", relative(gap, "this one")),

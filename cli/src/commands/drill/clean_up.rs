@@ -28,6 +28,9 @@ pub struct Steps {
     #[serde(rename = "steps")]
     pub words: Vec<String>,
     errors: Vec<String>,
+    /// The command that tries again.
+    #[serde(skip)]
+    remedy: String,
 }
 
 /// `--cleanup`
@@ -35,6 +38,7 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
     let cluster = &context.cluster;
     let mut steps = Steps {
         dry_run: options.dry_run,
+        remedy: "another try".to_owned(),
         ..Steps::default()
     };
     let selection = cluster.here().labels(record::SELECTOR);
@@ -56,10 +60,17 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
             Err(Error::Forbidden { .. }) => Vec::new(),
             outcome => outcome?,
         };
-        for sample in samples
-            .iter()
-            .filter(|one| one.metadata.deletion_timestamp.is_none())
-        {
+        let is_wanted = |one: &&core::Namespace| {
+            let name = one.name_any();
+            let is_sample = record::labels(&name).as_object().is_some_and(|labels| {
+                labels
+                    .iter()
+                    .all(|(key, value)| one.labels().get(key).is_some_and(|own| value == own))
+            });
+            let named = context.options.namespace.iter().all(|only| *only == name);
+            is_sample && named && one.metadata.deletion_timestamp.is_none()
+        };
+        for sample in samples.iter().filter(is_wanted) {
             steps
                 .delete::<core::Namespace>(cluster, None, &sample.name_any())
                 .await;
@@ -71,15 +82,26 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
 
 /// At a drill's end.
 pub async fn after(cluster: &Cluster, record: &Record, pause: Pause) -> Steps {
-    let mut steps = Steps::default();
+    let mut steps = Steps {
+        remedy: command(cluster, record),
+        ..Steps::default()
+    };
     steps.undo(cluster, record, pause).await;
     steps
 }
 
 pub async fn namespace(cluster: &Cluster, name: &str) -> Steps {
-    let mut steps = Steps::default();
+    let mut steps = Steps {
+        remedy: format!("`kubectl delete namespace {name}`"),
+        ..Steps::default()
+    };
     steps.delete::<core::Namespace>(cluster, None, name).await;
     steps
+}
+
+fn command(cluster: &Cluster, record: &Record) -> String {
+    let (name, namespace) = (&record.deployment, &cluster.namespace);
+    format!("`kubectl sluice drill deploy/{name} -n {namespace} --cleanup`")
 }
 
 /// For a write that names the version which it has read.
@@ -93,6 +115,14 @@ pub async fn despite_conflicts<T>(attempt: impl AsyncFn() -> Result<T>) -> Resul
     attempt().await
 }
 
+async fn disown(cluster: &Cluster, name: &str) -> Result<()> {
+    let now = cluster.find::<Deployment>(name).await?;
+    match now.and_then(|now| record::disown(&now.into())) {
+        Some(patch) => cluster.patch::<Deployment>(name, &patch).await.map(drop),
+        None => Ok(()),
+    }
+}
+
 impl Steps {
     async fn undo(&mut self, cluster: &Cluster, record: &Record, pause: Pause) {
         let (here, errors) = (Some(&*cluster.namespace), self.errors.len());
@@ -102,6 +132,11 @@ impl Steps {
                 .words
                 .extend(words.iter().map(|words| format!("deploy/{name}: {words}"))),
             Err(error) => self.fail(&error),
+        }
+        // Who paused it is still needed for as long as anything is left to do.
+        if pause == Pause::Lift && !self.dry_run && self.errors.len() == errors {
+            let outcome = despite_conflicts(async || disown(cluster, name).await).await;
+            outcome.unwrap_or_else(|error| self.fail(&error));
         }
         self.delete::<core::Pod>(cluster, here, drill).await;
         if record.twin {
@@ -118,10 +153,9 @@ impl Steps {
         }
         // The record stays for as long as anything that it names does.
         if pause == Pause::Keep {
-            self.words.push(format!(
-                "deploy/{name}: leave it PAUSED, until `kubectl sluice drill deploy/{name} -n {} --cleanup`",
-                cluster.namespace
-            ));
+            let command = command(cluster, record);
+            self.words
+                .push(format!("deploy/{name}: leave it PAUSED, until {command}"));
         } else if self.errors.len() == errors {
             self.delete::<core::ConfigMap>(cluster, here, &record::name_for(&record.uid))
                 .await;
@@ -163,7 +197,8 @@ impl Steps {
         match &self.errors[..] {
             [] => Ok(()),
             errors => Err(Error::Unanswerable(format!(
-                "something is left over, for `kubectl sluice drill --cleanup`: {}",
+                "something is left over, for {}: {}",
+                self.remedy,
                 errors.join("; ")
             ))),
         }

@@ -50,7 +50,7 @@ pub fn confined(container: &str, image: &str, args: &[&str]) -> Value {
             "args": args,
             "resources": {
                 "requests": {"cpu": "50m", "memory": "32Mi"},
-                "limits": {"cpu": "1", "memory": "128Mi"},
+                "limits": {"cpu": "500m", "memory": "128Mi"},
             },
             "securityContext": {
                 "allowPrivilegeEscalation": false,

@@ -59,7 +59,14 @@ pub fn receipt(heading: Heading, seen: Seen, clean_up: Vec<String>) -> Receipt {
     let mut pods = timeline.finish(&heading.subject);
     narrow_exits(&mut pods, &requests, &heading.subject);
     requests.all.sort_by_key(|request| request.id);
-    let (operations, failures, recoveries) = tie(&requests, &pods, &heading.settings);
+    let (operations, failures, recoveries) =
+        tie(&requests, &pods, &heading.subject, &heading.settings);
+    let blind = operations
+        .iter()
+        .all(|o| o.pod.is_none() || o.traffic == Traffic::Direct);
+    caveats.extend(blind.then(|| {
+        "no request is known to have reached the Deployment: --pod-header would tell".to_owned()
+    }));
     caveats.extend(shortfall(&operations, heading.settings.rate));
     let advice = advice::advise(&Evidence {
         lanes: &pods,
@@ -127,6 +134,7 @@ fn narrow_exits(lanes: &mut [Lane], requests: &Requests, subject: &Subject) {
 fn tie(
     requests: &Requests,
     lanes: &[Lane],
+    subject: &Subject,
     settings: &Settings,
 ) -> (Vec<Operation>, Vec<Failure>, Vec<Recovery>) {
     let tied = requests.all.iter().map(|request| {
@@ -154,6 +162,8 @@ fn tie(
     let scene = Scene {
         lanes,
         client_node: &settings.client_node,
+        through_service: settings.url.is_none(),
+        serving: subject.containers.first().map_or("", |first| &first.name),
         lag: SignedDuration::from_secs_f64(settings.slow_routing_seconds.unwrap_or(0.0)),
         first_accepted: HashMap::from_iter(firsts),
     };

@@ -1,10 +1,8 @@
-//! When to roll, when to pause, and when there is nothing more to see.
+//! When a rollout has ended, and when there is nothing more to see.
 
 use jiff::Timestamp;
-use sluice_proto::drill::{Outcome, Traffic};
 
 use super::receipt::{Ending, Lane, Role};
-use super::requests::Requests;
 use super::timeline::Timeline;
 use super::workload::Workload;
 use crate::clock::seconds;
@@ -13,9 +11,10 @@ use crate::summary::count;
 /// Bounds the plugin's memory, and the receipt.
 pub const MOST_OPERATIONS: usize = 200_000;
 
-/// How long all must be well before the roll, and still after it.
 const CALM_SECONDS: f64 = 2.0;
-const BASELINE_SECONDS: f64 = 20.0;
+
+/// A quota can free up as pods end. After this long without any change, it will not.
+const BLOCKED_SECONDS: f64 = 30.0;
 
 /// A Service that other pods keep changing is never still.
 const SETTLING_SECONDS: f64 = 15.0;
@@ -23,45 +22,9 @@ const SETTLING_SECONDS: f64 = 15.0;
 /// How the rollout ended, and a sentence on that.
 pub type End = (Ending, String);
 
-/// Whether the traffic works without any rollout. `None` while that is open.
-pub fn baseline(
-    requests: &Requests,
-    started: Timestamp,
-    now: Timestamp,
-    slow_ones_placed: bool,
-) -> Option<Result<(), String>> {
-    let failure = requests.last_failure();
-    let since = failure.map_or(started, |failure| failure.ended);
-    let mut latest = requests.all.iter().rev();
-    let works = latest.any(|operation| {
-        let is_short = operation.traffic == Traffic::Short;
-        is_short && operation.outcome == Outcome::Accepted && operation.started > since
-    });
-    let overdue = seconds(started, now) >= BASELINE_SECONDS;
-    if works && seconds(since, now) >= CALM_SECONDS && (slow_ones_placed || overdue) {
-        return Some(Ok(()));
-    }
-    let why = failure.map_or("no request has been answered".to_owned(), |failure| {
-        let status = failure
-            .status
-            .map(|status| format!("the status is {status}"));
-        let flag = if failure.traffic == Traffic::Slow {
-            " for --slow-path"
-        } else {
-            ""
-        };
-        let what = failure.error.clone().or(status).unwrap_or_default();
-        format!("{what}{flag}, at {}", failure.connection.destination)
-    });
-    overdue.then(|| {
-        Err(format!(
-            "requests fail without any rollout, so none was begun: {why}"
-        ))
-    })
-}
-
 /// `ours` is the Deployment as the drill's own write left it, and `now` is `None` once it is gone.
-pub fn ending(ours: &Workload, now: Option<&Workload>) -> Option<End> {
+/// `idle` is the time for which no pod has changed, or been on its way out.
+pub fn ending(ours: &Workload, now: Option<&Workload>, idle: f64) -> Option<End> {
     let superseded = |how| {
         Some((
             Ending::Superseded,
@@ -74,7 +37,8 @@ pub fn ending(ours: &Workload, now: Option<&Workload>) -> Option<End> {
         Some(now) if now.generation < ours.generation => return None,
         Some(now) => now,
     };
-    match &now.stalled {
+    let blocked = now.blocked.as_ref().filter(|_| idle >= BLOCKED_SECONDS);
+    match now.stalled.as_ref().or(blocked) {
         _ if now.spec.template != ours.spec.template => superseded("changed the pods of"),
         _ if now.is_paused() => superseded("paused"),
         _ if now.is_rolled_out() => {
@@ -86,6 +50,13 @@ pub fn ending(ours: &Workload, now: Option<&Workload>) -> Option<End> {
         }
         Some(why) if now.is_observed() => Some((Ending::Stalled, why.clone())),
         _ => None,
+    }
+}
+
+pub fn idle_seconds(timeline: &Timeline, now: Timestamp) -> f64 {
+    match is_at_rest(&timeline.lanes) {
+        true => seconds(timeline.last_change, now),
+        false => 0.0,
     }
 }
 
@@ -121,7 +92,11 @@ mod tests {
             available: 1,
             ..Workload::default()
         };
-        let changes: [(fn(&mut Workload), _); 8] = [
+        let changes: [(fn(&mut Workload), _); 9] = [
+            (
+                |now| (now.pods, now.blocked) = (2, Some(String::new())),
+                Some(Ending::Stalled),
+            ),
             (|now| now.generation = 1, None),
             (|now| now.observed_generation = 1, None),
             (|now| now.pods = 2, None),
@@ -142,7 +117,7 @@ mod tests {
             now.observed_generation = 2;
             change(&mut now);
             assert_eq!(
-                ending(&ours, Some(&now)).map(|end| end.0),
+                ending(&ours, Some(&now), 30.0).map(|end| end.0),
                 expected,
                 "{now:?}"
             );

@@ -206,6 +206,8 @@ pub struct Advice {
 pub struct Shutdown {
     pub pre_stop_seconds: u32,
     pub pre_stop_margin_seconds: f64,
+    /// The longest that was not for the slow path.
+    pub short_request_seconds: f64,
     pub grace_seconds: u32,
     pub grace_margin_seconds: f64,
     pub longest_request_seconds: f64,
@@ -284,6 +286,16 @@ impl Lane {
     pub fn withdrawn(&self) -> Option<Timestamp> {
         let last_ready = self.listings.iter().rposition(Listing::is_ready)?;
         Some(self.listings.get(last_ready + 1)?.at)
+    }
+
+    /// Without a move to go by, the slices stand in.
+    pub fn is_routed_at(&self, node: &str, time: Timestamp) -> bool {
+        let mut moves = self.routing.iter().filter(|routing| routing.node == node);
+        let last = moves.clone().rfind(|routing| routing.at.middle() <= time);
+        let known = last
+            .map(|last| last.routed)
+            .or_else(|| Some(!moves.next()?.routed));
+        known.unwrap_or_else(|| self.is_ready_at(time))
     }
 
     /// When a node last ceased to send to it.

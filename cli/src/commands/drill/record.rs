@@ -3,21 +3,21 @@
 //! The record is a ConfigMap named after the Deployment's UID, so it also keeps two drills apart.
 
 use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use super::workload::{Limits, Workload, amount};
+use crate::cluster::MANAGER;
 
 /// Selects what any drill has made.
 pub const SELECTOR: &str = "app.kubernetes.io/name=sluice-drill";
-pub const MANAGER: &str = "kubectl-sluice";
 
 /// The annotation by which `kubectl rollout restart` rolls.
 const STAMP: &str = "kubectl.kubernetes.io/restartedAt";
-/// An annotation that marks a pause as a drill's own, in the same write.
-const PAUSED_BY: &str = "sluice-drill-paused";
 const KEY: &str = "record.json";
 const VERSION: u32 = 1;
 
@@ -31,7 +31,8 @@ pub struct Record {
     pub uid: String,
     /// The Deployment's, before the roll.
     generation: i64,
-    revision: u64,
+    /// A digest of the pods' template, which may hold secrets.
+    template: String,
     stamp: Change<Option<String>>,
     limits: Option<Change<Limits>>,
     pub twin: bool,
@@ -81,6 +82,17 @@ pub fn reduced(workload: &Workload) -> Option<Limits> {
     Some((IntOrString::Int(0), unavailable))
 }
 
+pub fn pause() -> Value {
+    json!({"spec": {"paused": true}})
+}
+
+/// Gives up the fields that the drill has written: a later server-side apply would conflict.
+pub fn disown(now: &Workload) -> Option<Value> {
+    let (ours, others): (Vec<_>, Vec<_>) = now.managers.iter().partition(|entry| is_ours(entry));
+    let metadata = json!({"resourceVersion": now.version, "managedFields": others});
+    (!ours.is_empty()).then(|| json!({"metadata": metadata}))
+}
+
 impl Record {
     pub fn new(drill: &str, workload: &Workload, stamp: String, reduce: bool, twin: bool) -> Self {
         let limits = workload.surge_and_unavailable().zip(reduced(workload));
@@ -91,7 +103,7 @@ impl Record {
             deployment: workload.name.clone(),
             uid: workload.uid.clone(),
             generation: workload.generation,
-            revision: workload.revision(),
+            template: digest(workload),
             stamp: Change {
                 before: stamp_of(workload),
                 during: Some(stamp),
@@ -130,10 +142,6 @@ impl Record {
         patch
     }
 
-    pub fn pause(&self) -> Value {
-        json!({"metadata": {"annotations": {PAUSED_BY: self.drill}}, "spec": {"paused": true}})
-    }
-
     /// Touches only what still is as the drill set it.
     pub fn put_back(&self, now: &Workload, pause: Pause) -> Amendment {
         let (mut patch, mut words) = (json!({}), Vec::new());
@@ -150,22 +158,26 @@ impl Record {
                 "set maxSurge back to {surge}, and maxUnavailable to {unavailable}"
             ));
         }
-        let marked = now.annotations.get(PAUSED_BY) == Some(&self.drill);
-        if marked && pause == Pause::Lift {
-            patch["metadata"]["annotations"] = json!({PAUSED_BY: null});
-            patch["spec"]["paused"] = Value::Null;
-            words.extend(now.is_paused().then(|| "resume the rollout".to_owned()));
+        let edited = digest(now) != self.template;
+        // Resuming or rolling back must not act on what someone else has staged.
+        let held = now.is_paused() && (edited || !is_paused_by_us(now));
+        if pause == Pause::Lift && now.is_paused() {
+            words.push(match held {
+                true => "leave it paused, since someone else has paused or edited it".to_owned(),
+                false => "resume the rollout".to_owned(),
+            });
+            if !held {
+                patch["spec"]["paused"] = Value::Null;
+            }
         }
         if pause == Pause::Lift && stamp_of(now) == self.stamp.during {
-            let undo = self.is_cheaper_to_undo(now);
-            words.push(match undo {
-                true => "roll back, since at most half of the pods were new".to_owned(),
-                false => {
-                    "keep restartedAt, since taking it back would replace the pods again".to_owned()
-                }
-            });
-            if undo {
+            if !edited && !held && self.is_cheaper_to_undo(now) {
                 set_stamp(&mut patch, self.stamp.before.as_deref());
+                words.push("roll back, since at most half of the pods were new".to_owned());
+            } else {
+                words.push(
+                    "keep restartedAt, since taking it back would replace pods again".to_owned(),
+                );
             }
         }
         let changes = patch != json!({});
@@ -178,10 +190,32 @@ impl Record {
     fn is_cheaper_to_undo(&self, now: &Workload) -> bool {
         let begun = now.observed_generation > self.generation;
         let few_are_new = now.updated * 2 <= now.pods && !now.is_rolled_out();
-        // A revision beyond the drill's is someone else's rollout, which has kept the stamp.
-        let ours = now.revision() <= self.revision + 1;
-        ours && (!begun || few_are_new)
+        !begun || few_are_new
     }
+}
+
+fn is_ours(entry: &ManagedFieldsEntry) -> bool {
+    entry.manager.as_deref() == Some(MANAGER)
+}
+
+/// The API server notes who last wrote each field.
+fn is_paused_by_us(now: &Workload) -> bool {
+    let mut fields = now
+        .managers
+        .iter()
+        .filter(|entry| is_ours(entry))
+        .flat_map(|entry| &entry.fields_v1);
+    fields.any(|fields| fields.0.pointer("/f:spec/f:paused").is_some())
+}
+
+/// Of all in the pods' template but the stamp.
+fn digest(workload: &Workload) -> String {
+    let template = workload.spec.template.clone();
+    let metadata = template.metadata.unwrap_or_default();
+    let mut annotations = metadata.annotations.unwrap_or_default();
+    annotations.remove(STAMP);
+    let digest = Sha256::digest(json!([metadata.labels, annotations, template.spec]).to_string());
+    digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn stamp_of(workload: &Workload) -> Option<String> {
@@ -213,21 +247,25 @@ mod tests {
             () if has("retuned") => (json!(2), json!(2)),
             () => (json!("25%"), json!(0)),
         };
-        let revision = 7 + i32::from(has("stamped")) + i32::from(has("edited"));
-        let mut annotations = json!({"deployment.kubernetes.io/revision": revision.to_string()});
-        annotations[PAUSED_BY] = json!(if has("ours") { "d" } else { "another" });
+        let manager = if has("ours") {
+            MANAGER
+        } else {
+            "kubectl-rollout"
+        };
+        let managers = json!([{"manager": manager, "fieldsV1": {"f:spec": {"f:paused": {}}}}]);
+        let labels = has("edited").then(|| json!({"new": "label"}));
         let deployment = json!({
             "metadata": {
                 "uid": if has("replaced") { "v" } else { "u" },
                 "generation": 1 + i32::from(has("stamped")),
-                "annotations": annotations,
+                "managedFields": managers,
             },
             "spec": {
                 "replicas": 4,
                 "paused": has("paused"),
                 "selector": {},
                 "strategy": {"rollingUpdate": {"maxSurge": surge, "maxUnavailable": unavailable}},
-                "template": {"metadata": {"annotations": stamp}},
+                "template": {"metadata": {"annotations": stamp, "labels": labels}},
             },
             "status": {
                 "observedGeneration": 1 + i32::from(has("stamped") && !has("unseen")),
@@ -253,14 +291,15 @@ mod tests {
             ("stamped reduced replaced", 1, Pause::Lift, ""),
             ("stamped reduced paused ours", 1, Pause::Keep, "set"),
             ("stamped paused ours", 1, Pause::Lift, "resume roll"),
-            ("stamped paused", 3, Pause::Lift, "keep"),
+            ("stamped paused", 1, Pause::Lift, "leave keep"),
+            ("stamped paused ours edited", 1, Pause::Lift, "leave keep"),
         ] {
             let Amendment { patch, words } = record.put_back(&workload(traits, new), pause);
             let verbs = Vec::from_iter(words.iter().filter_map(|w| w.split(' ').next()));
             assert_eq!(verbs.join(" "), expected, "{traits} {new}");
             assert_eq!(
                 patch.is_some(),
-                !matches!(expected, "" | "keep"),
+                !matches!(expected, "" | "keep" | "leave keep"),
                 "{traits} {new}"
             );
         }
@@ -270,7 +309,8 @@ mod tests {
     #[test]
     fn a_record_of_version_1_is_read_whole() {
         let stored = r#"{"version":1,"drill":"d","deployment":"","uid":"u","generation":1,
-            "revision":7,"stamp":{"before":null,"during":"now"},
+            "template":"b9b7c1e8d4bfdb0cd267fb5bd50d48e3bc470a677a390df2031a2800df7c9b4a",
+            "stamp":{"before":null,"during":"now"},
             "limits":{"before":["25%",0],"during":[0,1]},"twin":true}"#;
         let map = |text: &str| serde_json::from_value(json!({"data": {KEY: text}})).unwrap();
         let expected = Record::new("d", &workload("", 4), "now".into(), true, true);

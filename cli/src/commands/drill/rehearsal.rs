@@ -8,6 +8,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use sluice_proto::drill::{Order, Report};
 use tokio::time::{Interval, MissedTickBehavior};
 
+use super::baseline::Baseline;
 use super::clean_up::despite_conflicts;
 use super::client::{self, Link};
 use super::findings::{Heading, Seen};
@@ -15,7 +16,7 @@ use super::observer::Observer;
 use super::placer::Placer;
 use super::progress::{self, End, MOST_OPERATIONS};
 use super::receipt::{Ending, Lane, Role, Versions};
-use super::record::Record;
+use super::record::{self, Record};
 use super::survey::Survey;
 use super::timeline::Timeline;
 use super::twin::Twin;
@@ -158,10 +159,17 @@ impl Rehearsal<'_> {
         let clock = self.context.clock;
         let started = clock.now();
         let baseline = self.until("checking the traffic", |this, now| {
-            let placed = this
-                .placer
-                .is_done(&old_pods(this.survey, &this.observer.timeline));
-            progress::baseline(&this.observer.requests, started, now, placed)
+            let Observer {
+                requests, timeline, ..
+            } = &this.observer;
+            let baseline = Baseline {
+                options: this.survey.outset.options,
+                requests,
+                lanes: &timeline.lanes,
+                started,
+                slow_ones_placed: this.placer.is_done(&old_pods(this.survey, timeline)),
+            };
+            baseline.verdict(now)
         });
         baseline.await?.map_err(Error::Unanswerable)?;
         let excused = self.observer.requests.excuse();
@@ -176,12 +184,10 @@ impl Rehearsal<'_> {
             }));
 
         let began = clock.now();
+        self.observer.timeline.last_change = began;
         let ours = despite_conflicts(async || self.roll(record).await).await?;
         terminal::note(Tone::Faint.on(format!("The rollout of {} has begun.", ours.name)));
-        let end = self
-            .see_through(record, &ours)
-            .await
-            .unwrap_or_else(cut_short);
+        let end = self.see_through(&ours).await.unwrap_or_else(cut_short);
         Ok(Seen {
             timeline: self.observer.timeline,
             requests: self.observer.requests,
@@ -210,12 +216,13 @@ impl Rehearsal<'_> {
             .into())
     }
 
-    async fn see_through(&mut self, record: &Record, ours: &Workload) -> Result<End> {
+    async fn see_through(&mut self, ours: &Workload) -> Result<End> {
         let limit = self.survey.outset.options.max_errors;
-        let end = self.until("rolling", |this, _| {
+        let end = self.until("rolling", |this, now| {
             let over = this.observer.requests.failures > limit;
             let why = || format!("more than {} failed", count(limit, "request"));
-            let end = progress::ending(ours, this.observer.workload.as_ref());
+            let idle = progress::idle_seconds(&this.observer.timeline, now);
+            let end = progress::ending(ours, this.observer.workload.as_ref(), idle);
             end.or_else(|| over.then(|| (Ending::Paused, why())))
         });
         let end = end.await?;
@@ -224,7 +231,7 @@ impl Rehearsal<'_> {
             Ending::Paused => drop(
                 self.context
                     .cluster
-                    .patch::<Deployment>(&ours.name, &record.pause())
+                    .patch::<Deployment>(&ours.name, &record::pause())
                     .await?,
             ),
             _ => {}
@@ -315,6 +322,9 @@ impl Rehearsal<'_> {
                 connection.opened = offset.translate(connection.opened).middle();
                 self.placer
                     .opened(self.context.clock.now(), line, connection);
+            }
+            Report::Answered { until } => {
+                self.observer.requests.answered_until = Some(offset.translate(until).middle());
             }
             Report::Closed { line } => self.placer.closed(line),
             Report::Finished => self.finished = true,

@@ -11,7 +11,7 @@ use super::receipt::Lane;
 use super::timeline::owner;
 use crate::clock::{Offset, seconds};
 
-/// How far an entry's event may be from the opening of its connection. A port is not used again so soon.
+/// How far an entry's event may be from the opening of its connection. The client takes longer to come round to a port.
 const NEARBY_SECONDS: f64 = 10.0;
 
 /// All times are by the plugin's clock.
@@ -20,6 +20,8 @@ pub struct Requests {
     pub all: Vec<Operation>,
     /// Of those that count.
     pub failures: usize,
+    /// Each request that began earlier is among them, but for the slow ones.
+    pub answered_until: Option<Timestamp>,
     excused: Option<Timestamp>,
     /// By source port and destination: when conntrack made an entry, and for which endpoint.
     flows: HashMap<(u16, SocketAddr), Vec<(Timestamp, IpAddr)>>,

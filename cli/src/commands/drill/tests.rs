@@ -55,6 +55,98 @@ fn receipt(pods: &str, lines: &[&str]) -> Receipt {
 }
 
 #[test]
+fn the_roll_waits_for_clean_traffic_that_reaches_the_deployment() {
+    let (url, header) = ("--url http://a", "--url http://a --pod-header x-pod");
+    for (flags, line, answered_until, now, expected) in [
+        ("", "100 short 1 accepted 101", 2000, 2100, "roll"),
+        // The oldest request under way began at 0.2 s.
+        ("", "100 short 1 accepted 101", 200, 4000, "wait"),
+        (
+            "",
+            "100 short 1 accepted 101\n200 short 1 timeout 5200",
+            6000,
+            6000,
+            "wait",
+        ),
+        (
+            "",
+            "19000 short 1 errorStatus 19001 status=404",
+            20_000,
+            20_000,
+            "the status is 404",
+        ),
+        (
+            "",
+            "100 short 1 accepted 101 status=302",
+            2000,
+            2100,
+            "roll",
+        ),
+        (
+            "",
+            "0 pod 10\n100 short 10 accepted 101",
+            20_000,
+            20_000,
+            "web-10 answers",
+        ),
+        ("", "100 slow 1 accepted 400", 500, 500, "answers in 300 ms"),
+        (
+            url,
+            "100 short ? accepted 101 status=200",
+            2000,
+            2100,
+            "roll",
+        ),
+        (
+            url,
+            "100 short ? accepted 101 status=308",
+            20_000,
+            20_000,
+            "the redirect 308",
+        ),
+        (
+            header,
+            "100 short ? accepted 101 header=10.1.0.1:8080",
+            2000,
+            2100,
+            "roll",
+        ),
+        (
+            header,
+            "100 short ? accepted 101 header=api-1",
+            20_000,
+            20_000,
+            "is no pod of",
+        ),
+        (
+            header,
+            "100 short ? accepted 101",
+            20_000,
+            20_000,
+            "have no header x-pod",
+        ),
+    ] {
+        let seen = match Story::of("1", line).baseline(flags, answered_until, now) {
+            None => "wait".to_owned(),
+            Some(Ok(())) => "roll".to_owned(),
+            Some(Err(why)) => why.replace("no rollout was begun", ""),
+        };
+        assert!(seen.contains(expected), "{line}: {seen}");
+    }
+}
+
+#[test]
+fn a_delay_helps_a_cut_request_only_on_a_new_connection() {
+    for (request, helps) in [
+        ("4900 short 1 reset 5060", true),
+        ("4900 slow 1 reset 5060 opened=1", false),
+    ] {
+        let advice = receipt("1, 2", &[ABRUPT, request]).advice;
+        assert_eq!(advice.no_delay_helps.is_empty(), helps, "{request}");
+    }
+}
+
+#[test]
 fn each_failure_gets_its_cause() {
     for (story, request, expected) in [
         (ABRUPT, "5150 short 1 refused 5151", "routingLagged"),
@@ -96,6 +188,12 @@ fn each_failure_gets_its_cause() {
         (STUBBORN, "14000 slow 1 reset 15100 opened=100", "killed"),
         (STUBBORN, "5100 short 1 reset 15100", "killed"),
         (
+            "5000 pod 1 deleting\n5050 exit 1 0 agent\n15100 exit 1 137",
+            "14000 slow 1 reset 15100 opened=100",
+            "killed",
+        ),
+        (ABRUPT, "9000 short 1 timeout 14000 unconnected", "unknown"),
+        (
             "5050 exit 1 137",
             "5000 short 1 reset 5060",
             "exitedWithWork",
@@ -109,6 +207,11 @@ fn each_failure_gets_its_cause() {
             "couldNotReconnect noEndpoint",
         ),
         (ALONE, "20000 short ? refused 20001", "unknown"),
+        (
+            ALONE,
+            "20000 short ? refused 20001\n21000 node a 10 Ready",
+            "noEndpoint",
+        ),
     ] {
         let pods = if story == ALONE { "1" } else { "1, 2" };
         let failure = receipt(pods, &[story, request]).failures.remove(0);

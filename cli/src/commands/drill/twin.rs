@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::record::{self, MANAGER};
+use super::record;
 use super::survey::Survey;
 use crate::clock::Clock;
-use crate::cluster::Cluster;
 use crate::cluster::service::Service;
 use crate::cluster::slice::SERVICE_LABEL;
 use crate::cluster::watch::{Update, Updates};
+use crate::cluster::{Cluster, MANAGER};
 use crate::context::Context;
 use crate::error::Result;
 

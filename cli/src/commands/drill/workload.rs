@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use k8s_openapi::api::apps::v1::{Deployment, DeploymentSpec};
+use k8s_openapi::api::apps::v1::{Deployment, DeploymentCondition, DeploymentSpec};
 use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
@@ -25,7 +26,7 @@ pub struct Workload {
     pub uid: String,
     pub generation: i64,
     pub version: String,
-    pub annotations: BTreeMap<String, String>,
+    pub managers: Vec<ManagedFieldsEntry>,
     pub spec: DeploymentSpec,
     pub observed_generation: i64,
     /// Of those that are not terminating.
@@ -34,26 +35,31 @@ pub struct Workload {
     pub available: i32,
     /// The controller's words, once the progress deadline has passed.
     pub stalled: Option<String>,
+    /// Its words while it cannot create pods.
+    pub blocked: Option<String>,
 }
 
 impl From<Deployment> for Workload {
     fn from(deployment: Deployment) -> Self {
         let (name, metadata) = (deployment.name_any(), deployment.metadata);
         let status = deployment.status.unwrap_or_default();
-        let mut conditions = status.conditions.into_iter().flatten();
-        let stalled = conditions.find(|c| c.reason.as_deref() == Some("ProgressDeadlineExceeded"));
+        let message = |test: fn(&DeploymentCondition) -> bool| {
+            let condition = status.conditions.iter().flatten().find(|c| test(c))?;
+            Some(condition.message.clone().unwrap_or_default())
+        };
         Self {
             name,
             uid: metadata.uid.unwrap_or_default(),
             generation: metadata.generation.unwrap_or_default(),
             version: metadata.resource_version.unwrap_or_default(),
-            annotations: metadata.annotations.unwrap_or_default(),
+            managers: metadata.managed_fields.unwrap_or_default(),
             spec: deployment.spec.unwrap_or_default(),
             observed_generation: status.observed_generation.unwrap_or_default(),
             pods: status.replicas.unwrap_or_default(),
             updated: status.updated_replicas.unwrap_or_default(),
             available: status.available_replicas.unwrap_or_default(),
-            stalled: stalled.map(|condition| condition.message.unwrap_or_default()),
+            stalled: message(|c| c.reason.as_deref() == Some("ProgressDeadlineExceeded")),
+            blocked: message(|c| c.type_ == "ReplicaFailure" && c.status == "True"),
         }
     }
 }
@@ -61,11 +67,6 @@ impl From<Deployment> for Workload {
 impl Workload {
     pub fn replicas(&self) -> i32 {
         self.spec.replicas.unwrap_or(1)
-    }
-
-    pub fn revision(&self) -> u64 {
-        let revision = self.annotations.get("deployment.kubernetes.io/revision");
-        revision.and_then(|text| text.parse().ok()).unwrap_or(0)
     }
 
     pub fn is_paused(&self) -> bool {

@@ -9,10 +9,9 @@ use serde_json::{Value, json};
 
 use crate::cluster::service::{Service, family};
 use crate::cluster::slice::SERVICE_LABEL;
-use crate::cluster::{Cluster, may_exist};
+use crate::cluster::{Cluster, MANAGER, may_exist};
 use crate::error::{Error, Result};
 
-const MANAGER: &str = "kubectl-sluice";
 /// The discard port. Nothing is ever sent to it.
 const PORT: u16 = 9;
 

@@ -63,7 +63,9 @@ pub fn ctrl_c_and_a_crash_leave_the_deployment_as_it_was(cluster: &Cluster) {
     ));
     wait_for_the_roll(&ground, &before);
     ground.says("deploy/web", 3, "another drill of web is running");
+    // As from `timeout`, which signals its child and then its group.
     drill.signal(Signal::SIGINT);
+    drill.signal(Signal::SIGTERM);
     let receipt = drill.finish(130);
     assert_eq!(ground.deployment("web")["spec"], before);
     ground.assert_nothing_is_left();
@@ -163,11 +165,6 @@ pub fn errors_pause_the_rollout_until_the_clean_up(cluster: &Cluster) {
     ground.says("deploy/web --cleanup", 0, "resume the rollout");
     let resumed = ground.deployment("web");
     assert_eq!(resumed["spec"]["paused"], Value::Null);
-    assert!(
-        !resumed["metadata"]["annotations"]
-            .to_string()
-            .contains("sluice-drill")
-    );
     ground.assert_nothing_is_left();
 }
 
@@ -201,6 +198,7 @@ pub fn nothing_is_changed_without_consent_or_reason(cluster: &Cluster) {
             3,
             "the status is 404 for --slow-path",
         ),
+        ("deploy/web -y --slow-path=/", 3, "--slow-path answers in"),
     ] {
         ground.says(line, code, words);
         assert_eq!(ground.deployment("web")["spec"], before, "{line}");

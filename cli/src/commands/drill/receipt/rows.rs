@@ -211,8 +211,9 @@ impl Receipt {
             (
                 "preStop delay",
                 format!(
-                    "{bound}{} s, with a margin of {delay_margin} (now: {now})",
-                    shutdown.pre_stop_seconds
+                    "{bound}{} s, for that gap and a short request of {}, with a margin of {delay_margin} (now: {now})",
+                    shutdown.pre_stop_seconds,
+                    duration(shutdown.short_request_seconds)
                 ),
             ),
             (
@@ -281,6 +282,7 @@ impl Receipt {
             .pods
             .iter()
             .filter_map(|lane| Some((lane.deleted?, lane)));
+        let retired = retired.filter(|(deleted, _)| *deleted >= self.started);
         let row = |(deleted, lane): (Timestamp, &Lane)| {
             let after = |at| duration(seconds(deleted, at));
             let span = |from, to| format!("{} to {}", after(from), after(to));

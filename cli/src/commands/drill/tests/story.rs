@@ -6,6 +6,8 @@ use serde_json::{from_value, json};
 use sluice_proto::admin::{Entry, Flow, Move, Pool, Reason};
 use sluice_proto::drill::{Connection, Operation, Outcome};
 
+use super::super::Options;
+use super::super::baseline::Baseline;
 use super::super::findings::{self, Heading, Seen};
 use super::super::receipt::{Container, Ending, Receipt, Role, Subject};
 use super::super::requests::Requests;
@@ -39,10 +41,10 @@ impl Story {
     ///
     /// ```text
     /// 100 pod 1 deleting           100 slice 1 draining, 2      100 node a 1 Terminating
-    /// 100 pod 11 with 1            100 stopping 1               100 exit 1 137
+    /// 100 pod 11 with 1            100 stopping 1               100 exit 1 137 [sidecar]
     /// 100 gone 1                   100 lost b
     /// 100 short 1 refused 105      (traffic, the pod or `?`, outcome, end, and then any of
-    ///                              `opened=50`, `lost=90` and `unconnected`)
+    ///                              `opened=50`, `lost=90`, `status=308`, `header=web-1` and `unconnected`)
     /// ```
     pub fn of(first_pods: &str, lines: &str) -> Self {
         let mut story = Self {
@@ -98,9 +100,9 @@ impl Story {
             ("stopping", _) => timeline.see_stopping(now, pod.id.uid),
             ("slice", _) => timeline.see_slice(now, Update::Put(slice(&words.join(" ")))),
             ("lost", [node]) => timeline.hear(now, (*node).into(), News::Lost("no agent".into())),
-            ("exit", [_, code]) => {
+            ("exit", [_, code, container @ ..]) => {
                 pod.exits.push(Exit {
-                    container: "app".into(),
+                    container: container.first().map_or("app", |name| name).into(),
                     code: code.parse().unwrap(),
                     finished: Some(at(millis / 1000 * 1000)),
                 });
@@ -115,13 +117,8 @@ impl Story {
     }
 
     fn request(&mut self, started: i64, traffic: &str, words: &[&str]) {
-        let given = |name: &str| {
-            Some(at(words
-                .iter()
-                .find_map(|w| w.strip_prefix(name))?
-                .parse()
-                .ok()?))
-        };
+        let word = |name: &str| words.iter().find_map(|word| word.strip_prefix(name));
+        let given = |name: &str| Some(at(word(name)?.parse().unwrap()));
         let id = u16::try_from(self.requests.all.len()).unwrap() + 1;
         let outcome: Outcome = from_value(json!(words[1])).unwrap();
         let connection = Connection {
@@ -149,11 +146,28 @@ impl Story {
             connected: outcome != Outcome::Refused && !words.contains(&"unconnected"),
             lost: given("lost="),
             outcome,
-            status: (outcome == Outcome::ErrorStatus).then_some(503),
+            status: word("status=").map(|status| status.parse().unwrap()),
             error: None,
-            pod_header: None,
+            pod_header: word("header=").map(str::to_owned),
         };
         self.requests.add(operation, same_clock());
+    }
+
+    pub fn baseline(
+        mut self,
+        flags: &str,
+        answered_until: i64,
+        now: i64,
+    ) -> Option<Result<(), String>> {
+        self.requests.answered_until = Some(at(answered_until));
+        let baseline = Baseline {
+            options: &Options::parse(&format!("web {flags}")).unwrap(),
+            requests: &self.requests,
+            lanes: &self.timeline.lanes,
+            started: at(0),
+            slow_ones_placed: true,
+        };
+        baseline.verdict(at(now))
     }
 
     pub fn receipt(self) -> Receipt {
