@@ -81,6 +81,12 @@ pub async fn run(options: Options, terminated: impl Future<Output = ()>) -> Resu
         }
     }
     if reaction == Reaction::Drain {
+        // Closing would reset those that wait to be accepted.
+        let listener = listener.into_std()?;
+        while let Ok((stream, _)) = listener.accept() {
+            stream.set_nonblocking(true)?;
+            connections.spawn(sample.clone().converse(TcpStream::from_std(stream)?));
+        }
         drop(listener);
         sample.draining.cancel();
         connections.close();

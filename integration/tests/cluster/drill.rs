@@ -212,7 +212,11 @@ pub fn slow_routing_makes_a_short_delay_fail(cluster: &Cluster) {
             .map(|pod| pod["uid"].to_string())
             .collect()
     );
-    assert_eq!(causes(&receipt), ["routingLagged"].into());
+    let untied = items(&receipt["failures"]).filter(|failure| failure["pod"].is_null());
+    assert_eq!(
+        (causes(&receipt), untied.count()),
+        (["routingLagged"].into(), 0)
+    );
     let advice = &receipt["advice"];
     assert!(
         advice["shutdown"]["preStopSeconds"].as_u64() >= Some(14),
