@@ -10,6 +10,11 @@ use crate::plan::{SERVICE_PORT, TARGET_PORT};
 
 pub const IMAGE: &str = "localhost/test-app:suite";
 
+/// A busy machine leaves a pod without a request no processor time for seconds.
+pub(super) fn resources() -> Value {
+    json!({"requests": {"cpu": "30m"}})
+}
+
 /// What to deploy. A test may edit both objects.
 pub struct App {
     pub deployment: Value,
@@ -24,6 +29,7 @@ impl App {
             "name": "app",
             "image": IMAGE,
             "args": ["serve"],
+            "resources": resources(),
             "readinessProbe": {
                 "httpGet": {"path": "/ready", "port": TARGET_PORT},
                 "periodSeconds": 1,

@@ -9,7 +9,7 @@ use std::thread;
 
 use serde_json::json;
 
-use super::app::IMAGE;
+use super::app::{IMAGE, resources};
 use super::orders::{Failure, Order, Tally};
 use super::space::create_namespace;
 use super::{Api, Node, Pod, patiently};
@@ -78,7 +78,7 @@ impl Client {
             "hostNetwork": host_network,
             "dnsPolicy": "Default",
             "tolerations": [{"operator": "Exists"}],
-            "containers": [{"name": "client", "image": IMAGE}],
+            "containers": [{"name": "client", "image": IMAGE, "resources": resources()}],
         });
         let pod = json!({"metadata": {"name": name}, "spec": spec});
         api.create(&format!("/api/v1/namespaces/{NAMESPACE}/pods"), &pod);

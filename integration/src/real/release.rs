@@ -4,6 +4,7 @@ use std::process::{Command, Output};
 
 use serde_json::{Value, json};
 
+use super::app::resources;
 use super::{Cluster, Node, Pod, Tunnel, deploy_path, patiently, run};
 use crate::{Family, Metrics, Proxy, plan};
 
@@ -157,6 +158,7 @@ impl Release<'_> {
         let container = json!({
             "name": "kube-proxy",
             "image": Self::KUBE_PROXY_IMAGE,
+            "resources": resources(),
             "args": [
                 "--proxy-mode=nftables",
                 "--hostname-override=$(NODE)",

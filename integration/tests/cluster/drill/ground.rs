@@ -22,10 +22,7 @@ pub struct Ground<'a> {
 pub fn sample(name: &str, on_signal: &str) -> App {
     let args = format!("sample --port={TARGET_PORT} --on-signal={on_signal}");
     let args = Vec::from_iter(args.split(' '));
-    // Without a request, a busy machine leaves a pod no processor time for seconds.
-    let resources = json!({"requests": {"cpu": "50m"}});
-    let container =
-        json!({"image": "localhost/sluice-drill:first", "args": args, "resources": resources});
+    let container = json!({"image": "localhost/sluice-drill:first", "args": args});
     App::new(name).replicas(2).container(container)
 }
 
