@@ -105,7 +105,10 @@ impl<'a> Machine<'a> {
         if let Some(root) = &self.root {
             let libraries = root.join("usr/lib/x86_64-linux-gnu");
             command.env("QEMU_MODULE_DIR", libraries.join("qemu"));
-            command.env("LD_LIBRARY_PATH", libraries);
+            // Some packages still keep theirs outside `usr`.
+            let mut path = libraries.into_os_string();
+            path.extend([":".as_ref(), root.join("lib/x86_64-linux-gnu").as_os_str()]);
+            command.env("LD_LIBRARY_PATH", path);
             for firmware in ["usr/share/qemu", "usr/share/seabios"] {
                 command.arg("-L").arg(root.join(firmware));
             }
