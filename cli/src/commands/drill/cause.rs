@@ -6,7 +6,7 @@ use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 use sluice_proto::drill::{self, Outcome, Traffic};
 
-use super::receipt::{Cause, Exit, Failure, Lane, Operation, Role};
+use super::receipt::{Cause, Exit, Failure, Lane, Operation};
 use crate::clock::seconds;
 use crate::summary::{duration, names};
 
@@ -18,6 +18,7 @@ const WARM_UP_SECONDS: f64 = 5.0;
 
 pub struct Scene<'a> {
     pub lanes: &'a [Lane],
+    pub started: Timestamp,
     pub client_node: &'a str,
     pub through_service: bool,
     /// The container's name.
@@ -176,8 +177,10 @@ impl Scene<'_> {
     fn in_service(&self, request: &drill::Operation, pod: &Lane) -> Finding {
         let (name, first) = (&pod.pod.name, self.first_accepted.get(&pod.pod.uid));
         let unproven = first.is_none_or(|&first| first > request.started);
-        let age = pod.ready.map(|ready| seconds(ready, request.started));
-        let cold = age.filter(|&age| pod.role == Role::New && (unproven || age < WARM_UP_SECONDS));
+        // A paused Deployment may start pods of the old template too.
+        let ready = pod.ready.filter(|&ready| ready > self.started);
+        let age = ready.map(|ready| seconds(ready, request.started));
+        let cold = age.filter(|&age| unproven || age < WARM_UP_SECONDS);
         let Some(age) = cold else {
             let evidence = format!("{name} was neither starting nor retiring");
             return (Cause::Unknown, vec![evidence]);

@@ -59,8 +59,13 @@ pub fn receipt(heading: Heading, seen: Seen, clean_up: Vec<String>) -> Receipt {
     let mut pods = timeline.finish(&heading.subject);
     narrow_exits(&mut pods, &requests, &heading.subject);
     requests.all.sort_by_key(|request| request.id);
-    let (operations, failures, recoveries) =
-        tie(&requests, &pods, &heading.subject, &heading.settings);
+    let (operations, failures, recoveries) = tie(
+        &requests,
+        &pods,
+        &heading.subject,
+        &heading.settings,
+        seen.started,
+    );
     let blind = operations
         .iter()
         .all(|o| o.pod.is_none() || o.traffic == Traffic::Direct);
@@ -136,6 +141,7 @@ fn tie(
     lanes: &[Lane],
     subject: &Subject,
     settings: &Settings,
+    started: Timestamp,
 ) -> (Vec<Operation>, Vec<Failure>, Vec<Recovery>) {
     let tied = requests.all.iter().map(|request| {
         let pod = requests.pod_of(request, lanes);
@@ -161,6 +167,7 @@ fn tie(
         .filter_map(|(_, o, _)| Some((o.pod.clone()?, o.started)));
     let scene = Scene {
         lanes,
+        started,
         client_node: &settings.client_node,
         through_service: settings.url.is_none(),
         serving: subject.containers.first().map_or("", |first| &first.name),

@@ -179,6 +179,11 @@ fn each_failure_gets_its_cause() {
         (ABRUPT, "20000 short 10 refused 20001", "readyTooEarly"),
         (
             ABRUPT,
+            "8000 pod 3\n8100 short 3 errorStatus 8101",
+            "readyTooEarly",
+        ),
+        (
+            ABRUPT,
             "2500 short 10 accepted 2501\n20000 short 10 refused 20001",
             "unknown",
         ),
