@@ -1,7 +1,7 @@
 //! Reads tables back.
 
 use rustix::io::Errno;
-use sluice_proto::netlink::Family;
+use sluice_proto::netlink::{Family, Request};
 use sluice_proto::nftables::{Element, ListedChain, Name, Query, Reply};
 
 use super::socket::Dump;
@@ -85,7 +85,8 @@ impl Socket {
         set: &Name,
         mut each: impl FnMut(Vec<Element>),
     ) -> Result<(), Error> {
-        self.replies(family, Query::Elements { table: &NAME, set }, |reply| {
+        let request = Query::Elements { table: &NAME, set }.request(family);
+        self.replies(&request, |reply| {
             if let Reply::Elements(elements) = reply {
                 each(elements);
             }
@@ -137,10 +138,10 @@ impl Socket {
         query: Query<'_>,
         pick: impl Fn(Reply) -> Option<T>,
     ) -> Result<Vec<T>, Error> {
-        let mut items = Vec::new();
+        let (request, mut items) = (query.request(family), Vec::new());
         for _ in 0..ATTEMPTS {
             items.clear();
-            if self.replies(family, query, |reply| items.extend(pick(reply)))? == Dump::Whole {
+            if self.replies(&request, |reply| items.extend(pick(reply)))? == Dump::Whole {
                 break;
             }
         }
@@ -150,11 +151,10 @@ impl Socket {
     /// What does not exist has nothing in it.
     pub(super) fn replies(
         &mut self,
-        family: Family,
-        query: Query<'_>,
+        request: &Request,
         mut each: impl FnMut(Reply),
     ) -> Result<Dump, Error> {
-        let answer = self.ask(&query.request(family), |data| {
+        let answer = self.ask(request, |data| {
             Reply::read(data)?.map(&mut each);
             Ok(())
         });

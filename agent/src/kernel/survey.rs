@@ -66,19 +66,16 @@ impl Socket {
         class: u32,
     ) -> Result<Vec<Element>, Error> {
         let key = |index| Element::new(frontend_key(frontend).index(index));
-        let (table, mut slots) = (&NAME, Vec::new());
+        let mut slots = Vec::new();
         for first in (0..class).step_by(RUN as usize) {
             let end = class.min(first + RUN);
-            let keys = &Vec::from_iter((first..end).map(key));
-            self.replies(
-                frontend.family(),
-                Query::Run { table, set, keys },
-                |reply| {
-                    if let Reply::Elements(elements) = reply {
-                        slots.extend(elements);
-                    }
-                },
-            )?;
+            let keys = Vec::from_iter((first..end).map(key));
+            let request = Query::lookups(frontend.family(), &NAME, set, &keys);
+            self.replies(&request, |reply| {
+                if let Reply::Elements(elements) = reply {
+                    slots.extend(elements);
+                }
+            })?;
             if slots.len() < end as usize {
                 break;
             }

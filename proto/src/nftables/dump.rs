@@ -33,21 +33,11 @@ pub enum Query<'a> {
         set: &'a Name,
         key: &'a Element,
     },
-    /// The elements with these keys, up to the first that fails with `ENOENT`.
-    Run {
-        table: &'a Name,
-        set: &'a Name,
-        keys: &'a [Element],
-    },
 }
 
 impl Query<'_> {
     pub fn request(self, family: Family) -> Request {
         let mut attributes = Vec::new();
-        let list = |buffer, table: &Name, set: &Name| {
-            let list = PushSetelemListAttrs::new(buffer).push_table_bytes(table.as_bytes());
-            list.push_set_bytes(set.as_bytes())
-        };
         let (kind, flags) = match self {
             Self::Generation => (kind::GET_GENERATION, ACK),
             Self::Tables => (kind::GET_TABLE, DUMP),
@@ -61,19 +51,11 @@ impl Query<'_> {
                 (kind::GET_SET, DUMP)
             }
             Self::Elements { table, set } => {
-                list(&mut attributes, table, set);
+                element_list(&mut attributes, table, set);
                 (kind::GET_ELEMENTS, DUMP)
             }
             Self::Element { table, set, key } => {
-                let keys = std::slice::from_ref(key);
-                return Self::Run { table, set, keys }.request(family);
-            }
-            Self::Run { table, set, keys } => {
-                let mut elements = list(&mut attributes, table, set).nested_elements();
-                for key in keys {
-                    elements = key.write_key(elements.nested_elem()).end_nested();
-                }
-                (kind::GET_ELEMENTS, ACK)
+                return Self::lookups(family, table, set, std::slice::from_ref(key));
             }
         };
         Request {
@@ -83,6 +65,31 @@ impl Query<'_> {
             attributes,
         }
     }
+
+    /// Asks for the elements with these keys. The answer ends with `ENOENT` at the first that is missing.
+    pub fn lookups(family: Family, table: &Name, set: &Name, keys: &[Element]) -> Request {
+        let mut attributes = Vec::new();
+        let mut elements = element_list(&mut attributes, table, set).nested_elements();
+        for key in keys {
+            elements = key.write_key(elements.nested_elem()).end_nested();
+        }
+        elements.end_nested();
+        Request {
+            kind: kind::GET_ELEMENTS,
+            flags: ACK,
+            family: Some(family),
+            attributes,
+        }
+    }
+}
+
+fn element_list<'a>(
+    buffer: &'a mut Vec<u8>,
+    table: &Name,
+    set: &Name,
+) -> PushSetelemListAttrs<&'a mut Vec<u8>> {
+    let list = PushSetelemListAttrs::new(buffer).push_table_bytes(table.as_bytes());
+    list.push_set_bytes(set.as_bytes())
 }
 
 #[derive(Clone, Debug, PartialEq)]
