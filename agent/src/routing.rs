@@ -212,8 +212,15 @@ impl Routing {
             .extend(service.map(|service| (name, Box::new(service))));
     }
 
-    fn set_slice(&mut self, name: ObjectName, slice: Option<Slice>) {
+    fn set_slice(&mut self, name: ObjectName, mut slice: Option<Slice>) {
         let (old, zone) = (self.slices.remove(&name), self.node.zone.as_ref());
+        // The ports and the journal keep these names, so each version's would be another copy.
+        if let (Some(old), Some(new)) = (&old, &mut slice)
+            && (&old.service, &old.ports) == (&new.service, &new.ports)
+        {
+            new.service = old.service.clone();
+            new.ports.clone_from_slice(&old.ports);
+        }
         self.ports.replace_slice(old.as_ref(), slice.as_ref(), zone);
         self.slices.extend(slice.map(|slice| (name, slice)));
     }
