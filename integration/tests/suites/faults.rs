@@ -15,6 +15,7 @@ mod restarts;
 mod scene;
 mod start;
 mod tampering;
+mod upgrades;
 
 pub fn tests() -> Vec<libtest_mimic::Trial> {
     let suites = [
@@ -29,6 +30,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
         restarts::tests(),
         start::tests(),
         tampering::tests(),
+        upgrades::tests(),
     ];
     suites.into_iter().flatten().collect()
 }
