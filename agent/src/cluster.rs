@@ -7,8 +7,6 @@ mod watch;
 
 use std::sync::Arc;
 
-use futures_util::future::join4;
-
 pub use client::{Client, Error, read_whole};
 pub use convert::Resource;
 
@@ -17,19 +15,16 @@ use crate::config::Config;
 use crate::report::Metrics;
 use crate::routing::{Node, Service, ServiceCidr, Slice};
 
-/// Runs for ever: no answer of the API server ends it.
-pub async fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Metrics>) {
+/// Starts tasks that no answer of the API server ends: one for each kind, so that an event polls no other.
+pub fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Metrics>) {
     let context = watch::Context {
         client,
         config,
         queue,
         metrics,
     };
-    join4(
-        watch::follow::<Slice>(context.clone()),
-        watch::follow::<Service>(context.clone()),
-        watch::follow::<ServiceCidr>(context.clone()),
-        watch::follow::<Node>(context),
-    )
-    .await;
+    tokio::spawn(watch::follow::<Slice>(context.clone()));
+    tokio::spawn(watch::follow::<Service>(context.clone()));
+    tokio::spawn(watch::follow::<ServiceCidr>(context.clone()));
+    tokio::spawn(watch::follow::<Node>(context));
 }

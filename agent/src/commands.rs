@@ -56,12 +56,7 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     let (report, checks) = Report::new(&config);
     let queue = apply::start(config.clone(), report.clone(), &LOCK).await?;
     start_reporting(invocation, &config, (report.clone(), checks), &queue)?;
-    tokio::spawn(cluster::follow(
-        client,
-        config.clone(),
-        queue.clone(),
-        report.metrics,
-    ));
+    cluster::follow(client, config.clone(), queue.clone(), report.metrics);
 
     let report_addresses = async |all| queue.update(Update::Addresses(all), None).await;
     let file_changed = async {
