@@ -6,9 +6,11 @@ mod permission;
 pub mod pod;
 pub mod service;
 pub mod slice;
+pub(crate) mod tunnel;
 pub mod watch;
 
 use std::fmt::Debug;
+use std::iter;
 use std::time::Duration;
 
 use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams};
@@ -245,6 +247,12 @@ impl Cluster {
             }),
         }
     }
+}
+
+/// For an object that the plugin makes. Unlike with `generateName`, it is known before the write.
+pub(crate) fn random_name(prefix: &str) -> String {
+    let suffix: String = iter::repeat_with(|| fastrand::digit(36)).take(8).collect();
+    format!("{prefix}-{suffix}")
 }
 
 /// Only a refusal proves that a write did not happen.

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use itertools::Itertools;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1 as core;
 use serde::{Deserialize, Serialize};
+
+use crate::clock::{Offset, Window};
 
 /// Names survive in a StatefulSet and addresses are reused, so the UID is what tells pods apart.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,6 +66,19 @@ pub struct Exit {
     pub code: i32,
     /// By the node's clock, cut down to a whole second.
     pub finished: Option<Timestamp>,
+}
+
+impl Exit {
+    /// When it happened, given its node's clock and when it was seen. `None` if those disagree.
+    pub fn window(&self, offset: Offset, seen: Timestamp) -> Option<Window> {
+        let finished = self.finished?;
+        let end = finished.checked_add(SignedDuration::from_secs(1)).ok()?;
+        let window = Window {
+            earliest: offset.translate(finished).earliest,
+            latest: offset.translate(end).latest.min(seen),
+        };
+        (window.earliest <= window.latest).then_some(window)
+    }
 }
 
 impl From<core::Pod> for Pod {

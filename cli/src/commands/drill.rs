@@ -26,7 +26,6 @@ mod timeline;
 mod twin;
 mod workload;
 
-use std::iter;
 use std::path::Path;
 use std::time::Duration;
 
@@ -41,7 +40,7 @@ use self::receipt::{Ending, Receipt};
 use self::record::{Pause, Record};
 use self::sample::Sample;
 use self::survey::{Outset, Survey};
-use crate::cluster::may_exist;
+use crate::cluster::{may_exist, random_name};
 use crate::context::Context;
 use crate::error::{Error, Result, Verdict};
 use crate::stop::Reason;
@@ -56,8 +55,7 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
     if options.cleanup {
         return clean_up::run(context, options).await;
     }
-    let suffix: String = iter::repeat_with(|| fastrand::digit(36)).take(8).collect();
-    let drill = format!("sluice-drill-{suffix}");
+    let drill = random_name("sluice-drill");
     let files = Files::at(options.receipt.as_deref().unwrap_or(drill.as_ref()))?;
     let stop = &context.stop;
     let outset = stop.or(Outset::gather(context, options, drill)).await?;

@@ -11,12 +11,12 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use kube::api::Portforwarder;
 use serde::de::DeserializeOwned;
 use sluice_proto::admin as api;
 
 use super::{AgentPod, Node};
 use crate::clock::{Clock, Offset};
+use crate::cluster::tunnel::Guard;
 use crate::context::Context;
 use crate::error::{Error, Result, describe};
 
@@ -26,8 +26,7 @@ const CLOCK_SAMPLES: usize = 8;
 /// After an error or a cancelled request it is of no more use: open another.
 pub struct Admin {
     sender: SendRequest<Empty<Bytes>>,
-    forwarder: Portforwarder,
-    /// Why the node could not connect to the port. The stream itself just ends.
+    _guard: Guard,
     refusal: Fuse<BoxFuture<'static, Option<String>>>,
     patience: Duration,
     clock: Clock,
@@ -51,27 +50,18 @@ impl Admin {
             context.cluster.within(&pod.namespace),
             context.options.admin_port,
         );
-        let mut forwarder = cluster
-            .port_forward(&pod.name, port)
-            .await
-            .map_err(|e| match e {
-                // Without the pod's name, nodes that fail alike are reported together.
-                Error::Api { message, .. } => Error::Agent(message.replace(&pod.name, "POD")),
-                other => other,
-            })?;
-        let stream = forwarder
-            .take_stream(port)
-            .expect("the port that was asked for");
-        let refusal = forwarder
-            .take_error(port)
-            .expect("the port that was asked for");
-        let handshake = http1::handshake(TokioIo::new(stream)).await;
+        let tunnel = cluster.tunnel(&pod.name, port).await.map_err(|e| match e {
+            // Without the pod's name, nodes that fail alike are reported together.
+            Error::Api { message, .. } => Error::Agent(message.replace(&pod.name, "POD")),
+            other => other,
+        })?;
+        let handshake = http1::handshake(TokioIo::new(tunnel.stream)).await;
         let (sender, connection) = handshake.map_err(|error| broken(&error))?;
         tokio::spawn(connection);
         Ok(Self {
             sender,
-            forwarder,
-            refusal: refusal.boxed().fuse(),
+            _guard: tunnel.guard,
+            refusal: tunnel.refusal.fuse(),
             patience: context.options.request_timeout,
             clock: context.clock,
         })
@@ -155,12 +145,6 @@ impl Admin {
         let body = tokio::time::timeout(self.patience, body).await;
         let body = body.map_err(|_| Error::Silent(self.patience))?;
         Ok(body.map_err(|error| broken(&*error))?.to_bytes())
-    }
-}
-
-impl Drop for Admin {
-    fn drop(&mut self) {
-        self.forwarder.abort();
     }
 }
 

@@ -55,7 +55,7 @@ pub fn advise(evidence: &Evidence) -> Advice {
         )
     }));
     notes.extend(slow_requests(evidence));
-    let got = |lane: &Lane| evidence.operations.iter().any(|o| is_served_by(o, lane));
+    let got = |lane: &Lane| evidence.operations.iter().any(|o| o.was_routed_to(lane));
     let idle = name_retired(lanes, |lane| !got(lane)).filter(|_| lanes.iter().any(got));
     notes.extend(idle.map(|pods| format!("No request was seen to reach {pods}.")));
 
@@ -194,7 +194,7 @@ fn slow_requests(evidence: &Evidence) -> Vec<String> {
         .filter(|o| o.traffic == Traffic::Slow && o.outcome != Outcome::Retried)
         .collect_vec();
     let spans = |lane: &Lane, at: Timestamp| {
-        let mut own = slow.iter().filter(|o| is_served_by(o, lane));
+        let mut own = slow.iter().filter(|o| o.was_routed_to(lane));
         own.any(|o| o.outcome.is_failure() || (o.started..=o.ended).contains(&at))
     };
     let spanned = |lane: &Lane| match lane.signal {
@@ -209,10 +209,6 @@ fn slow_requests(evidence: &Evidence) -> Vec<String> {
         "No slow request ran to its end, so the grace period may have to be longer.".to_owned()
     });
     missed.into_iter().chain(unfinished).collect()
-}
-
-fn is_served_by(operation: &Operation, lane: &Lane) -> bool {
-    operation.traffic != Traffic::Direct && operation.pod.as_ref() == Some(&lane.pod.uid)
 }
 
 #[cfg(test)]

@@ -62,11 +62,9 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
         };
         let is_wanted = |one: &&core::Namespace| {
             let name = one.name_any();
-            let is_sample = record::labels(&name).as_object().is_some_and(|labels| {
-                labels
-                    .iter()
-                    .all(|(key, value)| one.labels().get(key).is_some_and(|own| value == own))
-            });
+            let is_sample = record::labels(&name)
+                .iter()
+                .all(|(key, value)| one.labels().get(key) == Some(value));
             let named = context.options.namespace.iter().all(|only| *only == name);
             is_sample && named && one.metadata.deletion_timestamp.is_none()
         };

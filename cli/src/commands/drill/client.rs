@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as core;
-use serde_json::{Value, from_value, json};
+use serde_json::{Value, json};
 
 pub use self::link::Link;
 use super::record;
@@ -27,7 +27,7 @@ const MOST_NODES: usize = 100;
 const HOPELESS: [&str; 2] = ["CreateContainerConfigError", "CrashLoopBackOff"];
 
 pub fn labels(outset: &Outset) -> BTreeMap<String, String> {
-    let mut labels: BTreeMap<_, _> = from_value(record::labels(&outset.drill)).expect("strings");
+    let mut labels = record::labels(&outset.drill);
     labels.extend(outset.options.client_label.iter().cloned());
     labels
 }

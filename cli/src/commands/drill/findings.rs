@@ -121,12 +121,11 @@ fn narrow_exits(lanes: &mut [Lane], requests: &Requests, subject: &Subject) {
     let alive =
         accepted.filter_map(|r| Some((requests.pod_of(r, lanes)?.pod.uid.clone(), r.started)));
     let last_alive = alive.into_grouping_map().max();
-    let serving = subject.containers.first().map(|container| &container.name);
     for lane in lanes {
         let own = lane
             .exits
             .iter_mut()
-            .filter(|exit| Some(&exit.container) == serving);
+            .filter(|exit| exit.container == subject.serving());
         for Exit { at, .. } in own {
             let alive = last_alive
                 .get(&lane.pod.uid)
@@ -170,7 +169,7 @@ fn tie(
         started,
         client_node: &settings.client_node,
         through_service: settings.url.is_none(),
-        serving: subject.containers.first().map_or("", |first| &first.name),
+        serving: subject.serving(),
         lag: SignedDuration::from_secs_f64(settings.slow_routing_seconds.unwrap_or(0.0)),
         first_accepted: HashMap::from_iter(firsts),
     };

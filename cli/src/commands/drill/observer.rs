@@ -77,11 +77,7 @@ impl Observer {
             .here()
             .fields(format!("metadata.name={}", survey.workload.name));
         let (mut deployments, of_deployment) = cluster.watch::<Deployment>(one, *clock).await?;
-        let container = survey
-            .subject
-            .containers
-            .first()
-            .map_or("", |first| &first.name);
+        let container = survey.subject.serving();
         let stopping = cluster.here().fields(format!(
             "involvedObject.kind=Pod,involvedObject.fieldPath=spec.containers{{{container}}},reason=Killing"
         ));

@@ -269,10 +269,26 @@ pub struct Exit {
     pub forced: bool,
 }
 
+/// Direct requests go around what the drill tests.
+pub fn counts_as_failure(traffic: Traffic, outcome: Outcome) -> bool {
+    outcome.is_failure() && traffic != Traffic::Direct
+}
+
+impl Subject {
+    /// The name of the container that serves the port.
+    pub fn serving(&self) -> &str {
+        self.containers.first().map_or("", |first| &first.name)
+    }
+}
+
 impl Operation {
-    /// Direct requests go around what the drill tests.
     pub fn counts_as_failure(&self) -> bool {
-        self.outcome.is_failure() && self.traffic != Traffic::Direct
+        counts_as_failure(self.traffic, self.outcome)
+    }
+
+    /// Whether routing brought it to this pod, which is never so for a direct one.
+    pub fn was_routed_to(&self, lane: &Lane) -> bool {
+        self.traffic != Traffic::Direct && self.pod.as_ref() == Some(&lane.pod.uid)
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! The record is a ConfigMap named after the Deployment's UID, so it also keeps two drills apart.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -58,12 +60,15 @@ pub enum Pause {
     Lift,
 }
 
-pub fn labels(drill: &str) -> Value {
-    json!({
-        "app.kubernetes.io/name": "sluice-drill",
-        "app.kubernetes.io/instance": drill,
-        "app.kubernetes.io/managed-by": MANAGER,
-    })
+pub fn labels(drill: &str) -> BTreeMap<String, String> {
+    let labels = [
+        ("app.kubernetes.io/name", "sluice-drill"),
+        ("app.kubernetes.io/instance", drill),
+        ("app.kubernetes.io/managed-by", MANAGER),
+    ];
+    labels
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
 }
 
 pub fn name_for(uid: &str) -> String {

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use sluice_proto::admin::Flow;
 use sluice_proto::drill::{Connection, Operation, Traffic};
 
-use super::receipt::Lane;
+use super::receipt::{Lane, counts_as_failure};
 use super::timeline::owner;
 use crate::clock::{Offset, seconds};
 
@@ -25,10 +25,6 @@ pub struct Requests {
     excused: Option<Timestamp>,
     /// By source port and destination: when conntrack made an entry, and for which endpoint.
     flows: HashMap<(u16, SocketAddr), Vec<(Timestamp, IpAddr)>>,
-}
-
-fn counts_as_failure(operation: &Operation) -> bool {
-    operation.outcome.is_failure() && operation.traffic != Traffic::Direct
 }
 
 impl Requests {
@@ -50,7 +46,7 @@ impl Requests {
         if early && operation.outcome.is_failure() {
             return;
         }
-        self.failures += usize::from(counts_as_failure(&operation));
+        self.failures += usize::from(counts_as_failure(operation.traffic, operation.outcome));
         self.all.push(operation);
     }
 
@@ -69,7 +65,7 @@ impl Requests {
     pub fn last_failure(&self) -> Option<&Operation> {
         self.all
             .iter()
-            .rfind(|operation| counts_as_failure(operation))
+            .rfind(|operation| counts_as_failure(operation.traffic, operation.outcome))
     }
 
     /// Where conntrack sent a connection.

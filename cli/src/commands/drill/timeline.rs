@@ -267,26 +267,22 @@ pub fn owner(lanes: &[Lane], ip: IpAddr, at: Timestamp) -> Option<usize> {
     latest.or(with.first()).copied()
 }
 
-/// The kubelet's stamp has whole seconds, by its node's clock.
+/// The kubelet's stamp, narrowed by `since`. Without one, all the time from then until it was seen.
 fn exit_window(
     exit: &pod::Exit,
     offset: Option<Offset>,
     since: Timestamp,
     seen: Timestamp,
 ) -> Window {
-    let stamped = exit.finished.zip(offset).and_then(|(finished, offset)| {
-        let end = finished.checked_add(SignedDuration::from_secs(1)).ok()?;
-        let latest = offset.translate(end).latest.min(seen);
-        let earliest = offset.translate(finished).earliest;
-        let earliest = if since <= latest {
-            earliest.max(since)
-        } else {
-            earliest
-        };
-        (earliest <= latest).then_some(Window { earliest, latest })
-    });
-    stamped.unwrap_or(Window {
-        earliest: since,
-        latest: seen,
-    })
+    match offset.and_then(|offset| exit.window(offset, seen)) {
+        Some(stamped) if since <= stamped.latest => Window {
+            earliest: stamped.earliest.max(since),
+            ..stamped
+        },
+        Some(stamped) => stamped,
+        None => Window {
+            earliest: since,
+            latest: seen,
+        },
+    }
 }

@@ -1,7 +1,5 @@
 //! The throwaway Service and its slice. No write is ever cancelled, so none can land after the removal.
 
-use std::iter;
-
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
@@ -9,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::cluster::service::{Service, family};
 use crate::cluster::slice::SERVICE_LABEL;
-use crate::cluster::{Cluster, MANAGER, may_exist};
+use crate::cluster::{Cluster, MANAGER, may_exist, random_name};
 use crate::error::{Error, Result};
 
 /// The discard port. Nothing is ever sent to it.
@@ -26,10 +24,9 @@ pub struct Target {
 
 impl Target {
     pub fn new(cluster: &Cluster) -> Self {
-        let suffix: String = iter::repeat_with(|| fastrand::digit(36)).take(8).collect();
         Self {
             cluster: cluster.clone(),
-            name: format!("sluice-ping-{suffix}"),
+            name: random_name("sluice-ping"),
             addresses: ["192.0.2.1", "192.0.2.2"],
             may_have_service: false,
             may_have_slice: false,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use itertools::Itertools;
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::Serialize;
 use sluice_proto::admin::Reason;
 
@@ -40,15 +40,7 @@ pub struct Finding {
 /// The kubelet's stamp has whole seconds, by its node's clock. `None` if that cannot be translated.
 pub fn window(change: &Change, nodes: &Nodes, (seen, exit): &(Timestamp, Exit)) -> Option<Window> {
     let offset = nodes.all.get(change.pod.node.as_ref()?)?.offset?;
-    let end = exit
-        .finished?
-        .checked_add(SignedDuration::from_secs(1))
-        .ok()?;
-    let window = Window {
-        earliest: offset.translate(exit.finished?).earliest,
-        latest: offset.translate(end).latest.min(*seen),
-    };
-    (window.earliest <= window.latest).then_some(window)
+    exit.window(offset, *seen)
 }
 
 pub fn judge(

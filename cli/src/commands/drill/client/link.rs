@@ -5,14 +5,14 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kube::api::Portforwarder;
 use sluice_proto::drill::{Order, PORT, Report, SILENCE, VERSION};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, Lines};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
 use crate::clock::{Clock, Offset, seconds};
+use crate::cluster::tunnel::{Duplex, Guard};
 use crate::context::Context;
 use crate::error::{Error, Result, describe};
 
@@ -26,12 +26,9 @@ pub struct Link {
     _task: JoinSet<()>,
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
-
 struct Wire {
     lines: Lines<BufReader<Box<dyn Duplex>>>,
-    forwarder: Portforwarder,
+    _guard: Guard,
     clock: Clock,
     /// When each unanswered question for the time was sent.
     asked: VecDeque<Timestamp>,
@@ -82,22 +79,16 @@ impl Link {
 
 impl Wire {
     async fn open(context: &Context, pod: &str) -> Result<(Self, Report)> {
-        let mut forwarder = context.cluster.port_forward(pod, PORT).await?;
-        let stream = forwarder
-            .take_stream(PORT)
-            .expect("the port that was asked for");
-        let refusal = forwarder
-            .take_error(PORT)
-            .expect("the port that was asked for");
+        let tunnel = context.cluster.tunnel(pod, PORT).await?;
         let mut wire = Self {
-            lines: BufReader::new(Box::new(stream) as Box<dyn Duplex>).lines(),
-            forwarder,
+            lines: BufReader::new(tunnel.stream).lines(),
+            _guard: tunnel.guard,
             clock: context.clock,
             asked: VecDeque::new(),
         };
         let patience = context.options.request_timeout;
         let hello = tokio::select! {
-            Some(why) = refusal => Err(lost(&why)),
+            Some(why) = tunnel.refusal => Err(lost(&why)),
             hello = timeout(patience, wire.read()) => hello.map_err(|_| lost(&Error::Silent(patience)))?,
         };
         Ok((wire, hello?))
@@ -152,12 +143,6 @@ impl Wire {
         let written = timeout(SILENCE, self.lines.get_mut().write_all(line.as_bytes())).await;
         let written = written.map_err(|_| lost(&Error::Silent(SILENCE)))?;
         written.map_err(|error| lost(&describe(&error)))
-    }
-}
-
-impl Drop for Wire {
-    fn drop(&mut self) {
-        self.forwarder.abort();
     }
 }
 

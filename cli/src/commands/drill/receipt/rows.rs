@@ -264,11 +264,7 @@ impl Receipt {
 
     /// Accepted and failed, less the direct ones.
     pub(super) fn requests_of(&self, lane: &Lane) -> [usize; 2] {
-        let own = self
-            .operations
-            .iter()
-            .filter(|o| o.traffic != Traffic::Direct);
-        let own = own.filter(|operation| operation.pod.as_ref() == Some(&lane.pod.uid));
+        let own = self.operations.iter().filter(|o| o.was_routed_to(lane));
         let accepted = own
             .clone()
             .filter(|o| o.outcome == Outcome::Accepted)
