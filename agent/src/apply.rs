@@ -7,10 +7,12 @@ mod aftercare;
 mod audit;
 mod gate;
 mod intake;
+mod lease;
 mod pace;
 mod pending;
 mod queue;
 mod repair;
+mod standby;
 mod start;
 mod triage;
 mod writer;
@@ -23,15 +25,18 @@ use tracing::{debug, warn};
 use aftercare::Aftercare;
 use audit::Auditor;
 use gate::Gate;
+use lease::Lease;
 use pending::Pending;
 pub use queue::Queue;
 use repair::{Cause, Repairs};
+use standby::Standby;
 pub use start::start;
 use writer::{Blame, Committer};
 
 use crate::admin::{Origin, Question};
 use crate::config::Config;
 use crate::kernel::{self, Alarm, Monitor};
+use crate::kube_proxy::Activity;
 use crate::report::{Extent, Problems, Report, Stamp};
 use crate::routing::{PortId, Routing, Update};
 use crate::table::{Found, Pool, Scope, Table};
@@ -66,12 +71,15 @@ struct Applier {
 
     gate: Gate,
     is_writer: bool,
+    standby: Standby,
+    lease: Lease,
     committer: Committer,
     monitor: Monitor,
     repairs: Repairs,
     auditor: Auditor,
     aftercare: Aftercare,
 
+    kube_proxy: Arc<Activity>,
     report: Report,
     conflicts: Problems<PortId>,
     overflows: Problems<PortId>,
@@ -85,7 +93,11 @@ impl Applier {
         }
         match (self.gate.opens(self.routing.node(), began)?, self.is_writer) {
             (true, true) => self.act(began),
-            (true, false) => self.report.health.set_standing_by(),
+            (true, false) => self.standby.rehearse_if_due(
+                &mut self.committer.socket,
+                self.routing.shapes(),
+                &self.report.health,
+            ),
             (false, _) => {}
         }
         self.answer();
@@ -95,10 +107,12 @@ impl Applier {
     fn deadline(&self) -> Option<Instant> {
         match (self.gate.is_open(), self.is_writer) {
             (false, _) => self.gate.deadline(),
-            (true, false) => None,
+            (true, false) => self.standby.due(),
+            (true, true) if self.tables.is_none() => self.repairs.due(),
             (true, true) => {
-                let audit = self.auditor.due().filter(|_| self.tables.is_some());
-                self.repairs.due().into_iter().chain(audit).min()
+                let renewal = Some(self.lease.due());
+                let all = [self.repairs.due(), self.auditor.due(), renewal];
+                all.into_iter().flatten().min()
             }
         }
     }
@@ -163,6 +177,11 @@ impl Applier {
             None if self.pending.is_dirty() => self.commit(began),
             None => {}
         }
+        if let Some(tables) = &self.tables
+            && self.lease.due() <= began
+        {
+            self.lease.renew(tables, began);
+        }
         if self.tables.is_some() && self.auditor.due().is_some_and(|due| due <= began) {
             self.committer.start_noting();
             self.auditor.start(&self.routing);
@@ -187,6 +206,9 @@ impl Applier {
                 .for_each(|unit| writer.push(unit));
         }
         let outcome = writer.finish();
+        for &family in &families {
+            self.kube_proxy.cluster_changed(family, began);
+        }
         let (metrics, took) = (self.report.metrics.clone(), began.elapsed());
         match &outcome {
             Ok(written) => {

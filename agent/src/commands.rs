@@ -1,8 +1,7 @@
 //! What the agent can be asked to do.
 
-use std::convert::Infallible;
 use std::io::Write;
-use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, bail, ensure};
@@ -17,11 +16,12 @@ use crate::admin::Admin;
 use crate::apply::{self, Event, Queue};
 use crate::cluster::{self, Client};
 use crate::config::{Config, Invocation};
-use crate::hand_over::{Heir, await_heir};
+use crate::hand_over::{Successor, await_successor};
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Socket};
+use crate::kube_proxy::Activity;
 use crate::preflight::{self, Severity};
-use crate::report::{CheckUpdate, Health, ProblemKind, Problems, Report, probe};
+use crate::report::{CheckUpdate, Health, Report, describe, probe};
 use crate::routing::Update;
 use crate::{logging, process};
 
@@ -54,7 +54,8 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     process::raise_descriptor_limit();
 
     let (report, checks) = Report::new(&config);
-    let queue = apply::start(config.clone(), report.clone(), &LOCK).await?;
+    let kube_proxy = Arc::<Activity>::default();
+    let queue = apply::start(config.clone(), report.clone(), &LOCK, kube_proxy.clone()).await?;
     start_reporting(invocation, &config, (report.clone(), checks), &queue)?;
     cluster::follow(client, config.clone(), queue.clone(), report.metrics);
 
@@ -65,23 +66,28 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
             None => std::future::pending().await,
         }
     };
-    let terminated = async {
-        terminate.recv().await;
-        hand_over(&config, &report.health, &queue).await;
-    };
-    tokio::select! {
-        Err(error) = kernel::addresses::follow(report_addresses) => {
-            return Err(error).context("cannot follow the addresses of the node's interfaces");
-        }
+    let mut addresses = pin!(kernel::addresses::follow(report_addresses));
+    const NO_ADDRESSES: &str = "cannot follow the addresses of the node's interfaces";
+    let terminated = tokio::select! {
+        // A restart would forget a signal that came with the change.
+        biased;
+        _ = interrupt.recv() => false,
+        _ = terminate.recv() => true,
+        Err(error) = &mut addresses => return Err(error).context(NO_ADDRESSES),
         changed = file_changed => {
             changed.context("cannot follow the configuration file")?;
             info!("the configuration file has changed; restarting");
             return Err(process::restart()).context("cannot restart");
         }
-        () = terminated => {}
-        _ = interrupt.recv() => {}
+    };
+    if terminated {
+        tokio::select! {
+            () = hand_over(&config, &kube_proxy, &report.health, &queue) => {}
+            _ = interrupt.recv() => {}
+            Err(error) = addresses => return Err(error).context(NO_ADDRESSES),
+        }
     }
-    info!("stopping; the rules stay in the kernel until `sluice --cleanup`");
+    info!("stopping; the rules stay, and give way to any other proxy within a minute");
     Ok(())
 }
 
@@ -102,7 +108,7 @@ fn start_reporting(
             tokio::spawn(probe::answer(listener, report.health.clone()));
         }
         let failure = tokio::select! {
-            never = report_findings(&config, &report) => match never {},
+            Err(error) = preflight::monitor::run(&config, &report) => return Err(error.into()),
             failure = report.clone().serve(config.clone(), configz, checks, admin) => failure,
         };
         Err(failure).context("bindAddressHardFail is set")
@@ -111,34 +117,23 @@ fn start_reporting(
     Ok(process::spawn_vital("report", work)?)
 }
 
-/// The findings count as problems for as long as it runs.
-async fn report_findings(config: &Config, report: &Report) -> Infallible {
-    let mut problems = Problems::new(&report.metrics, ProblemKind::Preflight);
-    report.health.start_is_over().await;
-    let findings = preflight::at_start(config).await;
-    problems.set(&(), findings.iter().map(ToString::to_string));
-    std::future::pending().await
-}
-
 /// Returns when it is time to exit and leave the rules.
-async fn hand_over(config: &Config, health: &Health, queue: &Queue) {
-    const HEALTH_PORT: u16 = 10256;
+async fn hand_over(config: &Config, kube_proxy: &Activity, health: &Health, queue: &Queue) {
     let patience = config.hand_over;
     let Some(lock) = LOCK.get().filter(|_| !patience.is_zero()) else {
         return;
     };
     info!("waiting up to {patience:?} for another agent or proxy to take over");
-    let address = config
-        .healthz_address
-        .unwrap_or((Ipv4Addr::LOCALHOST, HEALTH_PORT).into());
-    match tokio::time::timeout(patience, await_heir(lock, health, address)).await {
-        Ok(Heir::Agent) => info!("another agent is standing by"),
-        Ok(Heir::OtherProxy) => {
-            info!("another proxy serves this node");
+    let successor = await_successor(lock, config, kube_proxy, health);
+    match tokio::time::timeout(patience, successor).await {
+        Ok(Ok(Successor::Agent)) => info!("another agent is standing by"),
+        Ok(Ok(Successor::KubeProxy)) => {
+            info!("kube-proxy serves this node");
             queue.send(Event::Retire).await;
             std::future::pending().await
         }
-        Err(_) => warn!("nobody has taken over, and the rules will shadow a later kube-proxy"),
+        Ok(Err(error)) => warn!("cannot look for a successor: {}", describe(&error)),
+        Err(_) => warn!("nobody has taken over, so the rules stay and no longer change"),
     }
 }
 

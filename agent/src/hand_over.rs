@@ -1,111 +1,87 @@
 //! What `--hand-over` does between SIGTERM and the exit.
 //!
-//! A table without an agent shadows the next proxy with frozen endpoints, and a
-//! node without any table is cut off. So the agent keeps working until someone
-//! else does, and removes its table only for a proxy of another kind.
+//! The agent keeps working until someone else does. It deletes its tables only when the kernel
+//! shows that kube-proxy serves: a wrong guess would cut the node off, whereas a table that
+//! stays gives way by itself.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Duration;
+mod evidence;
+mod health;
 
-use bytes::Bytes;
-use http::header::SERVER;
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
-use serde_json::Value;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
+use tracing::debug;
+
+use evidence::{Evidence, FamilyEvidence, Verdict};
+
+use crate::config::Config;
 use crate::kernel::lock::Lock;
-use crate::preflight::has_kube_proxy_rules;
-use crate::report::{Health, NEVER, SERVER_NAME};
+use crate::kernel::{self, Socket};
+use crate::kube_proxy::{Activity, presence, rules};
+use crate::report::{Health, describe};
 
 const POLL: Duration = Duration::from_millis(250);
-const BODY_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Heir {
-    /// Another agent is standing by, and will adopt the table.
+pub enum Successor {
+    /// Another agent is standing by, and will adopt the tables.
     Agent,
-    OtherProxy,
+    KubeProxy,
 }
 
-pub async fn await_heir(lock: &Lock, health: &Health, address: SocketAddr) -> Heir {
+pub async fn await_successor(
+    lock: &Lock,
+    config: &Config,
+    activity: &Activity,
+    health: &Health,
+) -> Result<Successor, kernel::Error> {
+    let began = Instant::now();
+    let mut socket = Socket::open()?;
     loop {
         // First, so that an agent that was told to stop with this one has gone.
         tokio::time::sleep(POLL).await;
-        if lock.is_awaited() {
-            return Heir::Agent;
+        if lock.is_awaited()? {
+            return Ok(Successor::Agent);
         }
-        // Load balancers probe the port, so it is not given up without cause.
-        if has_kube_proxy_rules() {
-            health.release_port();
-        }
-        let answer = tokio::time::timeout(POLL * 4, other_proxys_health(address)).await;
-        if answer.ok().flatten().is_some_and(|body| has_synced(&body)) {
-            return Heir::OtherProxy;
+        match gather(&mut socket, config, activity, began).await {
+            Err(error) => debug!("cannot look for kube-proxy: {}", describe(&*error)),
+            Ok(evidence) => match evidence.verdict() {
+                Verdict::Serves => return Ok(Successor::KubeProxy),
+                Verdict::NeedsHealthPort => health.health_port.set_free(true),
+                Verdict::DoesNotServe => health.health_port.set_free(false),
+            },
         }
     }
 }
 
-/// Rules alone prove nothing: they may be what kube-proxy left behind long ago.
-async fn other_proxys_health(mut address: SocketAddr) -> Option<Value> {
-    match address {
-        _ if !address.ip().is_unspecified() => {}
-        SocketAddr::V4(_) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
-        SocketAddr::V6(_) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
-    }
-    let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
-    let response = client.get(format!("http://{address}/healthz").parse().ok()?);
-    let (head, body) = response.await.ok()?.into_parts();
-    if head
-        .headers
-        .get(SERVER)
-        .is_some_and(|server| server == SERVER_NAME)
-    {
-        return None;
-    }
-    let body = Limited::new(body, BODY_BYTES).collect().await.ok()?;
-    serde_json::from_slice(&body.to_bytes()).ok()
-}
-
-/// kube-proxy is healthy before its first sync, so only the times tell.
-fn has_synced(health: &Value) -> bool {
-    let synced = |part: &Value| {
-        // Only the date is compared: older releases write the rest in another form.
-        let time = part["lastUpdated"].as_str();
-        time.is_some_and(|time| time.get(..10) != NEVER.get(..10)) && part["healthy"] != false
+async fn gather(
+    socket: &mut Socket,
+    config: &Config,
+    activity: &Activity,
+    began: Instant,
+) -> anyhow::Result<Evidence> {
+    let usual = SocketAddr::from((Ipv4Addr::LOCALHOST, presence::HEALTH_PORT));
+    let address = config.healthz_address.unwrap_or(usual);
+    let synced = match presence::listens_on(&[address.port()])? {
+        true => health::synced_families(address).await,
+        false => Vec::new(),
     };
-    match health["status"].as_object() {
-        Some(families) => !families.is_empty() && families.values().all(synced),
-        None => synced(health),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn a_proxy_serves_once_every_family_has_synced() {
-        let now = "2026-01-02T03:04:05Z";
-        let at = |time, healthy| json!({ "lastUpdated": time, "healthy": healthy });
-        let both = |v4, v6| json!({ "lastUpdated": now, "status": { "IPv4": v4, "IPv6": v6 } });
-        for (body, synced) in [
-            (both(at(now, true), at(now, true)), true),
-            (both(at(now, true), at(NEVER, true)), false),
-            (both(at(now, false), at(now, true)), false),
-            (
-                json!({ "lastUpdated": "2026-01-02 03:04:05 +0000 UTC" }),
-                true,
-            ),
-            (
-                json!({ "lastUpdated": "0001-01-01 00:00:00 +0000 UTC" }),
-                false,
-            ),
-            (json!("ok"), false),
-        ] {
-            assert_eq!(has_synced(&body), synced, "{body}");
+    let visible = presence::is_visible(config)?;
+    let record = activity.record();
+    let mut families = Vec::new();
+    for family in kernel::families() {
+        if socket.has_services(family)? {
+            families.push(FamilyEvidence {
+                has_rules: !rules::modes(socket, family)?.is_empty(),
+                has_committed: record.has_committed(family),
+                is_behind: record.is_behind(family),
+                reports_sync: synced.contains(&family),
+            });
         }
     }
+    let has_just_committed = record.last_commit().is_some_and(|commit| commit > began);
+    Ok(Evidence {
+        is_running: visible || has_just_committed,
+        families,
+    })
 }

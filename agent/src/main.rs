@@ -8,6 +8,7 @@ mod commands;
 mod config;
 mod hand_over;
 mod kernel;
+mod kube_proxy;
 mod logging;
 mod preflight;
 mod process;

@@ -2,13 +2,13 @@
 
 mod api;
 mod features;
+pub mod monitor;
 mod neighbours;
 
 use std::fmt;
 
-pub use neighbours::has_kube_proxy_rules;
-
 use crate::config::Config;
+use crate::kernel::Socket;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
@@ -59,14 +59,9 @@ impl fmt::Display for Finding {
 
 pub async fn all(config: &Config) -> Vec<Finding> {
     let mut findings = features::check(config);
-    findings.extend(neighbours::check());
+    // If nftables cannot be read, that is among the findings already.
+    let neighbours = Socket::open().and_then(|mut socket| neighbours::check(&mut socket));
+    findings.extend(neighbours.unwrap_or_default());
     findings.extend(api::check(config, api::Depth::Everything).await);
-    findings
-}
-
-/// Leaves out what a running agent finds out, and reports, by doing its work.
-pub async fn at_start(config: &Config) -> Vec<Finding> {
-    let mut findings = neighbours::check();
-    findings.extend(api::check(config, api::Depth::Silent).await);
     findings
 }

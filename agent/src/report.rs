@@ -9,6 +9,7 @@ mod health;
 pub mod http;
 mod latency;
 mod metrics;
+mod port;
 pub mod probe;
 mod problems;
 mod routes;
@@ -25,7 +26,6 @@ pub use http::SERVER_NAME;
 pub use latency::{Sample, Stamp};
 pub use metrics::{Feed, Metrics};
 pub use problems::{ProblemKind, Problems};
-pub use routes::NEVER;
 
 use crate::admin::{Admin, Journal};
 use crate::config::Config;

@@ -8,9 +8,11 @@ mod diff;
 #[cfg(test)]
 mod fake;
 mod found;
+mod lease;
 mod port;
 mod resync;
 mod rules;
+mod sample;
 pub mod sets;
 mod slots;
 #[cfg(test)]
@@ -18,16 +20,19 @@ mod tests;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::net::IpAddr;
 
 use sluice_proto::netlink::Family;
-use sluice_proto::nftables::Name;
+use sluice_proto::nftables::{Concat, Element, Name};
 
 pub use affinity::Pool;
 use diff::Edit;
 pub use diff::{Diff, Scope, Unit};
 pub use found::Found;
-use port::{Port, Shared};
-pub use resync::sample;
+pub use lease::renewal;
+use port::Port;
+pub use sample::sample;
+use sets::SetId;
 
 use crate::routing::{PortChange, PortId, Shape};
 
@@ -40,8 +45,8 @@ pub struct Table {
     shape: Shape,
     /// Boxed, because up to half of a map's room is empty.
     ports: HashMap<PortId, Box<Port>>,
-    /// How many owners each shared element has.
-    owners: HashMap<Shared, u32>,
+    /// How many ports each cluster IP has.
+    cluster_ips: HashMap<IpAddr, u32>,
 }
 
 impl Table {
@@ -50,13 +55,13 @@ impl Table {
         let mut table = Self {
             shape,
             ports: HashMap::new(),
-            owners: HashMap::new(),
+            cluster_ips: HashMap::new(),
         };
         for change in ports.filter(|change| change.port.family == found.family()) {
             let Some(route) = change.route else { continue };
             let port = Port::adopt(route, &change.endpoints, found);
-            for shared in port.shared() {
-                *table.owners.entry(shared).or_default() += 1;
+            if let Some(ip) = port.cluster_ip() {
+                *table.cluster_ips.entry(ip).or_default() += 1;
             }
             table.ports.insert(change.port, Box::new(port));
         }
@@ -80,14 +85,8 @@ impl Table {
             self.record(id, &port, Edit::Add, diff);
             self.ports.insert(id.clone(), Box::new(port));
         }
-        let Some(port) = self.ports.get_mut(id) else {
-            return;
-        };
-        port.update(id, &change.endpoints, diff);
-        for &(target, standing) in &change.endpoints {
-            if let Some(edit) = port.set_hairpin(target, standing.hairpin) {
-                share(&mut self.owners, Shared::Hairpin(target.ip), edit, diff);
-            }
+        if let Some(port) = self.ports.get_mut(id) {
+            port.update(id, &change.endpoints, diff);
         }
     }
 
@@ -121,21 +120,29 @@ impl Table {
             diff.pool(edit, pool, timeout);
         }
         port.elements(id, edit, diff);
-        for shared in port.shared() {
-            share(&mut self.owners, shared, edit, diff);
+        if let Some(ip) = port.cluster_ip() {
+            self.count_port(ip, edit, diff);
+        }
+    }
+
+    /// A cluster IP comes with its first port and goes with its last.
+    fn count_port(&mut self, ip: IpAddr, edit: Edit, diff: &mut Diff) {
+        match (self.cluster_ips.entry(ip), edit) {
+            (Entry::Occupied(mut ports), Edit::Add) => *ports.get_mut() += 1,
+            (Entry::Occupied(mut ports), Edit::Delete) if *ports.get() > 1 => *ports.get_mut() -= 1,
+            (Entry::Occupied(last), Edit::Delete) => {
+                last.remove();
+                record_cluster_ip(ip, edit, diff);
+            }
+            (Entry::Vacant(first), _) => {
+                first.insert(1);
+                record_cluster_ip(ip, edit, diff);
+            }
         }
     }
 }
 
-/// A shared element comes with its first owner and goes with its last.
-fn share(owners: &mut HashMap<Shared, u32>, shared: Shared, edit: Edit, diff: &mut Diff) {
-    match (owners.entry(shared), edit) {
-        (Entry::Occupied(mut owners), Edit::Add) => *owners.get_mut() += 1,
-        (Entry::Occupied(mut owners), Edit::Delete) if *owners.get() > 1 => *owners.get_mut() -= 1,
-        (Entry::Occupied(last), Edit::Delete) => last.remove_entry().0.record(edit, diff),
-        (Entry::Vacant(first), _) => {
-            first.insert(1);
-            shared.record(edit, diff);
-        }
-    }
+fn record_cluster_ip(ip: IpAddr, edit: Edit, diff: &mut Diff) {
+    let element = Element::new(Concat::default().ip(ip));
+    diff.element(edit, Scope::ClusterIp(ip), SetId::ClusterIps, element);
 }

@@ -9,7 +9,7 @@ mod node;
 pub mod plan;
 
 pub use address::{Family, Ips, Subnet};
-pub use commits::Commits;
+pub use commits::{Commits, is_change};
 pub use host::{Host, Response};
 pub use lan::Lan;
 pub use netns::Netns;

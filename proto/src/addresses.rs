@@ -27,7 +27,8 @@ impl Address {
         Request {
             kind: GET_ADDRESS,
             flags: DUMP,
-            family: None,
+            family: 0,
+            resource: 0,
             attributes: 0u32.to_ne_bytes().into(),
         }
     }

@@ -63,7 +63,8 @@ impl Filter {
         Request {
             kind: GET,
             flags: DUMP,
-            family: Some(self.family),
+            family: self.family.number(),
+            resource: 0,
             attributes,
         }
     }
@@ -138,7 +139,8 @@ impl<'a> Flow<'a> {
         Request {
             kind: DELETE,
             flags: ACK,
-            family: Some(Family::of(self.destination.ip())),
+            family: Family::of(self.destination.ip()).number(),
+            resource: 0,
             attributes: request.end_nested(),
         }
     }

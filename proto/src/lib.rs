@@ -13,4 +13,8 @@ pub mod kubernetes;
 #[cfg(target_os = "linux")]
 pub mod netlink;
 #[cfg(target_os = "linux")]
+pub mod nflog;
+#[cfg(target_os = "linux")]
 pub mod nftables;
+#[cfg(target_os = "linux")]
+pub mod unix;

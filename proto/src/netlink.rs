@@ -100,7 +100,9 @@ impl fmt::Display for Protocol {
 pub struct Request {
     pub(crate) kind: u16,
     pub(crate) flags: u16,
-    pub(crate) family: Option<Family>,
+    /// The number of an address family, or 0.
+    pub(crate) family: u8,
+    pub(crate) resource: u16,
     pub(crate) attributes: Vec<u8>,
 }
 
@@ -112,7 +114,7 @@ impl Request {
             flags: self.flags,
             sequence,
             family: self.family,
-            resource: 0,
+            resource: self.resource,
         };
         header.write(&mut buffer, |body| body.extend(&self.attributes));
         buffer
@@ -123,7 +125,7 @@ pub(crate) struct Header {
     pub kind: u16,
     pub flags: u16,
     pub sequence: u32,
-    pub family: Option<Family>,
+    pub family: u8,
     pub resource: u16,
 }
 
@@ -132,7 +134,7 @@ impl Header {
     pub fn write(self, buffer: &mut Vec<u8>, body: impl FnOnce(&mut Vec<u8>)) {
         let start = buffer.len();
         buffer.resize(start + HEADER, 0);
-        buffer.extend([self.family.map_or(0, Family::number), 0]);
+        buffer.extend([self.family, 0]);
         buffer.extend(self.resource.to_be_bytes());
         body(buffer);
         align(buffer);

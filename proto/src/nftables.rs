@@ -15,7 +15,7 @@ use std::fmt;
 
 pub use batch::{Batch, Mark, Operation};
 pub use chain::{Base, Chain, Hook};
-pub use dump::{ListedChain, ListedSet, Notification, Query, Reply};
+pub use dump::{Change, ListedChain, ListedSet, Notification, Query, Reply};
 pub use element::{Concat, Element, Fields, Value};
 pub use rule::{Interface, Rule, Statement, Verdict};
 pub use set::{Mapping, Selector, Set, Storage};

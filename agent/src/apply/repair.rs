@@ -114,6 +114,8 @@ impl Applier {
         let Ok(written) = outcome else {
             return self.repairs.ask(cause);
         };
+        let tables = self.tables.as_deref().unwrap_or_default();
+        self.lease.renew(tables, Instant::now());
         if let Some((label, why)) = cause.account().filter(|_| written.tally.batches > 0) {
             metrics.repairs(label).inc();
             warn!("repaired the table after {why}: wrote {written} in {took:.1?}");
@@ -126,7 +128,6 @@ impl Applier {
         }
         // While the table was wrong, any flow may have gone astray, and any pin.
         self.overflows.retain(|port| self.routing.has_port(port));
-        let tables = self.tables.as_deref().unwrap_or_default();
         for change in self.routing.everything() {
             let overflow = tables.iter().find_map(|table| table.overflow(&change.port));
             self.overflows.set(&change.port, overflow);

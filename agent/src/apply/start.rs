@@ -1,14 +1,18 @@
 //! Opens the sockets and starts the threads around the loop.
 
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
-use tracing::{info, warn};
+use tracing::info;
 
-use super::{Aftercare, Applier, Auditor, Committer, Event, Gate, Pending, Queue, Repairs};
+use super::{
+    Aftercare, Applier, Auditor, Committer, Event, Gate, Lease, Pending, Queue, Repairs, Standby,
+};
 use crate::config::Config;
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Monitor, Socket};
+use crate::kube_proxy::{self, Activity};
 use crate::process::spawn_vital;
 use crate::report::{ProblemKind, Problems, Report};
 use crate::routing::{Routing, Settings};
@@ -18,6 +22,7 @@ pub async fn start(
     config: Arc<Config>,
     report: Report,
     lock: &'static OnceLock<Lock>,
+    activity: Arc<Activity>,
 ) -> anyhow::Result<Queue> {
     let (mut socket, sweeper) = (Socket::open()?, Socket::open()?);
     socket.generation()?;
@@ -27,15 +32,23 @@ pub async fn start(
             report.health.set_serving();
         }
     }
-    let (monitor, listener) = Monitor::open(&[&socket, &sweeper])?;
+    let renewer = Socket::open()?;
+    let remover = Socket::open()?;
+    let (monitor, listener) = Monitor::open(&[&socket, &sweeper, &renewer, &remover])?;
     let ((queue, receiver), metrics) = (Queue::new(), &report.metrics);
 
     let alarms = queue.clone();
+    let heard = activity.clone();
     spawn_vital("monitor", move || {
-        let error = listener.run(|alarm| alarms.send_blocking(Event::Alarm(alarm)));
+        let error = listener.run(
+            |change| heard.hear(change),
+            |alarm| alarms.send_blocking(Event::Alarm(alarm)),
+        );
         Err(error).context("cannot hear of changes to nftables")
     })?;
-    take_lock(lock, &queue).await?;
+    let (rehearsed, may_take_over) = mpsc::channel();
+    take_lock(lock, &queue, may_take_over).await?;
+    kube_proxy::remove_leftovers(remover, config.clone(), activity.clone(), report.clone())?;
 
     let applier = Applier {
         routing: Routing::new(Settings::new(&config, families)),
@@ -45,6 +58,9 @@ pub async fn start(
         questions: Vec::new(),
         gate: Gate::new(&config),
         is_writer: false,
+        standby: Standby::new(rehearsed, metrics),
+        lease: Lease::new(renewer, metrics),
+        kube_proxy: activity,
         committer: Committer::new(socket, metrics.clone()),
         monitor,
         repairs: Repairs::new(metrics),
@@ -65,7 +81,11 @@ pub async fn start(
 }
 
 /// A free lock is announced before any update, so that a lone agent never counts as standing by.
-async fn take_lock(lock: &'static OnceLock<Lock>, queue: &Queue) -> anyhow::Result<()> {
+async fn take_lock(
+    lock: &'static OnceLock<Lock>,
+    queue: &Queue,
+    may_take_over: Receiver<()>,
+) -> anyhow::Result<()> {
     const FAILURE: &str = "cannot make sure that no other agent runs on this node";
     if let Some(held) = Lock::try_acquire().context(FAILURE)? {
         lock.get_or_init(|| held);
@@ -75,13 +95,10 @@ async fn take_lock(lock: &'static OnceLock<Lock>, queue: &Queue) -> anyhow::Resu
     info!("another agent is writing this node's table; standing by until it exits");
     let queue = queue.clone();
     Ok(spawn_vital("lock", move || {
-        match Lock::acquire().context(FAILURE)? {
-            Some(held) => {
-                lock.get_or_init(|| held);
-                info!("the other agent has exited; taking over");
-            }
-            None => warn!("what holds the socket @sluice is no agent; going on without the lock"),
-        }
+        may_take_over.recv()?;
+        let held = Lock::acquire().context(FAILURE)?;
+        lock.get_or_init(|| held);
+        info!("the other agent has exited; taking over");
         queue.send_blocking(Event::Locked);
         Ok(())
     })?)

@@ -200,7 +200,7 @@ impl Writer<'_> {
         match scope {
             Scope::Pool(pool) => Some(pool.service()),
             Scope::Frontend(frontend) => self.routing.owner(*frontend).map(|port| &port.service),
-            Scope::Table | Scope::Hairpin(_) | Scope::ClusterIp(_) => None,
+            Scope::Table | Scope::ClusterIp(_) => None,
         }
     }
 }

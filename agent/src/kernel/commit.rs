@@ -86,23 +86,40 @@ impl Socket {
         Ok(taken)
     }
 
+    /// Commits operations on another program's table, in one batch.
+    pub fn commit_to(
+        &mut self,
+        family: Family,
+        table: &Name,
+        operations: Vec<Operation>,
+    ) -> Result<(), CommitError> {
+        self.send_one_batch(family, table, operations, Batch::finish)
+    }
+
     /// Has the kernel check operations on a table of their own, and commit none of them.
     pub fn rehearse(
         &mut self,
         family: Family,
         operations: Vec<Operation>,
     ) -> Result<(), CommitError> {
+        let table = Name::fixed("sluice-check");
+        self.send_one_batch(family, &table, operations, Batch::rehearse)
+    }
+
+    fn send_one_batch(
+        &mut self,
+        family: Family,
+        table: &Name,
+        operations: Vec<Operation>,
+        end: fn(Batch) -> Vec<u8>,
+    ) -> Result<(), CommitError> {
         let Some(unit) = Unit::new(family, Scope::Table, operations) else {
             return Ok(());
         };
-        let (mut batch, mut origins) = (Batch::new(self.sequence), Origins::new());
-        encode(
-            &unit,
-            &Name::fixed("sluice-check"),
-            &mut batch,
-            &mut origins,
-        );
-        self.exchange(batch.messages(), &batch.rehearse(), &origins)
+        let mut batch = Batch::new(self.sequence);
+        let mut origins = Origins::new();
+        encode(&unit, table, &mut batch, &mut origins);
+        self.exchange(batch.messages(), &end(batch), &origins)
     }
 
     /// Errors come in the order of their messages, and the last message is always answered.

@@ -1,75 +1,97 @@
 //! One writer for each network namespace.
 //!
-//! The lock is an abstract Unix socket: it needs no shared folder, and the
-//! kernel frees it however its holder ends.
+//! The lock is an nflog group that no rule logs to. Only a process with `NET_ADMIN` can bind one,
+//! only one socket has it at a time, and the kernel frees it however its holder ends.
 
-use std::io::{self, ErrorKind, Read};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+mod abstract_socket;
+
+use std::sync::Mutex;
 use std::time::Duration;
 
-use nix::sys::socket::getsockopt;
-use nix::sys::socket::sockopt::PeerCredentials;
 use rustix::process::geteuid;
-use socket2::{Domain, SockAddr, Socket, Type};
+use sluice_proto::nflog;
 
-const NAME: &str = "sluice";
+use self::abstract_socket::{AbstractSocket, Attempt};
+use super::{Error, Socket};
+
+/// The writer has the first. A standby that is ready to take over has the second.
+const WRITER: u16 = 0x51ce;
+const STANDBY: u16 = WRITER + 1;
+
+const RETRY: Duration = Duration::from_millis(20);
+
+/// Whether a user may speak for an agent, or for kube-proxy.
+pub fn is_trusted(user: u32) -> bool {
+    user == 0 || user == geteuid().as_raw()
+}
 
 #[derive(Debug)]
-pub struct Lock(UnixListener);
+pub struct Lock {
+    groups: Mutex<Socket>,
+    name: AbstractSocket,
+}
 
 impl Lock {
-    /// `None` if another process holds it.
-    pub fn try_acquire() -> io::Result<Option<Self>> {
-        match UnixListener::bind_addr(&SocketAddr::from_abstract_name(NAME)?) {
-            Ok(listener) => listener.set_nonblocking(true).and(Ok(Some(Self(listener)))),
-            Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
-            Err(error) => Err(error),
+    /// `None` if another agent holds it.
+    pub fn try_acquire() -> Result<Option<Self>, Error> {
+        let mut socket = Socket::open()?;
+        // Without the capability, binding a group fails just as if another socket had it.
+        socket.generation()?;
+        if !socket.bind_group(WRITER)? {
+            return Ok(None);
+        }
+        Ok(match AbstractSocket::take()? {
+            Attempt::Taken(name) => Some(Self::new(socket, name)),
+            Attempt::HeldByAgent(_) => None,
+        })
+    }
+
+    /// Waits for the holder to exit, and lets it know that it may.
+    pub fn acquire() -> Result<Self, Error> {
+        let mut socket = Socket::open()?;
+        let mut is_announced = false;
+        while !socket.bind_group(WRITER)? {
+            is_announced = is_announced || socket.bind_group(STANDBY)?;
+            std::thread::sleep(RETRY);
+        }
+        if is_announced {
+            socket.unbind_group(STANDBY)?;
+        }
+        loop {
+            match AbstractSocket::take()? {
+                Attempt::Taken(name) => return Ok(Self::new(socket, name)),
+                Attempt::HeldByAgent(holder) => holder.wait(),
+            }
         }
     }
 
-    /// `None` if the holder is no agent. Any user may bind the name, and must not freeze the node.
-    pub fn acquire() -> io::Result<Option<Self>> {
-        const MOST_REFUSALS: u32 = 50;
-        let mut refusals = 0;
-        while refusals < MOST_REFUSALS {
-            match connect() {
-                Err(_) => refusals += 1,
-                Ok(mut holder) => {
-                    // rustix cannot read this: a holder in another pod has the process id 0.
-                    let user = getsockopt(&holder, PeerCredentials)?.uid();
-                    if user != 0 && user != geteuid().as_raw() {
-                        return Ok(None);
-                    }
-                    // The holder never writes, so the read ends when the holder does.
-                    let _ = holder.read(&mut [0]);
-                    refusals = 0;
-                }
-            }
-            if let Some(lock) = Self::try_acquire()? {
-                return Ok(Some(lock));
-            }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        Ok(None)
+    fn new(socket: Socket, name: AbstractSocket) -> Self {
+        let groups = Mutex::new(socket);
+        Self { groups, name }
     }
 
-    /// Whether another agent is in [`Self::acquire`]. Asking makes it connect again.
-    pub fn is_awaited(&self) -> bool {
-        let is_open = |mut waiter: UnixStream| {
-            let read = waiter
-                .set_nonblocking(true)
-                .and_then(|()| waiter.read(&mut [0]));
-            read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-        };
-        self.0.incoming().map_while(Result::ok).any(is_open)
+    /// Whether another agent is in [`Self::acquire`].
+    pub fn is_awaited(&self) -> Result<bool, Error> {
+        let mut socket = self.groups.lock().unwrap();
+        if !socket.bind_group(STANDBY)? {
+            return Ok(true);
+        }
+        socket.unbind_group(STANDBY)?;
+        Ok(self.name.is_awaited())
     }
 }
 
-/// Fails, instead of waiting, if the holder's backlog is full.
-fn connect() -> io::Result<UnixStream> {
-    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-    socket.connect(&SockAddr::unix(format!("\0{NAME}"))?)?;
-    socket.set_nonblocking(false)?;
-    Ok(socket.into())
+impl Socket {
+    /// Returns whether the group was free.
+    fn bind_group(&mut self, group: u16) -> Result<bool, Error> {
+        match self.ask(&nflog::bind(group), |_| Ok(())) {
+            Ok(_) => Ok(true),
+            Err(Error::Denied) => Ok(false),
+            Err(error) => Err(error.or_unsupported()),
+        }
+    }
+
+    fn unbind_group(&mut self, group: u16) -> Result<(), Error> {
+        self.ask(&nflog::unbind(group), |_| Ok(())).map(drop)
+    }
 }

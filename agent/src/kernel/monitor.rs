@@ -1,4 +1,4 @@
-//! Hears of other programs' commits to Sluice's tables.
+//! Hears of other programs' commits.
 
 use std::fmt;
 use std::io;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use sluice_proto::netlink::Body;
-use sluice_proto::nftables::{NOTIFICATIONS, Name, Notification};
+use sluice_proto::nftables::{Change, NOTIFICATIONS, Name, Notification};
 use socket2::{SockFilter, SockRef};
 
 use super::{Error, Socket};
@@ -77,8 +77,8 @@ fn ignoring(sockets: &[&Socket]) -> Vec<SockFilter> {
 }
 
 impl Listener {
-    /// Runs until the socket fails.
-    pub fn run(mut self, mut raise: impl FnMut(Alarm)) -> Error {
+    /// Runs until the socket fails. `hear` gets the changes to every table.
+    pub fn run(mut self, mut hear: impl FnMut(Change<'_>), mut raise: impl FnMut(Alarm)) -> Error {
         let (mut touched, mut overrun) = (false, false);
         loop {
             // An overrun socket drops all until it is empty, so the alarm waits for that.
@@ -106,8 +106,9 @@ impl Listener {
                     _ => Ok(None),
                 });
                 match notification {
-                    Ok(Some(Notification::Changed { table, .. })) => {
-                        touched |= table == NAME.as_bytes();
+                    Ok(Some(Notification::Changed(change))) => {
+                        touched |= change.table == NAME.as_bytes();
+                        hear(change);
                     }
                     Ok(Some(Notification::Committed { process, pid, .. })) if touched => {
                         touched = false;

@@ -2,7 +2,7 @@
 
 use rustix::io::Errno;
 use sluice_proto::netlink::{Family, Request};
-use sluice_proto::nftables::{Element, ListedChain, Name, Query, Reply};
+use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Query, Reply};
 
 use super::socket::Dump;
 use super::{Error, Socket};
@@ -52,15 +52,43 @@ impl Socket {
         };
         let chains = self.chains(family)?.into_iter();
         let chains = chains.filter_map(|(owner, chain)| (owner == NAME).then_some(chain));
-        let rules = self.list(family, Query::Rules { table }, |reply| match reply {
-            Reply::Rule { chain, rule } => Some((chain, rule)),
-            _ => None,
-        })?;
-        let sets = self.list(family, Query::Sets { table }, |reply| match reply {
+        let rules = self.list(
+            family,
+            Query::Rules { table, chain: None },
+            |reply| match reply {
+                Reply::Rule { chain, rule } => Some((chain, rule)),
+                _ => None,
+            },
+        )?;
+        let sets = self.sets(family, table)?;
+        Ok(Found::new(family, *dormant, chains.collect(), rules, sets))
+    }
+
+    /// The sets of any program's table.
+    pub fn sets(&mut self, family: Family, table: &Name) -> Result<Vec<ListedSet>, Error> {
+        self.list(family, Query::Sets { table }, |reply| match reply {
             Reply::Set(set) => Some(set),
             _ => None,
+        })
+    }
+
+    /// Whether any program's chain exists, and has a rule.
+    pub fn has_rules(&mut self, family: Family, table: &Name, chain: &Name) -> Result<bool, Error> {
+        let chain = Some(chain);
+        let rules = self.list(family, Query::Rules { table, chain }, |reply| match reply {
+            Reply::Rule { .. } => Some(()),
+            _ => None,
         })?;
-        Ok(Found::new(family, *dormant, chains.collect(), rules, sets))
+        Ok(!rules.is_empty())
+    }
+
+    /// Whether Sluice's table has a Service in this family.
+    pub fn has_services(&mut self, family: Family) -> Result<bool, Error> {
+        let mut any = false;
+        self.elements(family, &SetId::ClusterIps.set().name, |ips| {
+            any |= !ips.is_empty();
+        })?;
+        Ok(any)
     }
 
     /// While a set is rehashed, its dump repeats some elements and skips as many, unflagged.

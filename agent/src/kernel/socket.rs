@@ -2,6 +2,9 @@
 //!
 //! The kernel does a request's work inside `send`, and each step of a dump's
 //! inside `recv`. So a reply that is not there yet is lost, and nothing waits.
+//!
+//! Closing a socket to netfilter can hold up commits for an RCU grace period. Work that
+//! repeats therefore keeps its socket.
 
 use std::io;
 use std::sync::Arc;
@@ -26,7 +29,7 @@ pub enum Error {
     Denied,
     #[error(
         "the kernel lacks netfilter's netlink interface: load the modules nfnetlink, \
-         nf_tables and nf_conntrack_netlink, or use a kernel that has them"
+         nfnetlink_log, nf_tables and nf_conntrack_netlink, or use a kernel that has them"
     )]
     Unsupported(#[source] Errno),
     #[error("the kernel answered with an error")]

@@ -6,13 +6,16 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
+use super::port::Port;
+
 #[derive(Debug)]
 pub struct Health {
     /// How long a change may wait.
     patience: Duration,
     state: Mutex<State>,
-    release: Notify,
     readiness: Notify,
+    pub health_port: Port,
+    pub metrics_port: Port,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,7 +33,7 @@ pub struct Status {
     pub live: bool,
     /// A table is translating packets: this run's, or an earlier one's.
     pub serving: bool,
-    /// This process has programmed the node, or has all that it needs and is standing by.
+    /// This process has programmed the node, or is standing by and has rehearsed its table.
     pub ready: bool,
     /// The node is not about to be deleted.
     pub eligible: bool,
@@ -42,8 +45,9 @@ impl Health {
         Self {
             patience,
             state: Mutex::default(),
-            release: Notify::new(),
             readiness: Notify::new(),
+            health_port: Port::default(),
+            metrics_port: Port::default(),
         }
     }
 
@@ -69,15 +73,6 @@ impl Health {
             // A start that is stuck needs its explanations all the more.
             let _ = tokio::time::timeout(PATIENCE, ready).await;
         }
-    }
-
-    /// Closes the health port for good, so that another proxy can have it.
-    pub fn release_port(&self) {
-        self.release.notify_one();
-    }
-
-    pub(super) async fn port_released(&self) {
-        self.release.notified().await;
     }
 
     pub fn set_leaving(&self, leaving: bool) {

@@ -12,12 +12,13 @@ use sluice_proto::netlink::Family;
 use super::compatible::ip_family;
 use super::events::Subject;
 use super::http::{BindError, Handler, Response, Servers, Site, respond, verdict};
+use super::port::Port;
 use super::{Health, Metrics};
 use crate::config::Config;
 use crate::kernel;
 
 /// Go's zero time, which kube-proxy reports before its first sync.
-pub const NEVER: &str = "0001-01-01T00:00:00Z";
+const NEVER: &str = "0001-01-01T00:00:00Z";
 
 pub async fn serve(
     servers: Servers,
@@ -42,17 +43,10 @@ pub async fn serve(
         .map(|address| site(address, "metrics", None));
     let (probed, counted, configz) = (health.clone(), metrics.clone(), Arc::new(configz));
     let families = kernel::families();
-    let probes = serve_if(&servers, probes_site, move |path| {
+    let probes = serve_if(&servers, probes_site, &health.health_port, move |path| {
         probe(path, &families, &probed, &counted)
     });
-    let probes = async {
-        tokio::select! {
-            error = probes => return error,
-            () = health.port_released() => {}
-        }
-        std::future::pending().await
-    };
-    let information = serve_if(&servers, metrics_site, move |path| {
+    let information = serve_if(&servers, metrics_site, &health.metrics_port, move |path| {
         inform(path, &metrics, &configz)
     });
     tokio::select! {
@@ -61,10 +55,23 @@ pub async fn serve(
     }
 }
 
-async fn serve_if(servers: &Servers, site: Option<Site>, handler: impl Handler) -> BindError {
-    match site {
-        Some(site) => servers.clone().serve(site, handler).await,
-        None => std::future::pending().await,
+async fn serve_if(
+    servers: &Servers,
+    site: Option<Site>,
+    port: &Port,
+    handler: impl Handler,
+) -> BindError {
+    let Some(mut site) = site else {
+        return std::future::pending().await;
+    };
+    loop {
+        tokio::select! {
+            error = servers.clone().serve(site.clone(), handler.clone()) => return error,
+            () = port.until(true) => {}
+        }
+        port.until(false).await;
+        // It is no failure that kube-proxy has taken what was left free for it.
+        site.hard_fail = false;
     }
 }
 

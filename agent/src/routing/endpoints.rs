@@ -84,7 +84,6 @@ impl Selection {
             in_cluster_pool: self.cluster.takes(listing),
             in_local_pool: listing.location == Location::Here && self.local.takes(listing),
             serving: !matches!(listing.state, State::Unready | State::Stopped),
-            hairpin: listing.location != Location::Elsewhere,
         }
     }
 }

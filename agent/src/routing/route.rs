@@ -121,8 +121,6 @@ pub struct Standing {
     pub in_local_pool: bool,
     /// It may keep its UDP flows.
     pub serving: bool,
-    /// It may run on this node, and so be its own client.
-    pub hairpin: bool,
 }
 
 impl Standing {

@@ -23,7 +23,6 @@ pub enum Scope {
     /// The rules, or something that no Service accounts for.
     Table,
     Pool(Pool),
-    Hairpin(IpAddr),
     Frontend(Frontend),
     ClusterIp(IpAddr),
 }

@@ -61,6 +61,7 @@ impl Fake {
                 let entry = self.sets.entry(set.name.clone());
                 assert_eq!(entry.or_insert((set.clone(), BTreeMap::new())).0, set);
             }
+            Operation::FlushSet(name) => self.sets.get_mut(&name).expect("a set").1.clear(),
             Operation::DeleteSet(name) => drop(self.sets.remove(&name).expect("a set to delete")),
             Operation::AddElements(set, elements) => {
                 for element in elements {

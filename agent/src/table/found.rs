@@ -98,7 +98,8 @@ impl Found {
 
     /// The sets whose elements matter. Pins are the packets' business, and the sweeper's.
     pub fn sets_to_read(&self) -> Vec<Name> {
-        let fixed = SetId::all().map(|id| id.set().name);
+        let fixed = SetId::all().filter(|id| !id.expires());
+        let fixed = fixed.map(|id| id.set().name);
         let fixed = fixed.filter(|name| self.sets.contains_key(name));
         let members = self.sets.keys().filter(|name| affinity::is_members(name));
         fixed.chain(members.cloned()).collect()
@@ -212,12 +213,12 @@ fn dedup<T: Ord>(list: &mut Vec<T>) -> bool {
     list.len() < listed
 }
 
-/// What an element is about, if it makes any sense.
+/// The part of a Service that an element is about, if any.
 fn scope(family: Family, set: SetId, element: &Element) -> Option<Scope> {
     let mut key = element.key.fields(family);
     let ip = key.ip()?;
     let protocol = match set {
-        SetId::Hairpins => return Some(Scope::Hairpin(ip)),
+        SetId::EqualBytes => return None,
         SetId::ClusterIps => return Some(Scope::ClusterIp(ip)),
         SetId::Allowed(protocol) => protocol,
         _ => key.protocol()?,

@@ -3,7 +3,6 @@
 //! A pool of n endpoints fills the slots 0 to n - 1 of each frontend that uses
 //! it. A new endpoint is appended, and the last one moves into a hole.
 
-use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,30 +15,6 @@ use super::sets::{Lane, SetId, frontend_key, slot_element};
 use super::slots::Slots;
 use super::{Found, Pool};
 use crate::routing::{Exposure, Frontend, Policy, PortId, Route, Standing, Target};
-
-/// An element that several ports may need.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Shared {
-    Hairpin(IpAddr),
-    ClusterIp(IpAddr),
-}
-
-impl Shared {
-    pub fn scope(self) -> Scope {
-        match self {
-            Self::Hairpin(ip) => Scope::Hairpin(ip),
-            Self::ClusterIp(ip) => Scope::ClusterIp(ip),
-        }
-    }
-
-    pub fn record(self, edit: Edit, diff: &mut Diff) {
-        let (set, key) = match self {
-            Self::Hairpin(ip) => (SetId::Hairpins, Concat::default().ip(ip).ip(ip)),
-            Self::ClusterIp(ip) => (SetId::ClusterIps, Concat::default().ip(ip)),
-        };
-        diff.element(edit, self.scope(), set, Element::new(key));
-    }
-}
 
 /// A frontend drawing from a pool, in one lane.
 #[derive(Clone, Copy)]
@@ -57,47 +32,37 @@ pub struct Port {
     route: Arc<Route>,
     /// By policy, in the order of the slots. Both are kept, because a route can change.
     pools: [Slots; Policy::ALL.len()],
-    hairpins: BTreeSet<Target>,
 }
 
 impl Port {
     /// The port under another route, or a new one without endpoints.
     pub fn rerouted(port: Option<Self>, route: Arc<Route>) -> Self {
-        let (pools, hairpins) = port.map(|p| (p.pools, p.hairpins)).unwrap_or_default();
-        Self {
-            route,
-            pools,
-            hairpins,
-        }
+        let pools = port.map(|port| port.pools).unwrap_or_default();
+        Self { route, pools }
     }
 
     pub fn adopt(route: Arc<Route>, endpoints: &[(Target, Standing)], found: &Found) -> Self {
-        let with = |test: &dyn Fn(Standing) -> bool| -> Vec<Target> {
-            let matching = endpoints.iter().filter(|(_, standing)| test(*standing));
-            matching.map(|&(target, _)| target).collect()
-        };
         let pools = Policy::ALL.map(|pool| {
             let uses = uses(&route).filter(|user| user.pool == pool);
             let slots = uses.map(|user| found.slots(user.frontend, user.lane));
             let slots = slots.max_by_key(|slots| slots.len()).unwrap_or_default();
-            Slots::arrange(with(&|standing| standing.is_in(pool)), slots)
+            let members = endpoints
+                .iter()
+                .filter(|(_, standing)| standing.is_in(pool));
+            Slots::arrange(members.map(|&(target, _)| target).collect(), slots)
         });
-        Self {
-            hairpins: with(&|standing| standing.hairpin).into_iter().collect(),
-            route,
-            pools,
-        }
+        Self { route, pools }
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
         self.route.frontends.iter().map(|&(frontend, _)| frontend)
     }
 
-    pub fn shared(&self) -> impl Iterator<Item = Shared> {
-        let frontends = self.route.frontends.iter();
-        let cluster_ips = frontends.filter(|(_, exposure)| *exposure == Exposure::ClusterIp);
-        let cluster_ips = cluster_ips.map(|(frontend, _)| Shared::ClusterIp(frontend.ip));
-        cluster_ips.chain(self.hairpins.iter().map(|t| Shared::Hairpin(t.ip)))
+    /// The Service's other ports have it too.
+    pub fn cluster_ip(&self) -> Option<IpAddr> {
+        let mut frontends = self.route.frontends.iter();
+        let (frontend, _) = frontends.find(|(_, exposure)| *exposure == Exposure::ClusterIp)?;
+        Some(frontend.ip)
     }
 
     /// The pools that need the objects of affinity, and their timeout.
@@ -160,14 +125,6 @@ impl Port {
         if classes != self.classes() {
             self.sizes(classes, Edit::Delete, diff);
             self.sizes(self.classes(), Edit::Add, diff);
-        }
-    }
-
-    /// Returns what this does to the port's share in the endpoint's hairpin.
-    pub fn set_hairpin(&mut self, target: Target, wanted: bool) -> Option<Edit> {
-        match wanted {
-            true => self.hairpins.insert(target).then_some(Edit::Add),
-            false => self.hairpins.remove(&target).then_some(Edit::Delete),
         }
     }
 

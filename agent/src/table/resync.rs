@@ -3,16 +3,11 @@
 //! A table that is right gets no write. One that is not keeps serving while it
 //! is mended: new sets are filled, then the rules switch, then the old goes.
 
-use std::time::Duration;
-
-use sluice_proto::netlink::Protocol;
-use sluice_proto::nftables::{Chain, Operation, Set};
+use sluice_proto::nftables::{Chain, Concat, Element, Operation, Set};
 
 use super::diff::{Diff, Edit, Scope, Unit};
-use super::port::Shared;
 use super::sets::SetId;
-use super::{Found, Pool, Table, rules};
-use crate::routing::{ObjectName, Policy, PortId, PortName, Shape};
+use super::{Found, Pool, Table, lease, record_cluster_ip, rules};
 
 impl Table {
     /// Hands out the units that turn `found` into this table.
@@ -30,6 +25,7 @@ impl Table {
         if !found.exists {
             first.push(Operation::AddTable);
         }
+        let had_lease = found.sets.contains_key(&SetId::Lease.set().name);
         first.extend(found.claim_sets(SetId::all().map(SetId::set)));
         if !found.exists {
             // The kernel checks every element of a map for each rule that starts to use it, which
@@ -39,17 +35,17 @@ impl Table {
         }
         unit(Scope::Table, first).map(&mut *to);
 
-        let (hairpins, cluster_ips): (Vec<Shared>, Vec<Shared>) = self
-            .owners
-            .keys()
-            .partition(|shared| matches!(shared, Shared::Hairpin(_)));
-        self.resync_shared(&hairpins, &mut found, to);
+        self.resync_equal_bytes(&mut found, to);
         self.resync_ports(&mut found, to);
-        self.resync_shared(&cluster_ips, &mut found, to);
+        self.resync_cluster_ips(&mut found, to);
         for scope in found.elements.keys().cloned().collect::<Vec<_>>() {
             let mut diff = Diff::default();
             found.claim_elements(scope, &mut diff);
             diff.write(family, to);
+        }
+        // The rules that need a lease must find one, or another proxy's leftovers would get a turn.
+        if !had_lease {
+            to(lease::renewal(family));
         }
         unit(Scope::Table, found.claim_chains(chains)).map(&mut *to);
         unit(Scope::Table, found.leftovers())
@@ -78,11 +74,21 @@ impl Table {
         }
     }
 
-    fn resync_shared(&self, shared: &[Shared], found: &mut Found, to: &mut impl FnMut(Unit)) {
-        for shared in shared {
+    fn resync_equal_bytes(&self, found: &mut Found, to: &mut impl FnMut(Unit)) {
+        let mut diff = Diff::default();
+        found.claim_elements(Scope::Table, &mut diff);
+        for byte in 0..=u8::MAX {
+            let pair = Element::new(Concat::default().byte(byte).byte(byte));
+            diff.element(Edit::Add, Scope::Table, SetId::EqualBytes, pair);
+        }
+        diff.write(self.family(), to);
+    }
+
+    fn resync_cluster_ips(&self, found: &mut Found, to: &mut impl FnMut(Unit)) {
+        for &ip in self.cluster_ips.keys() {
             let mut diff = Diff::default();
-            found.claim_elements(shared.scope(), &mut diff);
-            shared.record(Edit::Add, &mut diff);
+            found.claim_elements(Scope::ClusterIp(ip), &mut diff);
+            record_cluster_ip(ip, Edit::Add, &mut diff);
             diff.write(self.family(), to);
         }
     }
@@ -153,21 +159,4 @@ impl Found {
         let chains = self.chains.keys().cloned().map(Operation::DeleteChain);
         rules.chain(sets).chain(chains).collect()
     }
-}
-
-/// A table from nothing that uses every feature of the kernel that any Service could need.
-pub fn sample(shape: Shape) -> Vec<Operation> {
-    let (found, mut operations) = (Found::absent(shape.family), Vec::new());
-    let port = PortId {
-        service: ObjectName::new("default", "sample"),
-        family: shape.family,
-        name: PortName {
-            protocol: Protocol::Tcp,
-            name: "".into(),
-        },
-    };
-    let table = Table::adopt(shape, std::iter::empty(), &found);
-    table.resync(found, &mut |unit| operations.extend(unit.operations));
-    operations.extend(Pool::new(&port, Policy::Cluster).create(Duration::from_secs(1)));
-    operations
 }

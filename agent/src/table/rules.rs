@@ -2,7 +2,10 @@
 //!
 //! All are nat chains, so only the first packet of a connection passes them.
 
-use sluice_proto::netlink::Protocol;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::Selector::{Daddr, Dport, L4proto, Random, Saddr};
 use sluice_proto::nftables::Statement::{self, In, Vmap};
 use sluice_proto::nftables::{Base, Chain, Hook, Interface, Name, Operation, Rule, Selector};
@@ -16,19 +19,33 @@ const LAYOUT: &str = "layout-1";
 
 const PREROUTING: Name = Name::fixed("prerouting");
 const OUTPUT: Name = Name::fixed("output");
+const PREROUTING_BEHIND: Name = Name::fixed("prerouting-behind");
+const OUTPUT_BEHIND: Name = Name::fixed("output-behind");
 const PREROUTING_LATE: Name = Name::fixed("prerouting-late");
 const OUTPUT_LATE: Name = Name::fixed("output-late");
 
 /// The chains that decide where a connection goes.
-pub const ENTRANCES: [Name; 4] = [PREROUTING, OUTPUT, PREROUTING_LATE, OUTPUT_LATE];
+pub const ENTRANCES: [Name; 6] = [
+    PREROUTING,
+    OUTPUT,
+    PREROUTING_BEHIND,
+    OUTPUT_BEHIND,
+    PREROUTING_LATE,
+    OUTPUT_LATE,
+];
 
 /// Just ahead of a kube-proxy that is still installed.
 const EARLY: i32 = -101;
+/// Just behind it.
+const BEHIND: i32 = -99;
 /// After any other proxy has had its turn.
 const LATE: i32 = 100;
 
 /// More than half of a class is filled, so ten misses in a row skew the choice by under 0.1 %.
 const DRAWS: usize = 10;
+
+/// Far longer than a packet takes from the first chain to the last.
+const OFFER: Duration = Duration::from_secs(1);
 
 /// The frontend of a connection whose destination has been translated.
 const ORIGINAL: &[Selector] = &[Selector::OriginalDaddr, L4proto, Selector::OriginalDport];
@@ -36,6 +53,7 @@ const ORIGINAL: &[Selector] = &[Selector::OriginalDaddr, L4proto, Selector::Orig
 pub fn chains(shape: &Shape) -> Vec<Chain> {
     let rules = Rules(shape);
     let mut chains = vec![chain(Name::fixed(LAYOUT), Vec::new())];
+    chains.extend(rules.entering());
     chains.extend(rules.arriving());
     for lane in Lane::ALL {
         chains.push(rules.pick(lane));
@@ -86,20 +104,69 @@ const DROP: Statement<'_> = Statement::Verdict(Verdict::Drop);
 struct Rules<'a>(&'a Shape);
 
 impl Rules<'_> {
-    /// From the first packet to the choice of a lane.
-    fn arriving(&self) -> [Chain; 5] {
-        let enter = self.listed(SetId::Frontends, goto("frontend"));
+    /// With the lease, the table goes before other proxies. Without, it serves what they leave.
+    fn entering(&self) -> [Chain; 6] {
+        let lease = SetId::Lease.set();
+        let offered = SetId::Offered.set();
+        let cluster_ips = SetId::ClusterIps.set();
+        let ahead = self.listed(SetId::Frontends, goto("ahead"));
+        let behind = self.listed(SetId::Frontends, goto("behind"));
+        let from_network = [self.guard_loopback(), ahead.clone()].concat();
+        [
+            base(PREROUTING, Hook::Prerouting, EARLY, from_network),
+            base(OUTPUT, Hook::Output, EARLY, ahead),
+            base(PREROUTING_BEHIND, Hook::Prerouting, BEHIND, behind.clone()),
+            base(OUTPUT_BEHIND, Hook::Output, BEHIND, behind),
+            regular(
+                "ahead",
+                [
+                    self.rule(&[In(lease.key, &lease), goto("frontend")]),
+                    self.rule(&[Statement::Update(&offered, OFFER)]),
+                ],
+            ),
+            regular(
+                "behind",
+                [
+                    // IPVS has its turn after every nat chain, and makes cluster IPs local for it.
+                    self.rule(&[In(&[Daddr], &cluster_ips), Statement::ToLocal, RETURN]),
+                    self.rule(&[goto("frontend")]),
+                ],
+            ),
+        ]
+    }
+
+    /// Under `route_localnet`, the kernel takes loopback addresses from any neighbour.
+    ///
+    /// This sees a destination before any translation, so a rule that leads to loopback on
+    /// purpose still works, as that for kind's DNS does.
+    fn guard_loopback(&self) -> Vec<Rule> {
+        if self.0.family == Family::Ip6 {
+            return Vec::new();
+        }
+        let network = Ipv4Addr::new(127, 0, 0, 0).into();
+        let rule = |address| {
+            self.rule(&[
+                Statement::Prefix(address, network, 8),
+                Statement::NotIifname(Interface::Named("lo")),
+                DROP,
+            ])
+        };
+        [rule(Daddr), rule(Saddr)].concat()
+    }
+
+    /// From a frontend to the choice of a lane.
+    fn arriving(&self) -> [Chain; 3] {
+        let offered = SetId::Offered.set();
         let guard = Statement::Verdict(Verdict::Jump(Name::fixed("guard")));
         let allowed = Protocol::ALL.into_iter().flat_map(|protocol| {
             let set = SetId::Allowed(protocol).set();
             self.rule(&[Statement::Protocol(protocol), In(set.key, &set), RETURN])
         });
         [
-            base(PREROUTING, Hook::Prerouting, EARLY, enter.clone()),
-            base(OUTPUT, Hook::Output, EARLY, enter),
             regular(
                 "frontend",
                 [
+                    self.rule(&[Statement::Delete(&offered)]),
                     self.listed(SetId::Guarded, guard),
                     self.listed(SetId::LocalOnly, goto("local-frontend")),
                     self.rule(&[goto("pick")]),
@@ -251,13 +318,15 @@ impl Rules<'_> {
             (false, Some(_)) => [self.leaving_from_pod(RETURN), masquerade].concat(),
             (false, None) => Vec::new(),
         };
-        let hairpins = SetId::Hairpins.set();
+        let offered = SetId::Offered.set();
         [
             base(name, Hook::Postrouting, priority, enter),
             regular(
                 "leaving",
                 [
-                    self.rule(&[In(hairpins.key, &hairpins), Statement::Masquerade]),
+                    // The proxy that translated it also decides whether to masquerade it.
+                    self.rule(&[In(offered.key, &offered), RETURN]),
+                    self.hairpin(),
                     self.was_listed(SetId::LocalOnly, goto("local-leaving")),
                     self.was_listed(SetId::External, Statement::Masquerade),
                     to_cluster_ip,
@@ -271,6 +340,16 @@ impl Rules<'_> {
                 ],
             ),
         ]
+    }
+
+    /// Masquerades an endpoint's connection to itself, on whichever node it is translated.
+    fn hairpin(&self) -> Vec<Rule> {
+        let equal = SetId::EqualBytes.set();
+        // The last bytes differ most often, and the first lookup that fails ends the rule.
+        let pairs: Vec<_> = Selector::address_bytes(self.0.family).rev().collect();
+        let mut statements: Vec<_> = pairs.iter().map(|pair| In(pair, &equal)).collect();
+        statements.push(Statement::Masquerade);
+        self.rule(&statements)
     }
 
     fn rule(&self, statements: &[Statement<'_>]) -> Vec<Rule> {

@@ -1,13 +1,18 @@
 //! The sets that every table has, and the keys in them.
 
+use std::time::Duration;
+
 use sluice_proto::netlink::{Family, Protocol};
-use sluice_proto::nftables::Selector::{Daddr, Dport, L4proto, Random, Saddr};
+use sluice_proto::nftables::Selector::{Daddr, Dport, HeaderByte, L4proto, Random, Saddr, Sport};
 use sluice_proto::nftables::{Concat, Element, Mapping, Name, Selector, Set, Storage, Value};
 
 use crate::routing::{Frontend, Target};
 
 pub const FRONTEND: &[Selector] = &[Daddr, L4proto, Dport];
 pub const TARGET: &[Selector] = &[Daddr, Dport];
+
+/// How long the table stays ahead of other proxies without a renewal. It outlasts a restart.
+pub const LEASE: Duration = Duration::from_secs(50);
 
 /// One of the two copies of the slots, and of everything that draws from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,8 +79,12 @@ pub enum SetId {
     /// Frontend to the chain that writes its pins.
     Pinning(Lane),
     ClusterIps,
-    /// Source and destination of a connection from an endpoint to itself.
-    Hairpins,
+    /// Every pair of equal bytes. A rule cannot compare two addresses, but it can look these up.
+    EqualBytes,
+    /// Holds each protocol for as long as an agent keeps the table up to date.
+    Lease,
+    /// The sources of connections that another proxy had the first turn at, and has translated.
+    Offered,
 }
 
 impl SetId {
@@ -88,7 +97,9 @@ impl SetId {
             Self::Guarded,
             Self::Elsewhere,
             Self::ClusterIps,
-            Self::Hairpins,
+            Self::EqualBytes,
+            Self::Lease,
+            Self::Offered,
         ];
         let laned = Lane::ALL.into_iter().flat_map(|lane| {
             let classes = lane.classes().map(move |class| Self::Upto(lane, class));
@@ -97,6 +108,11 @@ impl SetId {
         let slots = Lane::ALL.map(Self::Slots).into_iter();
         let allowed = Protocol::ALL.map(Self::Allowed);
         slots.chain(single).chain(laned).chain(allowed)
+    }
+
+    /// Whether its elements come and go with time, so that no plan can say what they are.
+    pub fn expires(self) -> bool {
+        matches!(self, Self::Lease | Self::Offered)
     }
 
     pub fn set(self) -> Set {
@@ -129,7 +145,16 @@ impl SetId {
             Self::Pinned(lane) => verdicts(lane.name("pinned")),
             Self::Pinning(lane) => verdicts(lane.name("pinning")),
             Self::ClusterIps => plain(Name::fixed("cluster-ips"), &[Daddr]),
-            Self::Hairpins => plain(Name::fixed("hairpins"), &[Saddr, Daddr]),
+            // The offsets only give the bytes their type.
+            Self::EqualBytes => plain(Name::fixed("equal-bytes"), &[HeaderByte(0), HeaderByte(0)]),
+            Self::Lease => Set {
+                storage: Storage::Timeout(LEASE),
+                ..plain(Name::fixed("lease"), &[L4proto])
+            },
+            Self::Offered => Set {
+                storage: Storage::Dynamic,
+                ..plain(Name::fixed("offered"), &[Saddr, L4proto, Sport])
+            },
         }
     }
 }

@@ -7,12 +7,17 @@ use nix::errno::Errno;
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
 };
+use sluice_proto::netlink::{Body, Message, messages};
+use sluice_proto::nftables::Notification;
 use socket2::Socket;
 
 use super::Netns;
 
 /// `NFNLGRP_NFTABLES`, as a bit.
 const NFTABLES_GROUP: u32 = 1 << 6;
+
+/// The attribute that names the set of some elements: its length, its type and its value.
+const LEASE: &[u8] = b"\x0a\0\x02\0lease\0";
 
 /// Hears of the nftables transactions in a namespace from now on, whoever makes them.
 ///
@@ -29,15 +34,34 @@ impl Commits {
         Self(socket.into())
     }
 
-    /// Waits for the first commit, and returns when the news arrived.
+    /// Waits for the first commit that is a change, and returns when the news arrived.
     pub fn first(self, patience: Duration) -> Option<Instant> {
         self.0
             .set_read_timeout(Some(patience))
             .expect("set a timeout");
-        match socket::recv(self.0.as_raw_fd(), &mut [0], MsgFlags::empty()) {
-            Ok(_) | Err(Errno::ENOBUFS) => Some(Instant::now()),
-            Err(Errno::EAGAIN) => None,
-            Err(error) => panic!("cannot read notifications: {error}"),
+        let mut datagram = vec![0; 64 << 10];
+        loop {
+            let received = socket::recv(self.0.as_raw_fd(), &mut datagram, MsgFlags::empty());
+            let at = Instant::now();
+            match received {
+                Ok(length) if !is_change(&datagram[..length]) => {}
+                Ok(_) | Err(Errno::ENOBUFS) => return Some(at),
+                Err(Errno::EAGAIN) => return None,
+                Err(error) => panic!("cannot read notifications: {error}"),
+            }
         }
     }
+}
+
+/// Whether a datagram of notifications tells of more than the renewal of Sluice's lease.
+pub fn is_change(datagram: &[u8]) -> bool {
+    let names_lease = datagram.windows(LEASE.len()).any(|bytes| bytes == LEASE);
+    let is_object = |message: Message<'_>| match message.body {
+        Body::Data(data) => !matches!(
+            Notification::read(data),
+            Ok(Some(Notification::Committed { .. }))
+        ),
+        _ => false,
+    };
+    !names_lease && messages(datagram).flatten().any(is_object)
 }

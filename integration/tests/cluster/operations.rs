@@ -92,7 +92,12 @@ pub fn a_canary_goes_back_to_kube_proxy_and_returns(cluster: &Cluster) {
         assert_changes_arrive(cluster, web);
 
         sluice.assign(canary, Some("sluice"));
-        displace_kube_proxy(cluster, slice::from_ref(canary));
+        sluice.wait_for_rollout();
+        patiently("the agent to remove kube-proxy's table", || {
+            let is_gone = !sluice.has_table(canary, "kube-proxy");
+            is_gone.then_some(()).ok_or("it there")
+        });
+        assert_served_by(cluster, slice::from_ref(canary), "sluice");
     });
 }
 

@@ -10,6 +10,8 @@ tests![
     without_a_cluster_cidr_nobody_is_masqueraded,
     a_pod_reaches_itself,
     a_pod_reaches_itself_without_a_node_name,
+    a_pod_reaches_itself_when_its_node_name_is_spelt_differently,
+    a_pod_reaches_itself_through_another_node,
     host_network_pods_are_endpoints,
     a_single_stack_service_is_served_in_its_family_alone,
     sctp_is_translated_in_conntrack,
@@ -80,6 +82,32 @@ fn a_pod_reaches_itself_without_a_node_name() {
     let pod = bed.a.pod("pod");
     let web = bed.serve(&Service::new("web"), [Endpoint::at(pod.ips)]);
     pod.assert_seen_as(&web.cluster_ip(), bed.a.pod_gateway());
+}
+
+fn a_pod_reaches_itself_when_its_node_name_is_spelt_differently() {
+    let bed = Bed::start();
+    let pod = bed.a.pod("pod");
+    let web = bed.serve(
+        &Service::new("web"),
+        [pod.endpoint().node("node-a.example.com")],
+    );
+    pod.assert_seen_as(&web.cluster_ip(), bed.a.pod_gateway());
+}
+
+fn a_pod_reaches_itself_through_another_node() {
+    let bed = Bed::start();
+    let [pod, neighbour] = bed.a.pods(["pod", "neighbour"]);
+    let web = Service::new("web").node_port().external_local();
+    let web = bed.serve(&web, [pod.endpoint()]).node_port(&bed.b);
+    pod.assert_seen_as(&web, bed.b.ips);
+    // Its address differs from the endpoint's in the last byte alone.
+    let far = bed.b.pod("far");
+    let web = bed
+        .serve(&Service::new("plain"), [pod.endpoint()])
+        .cluster_ip();
+    neighbour.assert_seen_as(&web, neighbour.ips);
+    // And this one in the last but one.
+    far.assert_seen_as(&web, far.ips);
 }
 
 fn host_network_pods_are_endpoints() {

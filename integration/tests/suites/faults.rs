@@ -1,9 +1,13 @@
 //! What must hold when things go wrong.
 
 mod crashes;
+mod hand_over;
 mod http;
 mod injection;
+mod lease;
+mod leftovers;
 mod listing;
+mod lock;
 mod migration;
 mod model;
 mod netlink;
@@ -17,10 +21,18 @@ mod start;
 mod tampering;
 mod upgrades;
 
+use sluice_integration::sandbox;
+
 pub fn tests() -> Vec<libtest_mimic::Trial> {
+    let needs_users = |test: libtest_mimic::Trial| test.with_ignored_flag(sandbox::is_rootless());
     let suites = [
+        // First, because one of them takes a minute.
+        lease::tests(),
         crashes::tests(),
+        hand_over::tests(),
         http::tests(),
+        leftovers::tests(),
+        lock::tests().into_iter().map(needs_users).collect(),
         migration::tests(),
         model::tests(),
         netlink::tests(),

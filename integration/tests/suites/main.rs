@@ -35,6 +35,7 @@ mod frontends;
 mod health;
 mod hints;
 mod life_cycle;
+mod loopback;
 mod metrics;
 mod monitoring;
 mod neighbours;
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         health::tests(),
         hints::tests(),
         life_cycle::tests(),
+        loopback::tests(),
         metrics::tests(),
         monitoring::tests(),
         neighbours::tests(),

@@ -2,9 +2,7 @@
 
 use serde_json::json;
 use sluice_integration::cluster::User;
-use sluice_integration::{
-    Bed, Family, Finished, Launch, Node, Program, Resource, eventually, plan,
-};
+use sluice_integration::{Bed, Finished, Launch, Node, Program, Resource, eventually, plan};
 
 tests![
     a_clean_node_passes_and_stays_as_it_is,
@@ -13,10 +11,10 @@ tests![
     a_missing_node_fails,
     a_missing_capability_fails,
     a_forward_policy_of_drop_is_reported,
-    node_ports_on_localhost_are_reported,
+    findings_begin_and_end_while_the_agent_runs,
+    legacy_iptables_is_reported_with_its_command,
     the_interface_of_ipvs_mode_is_reported,
-    leftovers_of_nftables_mode_are_reported_and_kept,
-    leftovers_of_iptables_mode_are_reported,
+    the_rules_of_kube_proxy_are_reported,
     calicos_table_is_reported,
 ];
 
@@ -133,10 +131,21 @@ fn a_forward_policy_of_drop_is_reported() {
     }
 }
 
-fn node_ports_on_localhost_are_reported() {
+fn findings_begin_and_end_while_the_agent_runs() {
     let bed = Bed::without_proxies();
-    bed.a.netns.set_sysctl("ipv4/conf/all/route_localnet", "1");
-    assert_found(&bed, "route_localnet", "route_localnet=0");
+    let agent = bed.start_proxy(&bed.a, &sluice());
+    for (policy, findings) in [("DROP", 1.0), ("ACCEPT", 0.0)] {
+        let arguments = ["--policy", "FORWARD", policy];
+        bed.a.netns.run("iptables", &arguments, "");
+        agent.wait_for_metric(r#"sluice_problems{kind="preflight"}"#, findings);
+    }
+}
+
+fn legacy_iptables_is_reported_with_its_command() {
+    let bed = Bed::without_proxies();
+    let arguments = ["--table", "nat", "--new-chain", "KUBE-SERVICES"];
+    bed.a.netns.run("iptables-legacy", &arguments, "");
+    assert_found(&bed, "legacy iptables", "kube-proxy --cleanup");
 }
 
 fn the_interface_of_ipvs_mode_is_reported() {
@@ -147,32 +156,21 @@ fn the_interface_of_ipvs_mode_is_reported() {
     assert_found(&bed, "kube-ipvs0", "kube-proxy --cleanup");
 }
 
-fn leave_rules_of_kube_proxy(bed: &Bed, mode: &str) {
-    let config =
-        json!({"mode": mode, "iptables": {"minSyncPeriod": "1ms", "localhostNodePorts": false}});
-    bed.start_proxy(&bed.a, &Launch::of(Program::KubeProxy).config(config))
-        .kill();
-}
-
-fn leftovers_of_nftables_mode_are_reported_and_kept() {
-    let bed = Bed::without_proxies();
-    leave_rules_of_kube_proxy(&bed, "nftables");
-    let list = |family: Family| {
-        bed.a
-            .netns
-            .nft(&format!("list table {} kube-proxy", family.nft()))
-    };
-    let leftovers = || Family::BOTH.map(list);
-    let before = leftovers();
-    assert_found(&bed, "kube-proxy", "kube-proxy --cleanup");
-    bed.sync();
-    assert_eq!(leftovers(), before);
-}
-
-fn leftovers_of_iptables_mode_are_reported() {
-    let bed = Bed::without_proxies();
-    leave_rules_of_kube_proxy(&bed, "iptables");
-    assert_found(&bed, "KUBE-SERVICES", "kube-proxy --cleanup");
+fn the_rules_of_kube_proxy_are_reported() {
+    for (mode, subject) in [
+        ("nftables", "ip6 kube-proxy"),
+        ("iptables", "KUBE-SERVICES"),
+    ] {
+        let bed = Bed::without_proxies();
+        // The agent gets the metrics port.
+        let config = json!({
+            "mode": mode,
+            "metricsBindAddress": "127.0.0.1:10248",
+            "iptables": {"minSyncPeriod": "1ms", "localhostNodePorts": false},
+        });
+        bed.start_proxy(&bed.a, &Launch::of(Program::KubeProxy).config(config));
+        assert_found(&bed, subject, "stop kube-proxy");
+    }
 }
 
 fn calicos_table_is_reported() {

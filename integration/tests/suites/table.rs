@@ -148,6 +148,8 @@ fn a_service_is_these_elements() {
         for set in ["set", "map"]
             .into_iter()
             .flat_map(|kind| objects(&bed.a, family, kind))
+            // No Service has a part in these.
+            .filter(|set| set["name"] != "equal-bytes" && set["name"] != "lease")
         {
             for element in set["elem"].as_array().into_iter().flatten() {
                 lines.insert(format!(
@@ -166,7 +168,6 @@ fn a_service_is_these_elements() {
         ip frontends: 10.96.0.1 . tcp . 443
         ip frontends: 10.96.0.80 . tcp . 80
         ip frontends: 192.168.7.11 . tcp . 30080
-        ip hairpins: 10.244.1.5 . 10.244.1.5
         ip local-only: 192.168.7.11 . tcp . 30080
         ip local-slots: 192.168.7.11 . tcp . 30080 . 0 -> 10.244.1.5 . 8080
         ip local-upto-1: 192.168.7.11 . tcp . 30080
@@ -180,7 +181,6 @@ fn a_service_is_these_elements() {
         ip6 external: fd00:7::b . tcp . 30080
         ip6 frontends: fd00:7::b . tcp . 30080
         ip6 frontends: fd00:96::50 . tcp . 80
-        ip6 hairpins: fd00:244::105 . fd00:244::105
         ip6 local-only: fd00:7::b . tcp . 30080
         ip6 local-slots: fd00:7::b . tcp . 30080 . 0 -> fd00:244::105 . 8080
         ip6 local-upto-1: fd00:7::b . tcp . 30080

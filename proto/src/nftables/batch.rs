@@ -24,6 +24,7 @@ pub enum Operation {
     DeleteChain(Name),
     AddRule(Name, Rule),
     AddSet(Set),
+    FlushSet(Name),
     DeleteSet(Name),
     AddElements(Set, Vec<Element>),
     DeleteElements(Set, Vec<Element>),
@@ -40,6 +41,7 @@ impl Operation {
             Self::DeleteChain(chain) => writeln!(f, "delete chain {chain}"),
             Self::AddRule(chain, _) => writeln!(f, "add rule {chain}"),
             Self::AddSet(set) => writeln!(f, "add set {}", set.name),
+            Self::FlushSet(set) => writeln!(f, "flush set {set}"),
             Self::DeleteSet(set) => writeln!(f, "delete set {set}"),
             Self::AddElements(set, elements) => elements.iter().try_for_each(|element| {
                 write!(f, "add element {} {{ ", set.name)?;
@@ -128,7 +130,7 @@ impl Batch {
             Operation::AddSet(_) => (kind::NEW_SET, Self::CREATE),
             Operation::DeleteSet(_) => (kind::DEL_SET, 0),
             Operation::AddElements(..) => (kind::NEW_ELEMENTS, Self::CREATE),
-            Operation::DeleteElements(..) => (kind::DEL_ELEMENTS, 0),
+            Operation::FlushSet(_) | Operation::DeleteElements(..) => (kind::DEL_ELEMENTS, 0),
         };
         let (Operation::AddElements(set, elements) | Operation::DeleteElements(set, elements)) =
             operation
@@ -148,7 +150,7 @@ impl Batch {
                     .nested_elements();
                 while let Some(element) = elements.next_if(|_| list.as_vec().len() < limit) {
                     list = match kind {
-                        kind::NEW_ELEMENTS => element.write(list.nested_elem()),
+                        kind::NEW_ELEMENTS => element.write(set.storage, list.nested_elem()),
                         _ => element.write_key(list.nested_elem()),
                     }
                     .end_nested();
@@ -180,7 +182,7 @@ impl Batch {
             kind,
             flags,
             sequence: self.first.wrapping_add(self.messages),
-            family,
+            family: family.map_or(0, Family::number),
             resource: if family.is_none() { SUBSYSTEM } else { 0 },
         };
         self.last_message_at = self.buffer.len();
@@ -220,6 +222,10 @@ fn write_object(family: Family, table: &[u8], id: u32, operation: &Operation, to
         Operation::AddSet(set) => {
             PushSetAttrs::new(&mut *to).push_table_bytes(table);
             set.write(family, id, to);
+        }
+        Operation::FlushSet(name) => {
+            let list = PushSetelemListAttrs::new(to).push_table_bytes(table);
+            list.push_set_bytes(name.as_bytes());
         }
         Operation::DeleteSet(name) => {
             let set = PushSetAttrs::new(to).push_table_bytes(table);

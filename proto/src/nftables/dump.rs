@@ -17,8 +17,10 @@ pub enum Query<'a> {
     Tables,
     /// The chains of every table: older kernels cannot filter them.
     Chains,
+    /// Those of one chain, or of all.
     Rules {
         table: &'a Name,
+        chain: Option<&'a Name>,
     },
     Sets {
         table: &'a Name,
@@ -42,8 +44,11 @@ impl Query<'_> {
             Self::Generation => (kind::GET_GENERATION, ACK),
             Self::Tables => (kind::GET_TABLE, DUMP),
             Self::Chains => (kind::GET_CHAIN, DUMP),
-            Self::Rules { table } => {
-                PushRuleAttrs::new(&mut attributes).push_table_bytes(table.as_bytes());
+            Self::Rules { table, chain } => {
+                let rule = PushRuleAttrs::new(&mut attributes).push_table_bytes(table.as_bytes());
+                if let Some(chain) = chain {
+                    rule.push_chain_bytes(chain.as_bytes());
+                }
                 (kind::GET_RULE, DUMP)
             }
             Self::Sets { table } => {
@@ -61,7 +66,8 @@ impl Query<'_> {
         Request {
             kind,
             flags,
-            family: Some(family),
+            family: family.number(),
+            resource: 0,
             attributes,
         }
     }
@@ -77,7 +83,8 @@ impl Query<'_> {
         Request {
             kind: kind::GET_ELEMENTS,
             flags: ACK,
-            family: Some(family),
+            family: family.number(),
+            resource: 0,
             attributes,
         }
     }
@@ -269,15 +276,21 @@ fn read_set(attributes: &[u8]) -> Result<ListedSet, Error> {
 /// What the kernel announces of a commit: each change, and then the commit itself.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notification<'a> {
-    Changed {
-        family: Family,
-        table: &'a [u8],
-    },
+    Changed(Change<'a>),
     Committed {
         generation: u32,
         process: Name,
         pid: u32,
     },
+}
+
+/// Where a commit has changed something.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Change<'a> {
+    pub family: Family,
+    pub table: &'a [u8],
+    /// The chain, if what changed is a rule.
+    pub chain: Option<&'a [u8]>,
 }
 
 impl<'a> Notification<'a> {
@@ -296,6 +309,16 @@ impl<'a> Notification<'a> {
         };
         // Every kind of object names its table in attribute 1, as a table names itself.
         let table = TableAttrs::new(data.attributes).get_name()?.to_bytes();
-        Ok(Some(Self::Changed { family, table }))
+        let chain = match data.kind {
+            kind::NEW_RULE | kind::DEL_RULE => {
+                Some(RuleAttrs::new(data.attributes).get_chain()?.to_bytes())
+            }
+            _ => None,
+        };
+        Ok(Some(Self::Changed(Change {
+            family,
+            table,
+            chain,
+        })))
     }
 }

@@ -10,7 +10,7 @@ use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 use smallvec::SmallVec;
 
-use super::{Mapping, Name, Selector, Set, Verdict};
+use super::{Mapping, Name, Selector, Set, Storage, Verdict};
 use crate::netlink::{Error, Family, Protocol, attributes};
 
 /// `NFTA_SET_ELEM_KEY_END`. The bindings number it one too low.
@@ -29,7 +29,11 @@ impl Concat {
     }
 
     pub fn protocol(self, protocol: Protocol) -> Self {
-        self.field(&[protocol as u8])
+        self.byte(protocol as u8)
+    }
+
+    pub fn byte(self, byte: u8) -> Self {
+        self.field(&[byte])
     }
 
     pub fn port(self, port: u16) -> Self {
@@ -107,8 +111,9 @@ impl Fields<'_> {
         let field = |selector: &Selector| match selector {
             Selector::Saddr | Selector::Daddr | Selector::OriginalDaddr => text(self.ip()),
             Selector::L4proto => text(self.protocol()),
-            Selector::Dport | Selector::OriginalDport => text(self.port()),
+            Selector::Sport | Selector::Dport | Selector::OriginalDport => text(self.port()),
             Selector::Random(_) => text(self.index()),
+            Selector::HeaderByte(_) => text(self.take().map(u8::from_be_bytes)),
         };
         types.iter().map(field).collect::<Vec<_>>().join(" . ")
     }
@@ -178,8 +183,16 @@ impl Element {
         to
     }
 
-    pub(super) fn write<P: Pusher>(&self, to: PushSetelemAttrs<P>) -> PushSetelemAttrs<P> {
-        let to = self.write_key(to);
+    pub(super) fn write<P: Pusher>(
+        &self,
+        storage: Storage,
+        to: PushSetelemAttrs<P>,
+    ) -> PushSetelemAttrs<P> {
+        let mut to = self.write_key(to);
+        if let Storage::Timeout(timeout) = storage {
+            // The bindings write this number in host byte order.
+            to = to.push_timeout((timeout.as_secs() * 1000).to_be());
+        }
         match &self.value {
             None => to,
             Some(Value::Data(data)) => to.nested_data().push_value(&data.0).end_nested(),

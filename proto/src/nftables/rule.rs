@@ -28,6 +28,7 @@ pub enum Statement<'a> {
     /// `iif 0`
     NoInputInterface,
     Iifname(Interface<'a>),
+    NotIifname(Interface<'a>),
     Oifname(Interface<'a>),
     /// `KEY @SET`
     In(&'a [Selector], &'a Set),
@@ -38,6 +39,7 @@ pub enum Statement<'a> {
     /// `dnat to KEY map @MAP`. The values of the maps, in order, are an address and a port.
     Dnat(&'a [Selector], &'a [Set]),
     /// `update @MAP { KEY timeout TIMEOUT : DATA }`, with the map's own selectors.
+    /// A set has no data.
     Update(&'a Set, Duration),
     /// `delete @MAP { KEY : DATA }`, with the map's own selectors.
     Delete(&'a Set),

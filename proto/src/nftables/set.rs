@@ -1,5 +1,7 @@
 //! Sets and maps, and the types of their keys.
 
+use std::time::Duration;
+
 use netlink_bindings::nftables::{PushSetAttrs, SetFlags};
 
 use super::Name;
@@ -14,6 +16,8 @@ pub enum Selector {
     Daddr,
     /// `meta l4proto`
     L4proto,
+    /// `th sport`
+    Sport,
     /// `th dport`
     Dport,
     /// `ct original ip daddr`
@@ -22,14 +26,23 @@ pub enum Selector {
     OriginalDport,
     /// `numgen random mod N`
     Random(u32),
+    /// `@nh,OFFSET,8`: one byte of the IP header, by its offset in bytes.
+    HeaderByte(u32),
 }
 
 impl Selector {
+    /// The bytes of the source address and of the destination address, in pairs.
+    pub fn address_bytes(family: Family) -> impl DoubleEndedIterator<Item = [Self; 2]> {
+        let source = source_offset(family);
+        let len = family.address_len();
+        (source..source + len).map(move |at| [Self::HeaderByte(at), Self::HeaderByte(at + len)])
+    }
+
     pub(super) fn len(self, family: Family) -> u32 {
         match self {
             Self::Saddr | Self::Daddr | Self::OriginalDaddr => family.address_len(),
-            Self::L4proto => 1,
-            Self::Dport | Self::OriginalDport => 2,
+            Self::L4proto | Self::HeaderByte(_) => 1,
+            Self::Sport | Self::Dport | Self::OriginalDport => 2,
             Self::Random(_) => 4,
         }
     }
@@ -37,12 +50,20 @@ impl Selector {
     /// `enum datatypes` of `nft`. The kernel only stores it.
     fn datatype(self, family: Family) -> u32 {
         match (self, family) {
-            (Self::Random(_), _) => 4,
+            (Self::Random(_) | Self::HeaderByte(_), _) => 4,
             (Self::Saddr | Self::Daddr | Self::OriginalDaddr, Family::Ip) => 7,
             (Self::Saddr | Self::Daddr | Self::OriginalDaddr, Family::Ip6) => 8,
             (Self::L4proto, _) => 12,
-            (Self::Dport | Self::OriginalDport, _) => 13,
+            (Self::Sport | Self::Dport | Self::OriginalDport, _) => 13,
         }
+    }
+}
+
+/// Where the source address is in the IP header. The destination address follows it.
+pub(super) fn source_offset(family: Family) -> u32 {
+    match family {
+        Family::Ip => 12,
+        Family::Ip6 => 8,
     }
 }
 
@@ -68,6 +89,8 @@ pub enum Storage {
     Interval,
     /// `flags dynamic,timeout`
     Dynamic,
+    /// `flags timeout`. Each element is added with this timeout.
+    Timeout(Duration),
 }
 
 /// What the kernel keeps of a set's definition.
@@ -112,6 +135,7 @@ impl Set {
             Storage::Plain => 0,
             Storage::Interval => SetFlags::Interval as u32 | SetFlags::Concat as u32,
             Storage::Dynamic => SetFlags::Eval as u32 | SetFlags::Timeout as u32,
+            Storage::Timeout(_) => SetFlags::Timeout as u32,
         };
         Signature {
             flags: storage | self.mapping.map_or(0, |_| SetFlags::Map as u32),
@@ -147,7 +171,8 @@ impl Set {
         }
     }
 
-    /// Notes that only `nft` reads. Without `typeof`, it cannot name the type of `numgen`.
+    /// Notes that only `nft` reads. Without `typeof`, it cannot name the type of `numgen`
+    /// or of a header's byte.
     fn userdata(&self, family: Family) -> Vec<u8> {
         const KEY_BYTE_ORDER: u8 = 0;
         const DATA_BYTE_ORDER: u8 = 1;
@@ -160,6 +185,8 @@ impl Set {
             notes.extend(note(DATA_BYTE_ORDER, &order(data).to_ne_bytes()));
             notes.extend(note(KEY_TYPEOF, &describe(self.key, family)));
             notes.extend(note(DATA_TYPEOF, &describe(data, family)));
+        } else if let [Selector::HeaderByte(_), ..] = self.key {
+            notes.extend(note(KEY_TYPEOF, &describe(self.key, family)));
         }
         notes
     }
@@ -179,6 +206,9 @@ fn describe(fields: &[Selector], family: Family) -> Vec<u8> {
         ([Selector::Daddr], Family::Ip) => (PAYLOAD, words(&[12, 12])),
         ([Selector::Saddr], Family::Ip6) => (PAYLOAD, words(&[13, 8])),
         ([Selector::Daddr], Family::Ip6) => (PAYLOAD, words(&[13, 9])),
+        // No known header: a base, then an offset and a length in bits.
+        ([Selector::HeaderByte(offset)], _) => (PAYLOAD, words(&[0, 0, 2, offset * 8, 8])),
+        ([Selector::Sport], _) => (PAYLOAD, words(&[11, 1])),
         ([Selector::Dport], _) => (PAYLOAD, words(&[11, 2])),
         ([Selector::L4proto], _) => (META, words(&[16])),
         ([Selector::OriginalDaddr], Family::Ip) => (CT, words(&[20, 0])),

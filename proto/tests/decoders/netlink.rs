@@ -1,7 +1,9 @@
 use proptest::prelude::*;
 use sluice_proto::conntrack::{Filter, Flow};
 use sluice_proto::netlink::{Body, Data, Error, Family, Protocol, messages};
-use sluice_proto::nftables::{Base, Concat, Element, Hook, ListedChain, Name, Notification};
+use sluice_proto::nftables::{
+    Base, Change, Concat, Element, Hook, ListedChain, Name, Notification,
+};
 use sluice_proto::nftables::{Reply, Selector, Set, Storage, Value, Verdict};
 
 use crate::samples::{self, HEADERS, NESTED, attribute, nest, number};
@@ -85,10 +87,18 @@ fn every_kind_of_element_is_read() {
 
 #[test]
 fn notifications_name_the_table_and_the_process() {
-    for message in [samples::chain(0), samples::rule(), samples::elements()] {
-        let (family, table) = (Family::Ip, &b"t"[..]);
+    for (message, chain) in [
+        (samples::chain(0), None),
+        (samples::rule(), Some(&b"c"[..])),
+        (samples::elements(), None),
+    ] {
+        let change = Change {
+            family: Family::Ip,
+            table: b"t",
+            chain,
+        };
         let read = Notification::read(data(&message)).unwrap();
-        assert_eq!(read, Some(Notification::Changed { family, table }));
+        assert_eq!(read, Some(Notification::Changed(change)));
     }
     let committed = Notification::Committed {
         generation: 7,

@@ -79,7 +79,6 @@ fn growing_past_a_power_of_two_changes_the_class() {
         serving(web(), "1, 2"),
         set("1, 2, 3 here"),
         &expect![[r#"
-        add element hairpins { 10.1.0.3 . 10.1.0.3 }
         delete element upto-2 { 10.96.0.1 . tcp . 80 }
         add element slots { 10.96.0.1 . tcp . 80 . 2 : 10.1.0.3 . 8080 }
         add element upto-4 { 10.96.0.1 . tcp . 80 }
@@ -169,7 +168,6 @@ fn a_deleted_service_takes_its_objects_last() {
         removal,
         &expect![[r#"
         delete element members/default/web/tcp { 10.1.0.1 . 8080 }
-        delete element hairpins { 10.1.0.1 . 10.1.0.1 }
         delete element frontends { 10.96.0.1 . tcp . 80 }
         delete element slots { 10.96.0.1 . tcp . 80 . 0 }
         delete element upto-1 { 10.96.0.1 . tcp . 80 }

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use sluice_integration::network::Netns;
+use sluice_integration::network::{Netns, is_change};
 use sluice_proto::netlink::{Body, messages};
 use sluice_proto::nftables::{NOTIFICATIONS, Notification};
 use socket2::Socket;
@@ -69,6 +69,7 @@ impl Drop for Commits {
 
 fn hear(mut socket: &Socket, commits: &Sender<Commit>, stop: &AtomicBool) {
     let (mut buffer, mut notifications, mut objects) = (vec![0; 64 << 10], Vec::new(), 0);
+    let mut changed = false;
     while !stop.load(Ordering::Relaxed) {
         let length = match socket.read(&mut buffer) {
             Ok(length) => length,
@@ -81,12 +82,19 @@ fn hear(mut socket: &Socket, commits: &Sender<Commit>, stop: &AtomicBool) {
         };
         let at = Instant::now();
         notifications.extend(&buffer[..length]);
+        changed |= is_change(&buffer[..length]);
         for message in messages(&buffer[..length]) {
             let Body::Data(data) = message.expect("a whole notification").body else {
                 continue;
             };
             match Notification::read(data).expect("a known notification") {
+                // A renewal of the lease.
+                Some(Notification::Committed { .. }) if !changed => {
+                    objects = 0;
+                    notifications.clear();
+                }
                 Some(Notification::Committed { .. }) => {
+                    changed = false;
                     let commit = Commit {
                         at,
                         objects: std::mem::take(&mut objects),

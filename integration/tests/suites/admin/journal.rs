@@ -69,7 +69,6 @@ fn an_entry_names_its_slice_its_reasons_and_its_times() {
     let bed = Bed::without_proxies();
     let agent = bed.start_proxy(&bed.a, &sluice());
     bed.set_service(&one_port("web"));
-    // On another node, they have no hairpin elements.
     let [x, y] = [1, 2].map(|n| Endpoint::at(plan::SPARE.nth(n)).node("node-b"));
     let (x, y) = (|| x.clone(), || y.clone());
     for (endpoints, expected) in [

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sluice_integration::{Launch, Process, Proxy, sandbox};
+use sluice_integration::{Launch, Process, Proxy, sandbox, wait_for};
 
 /// `how` is in the syntax of `strace --inject`, such as `error=EIO:when=1`.
 fn options(calls: &str, how: &str) -> [String; 3] {
@@ -45,11 +45,13 @@ pub fn attach_to_writer(agent: &Proxy, thread: &str, calls: &str, how: &str) -> 
 }
 
 fn attach_with(agent: &Proxy, thread: &str, options: &[String]) -> Process {
-    let tasks = fs::read_dir(format!("/proc/{}/task", agent.id())).expect("the threads");
-    let task = tasks.flatten().find(|task| {
-        fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.trim() == thread)
+    let task = wait_for(&format!("a thread named {thread}"), || {
+        let tasks = fs::read_dir(format!("/proc/{}/task", agent.id())).expect("the threads");
+        let task = tasks.flatten().find(|task| {
+            fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.trim() == thread)
+        });
+        task.ok_or("none")
     });
-    let task = task.unwrap_or_else(|| panic!("the agent has no thread named {thread}"));
     let mut command = sandbox::command(&sandbox::program("strace"));
     command.args(options).arg("-p").arg(task.file_name());
     let tracer = Process::spawn("strace", &agent.node.netns, &mut command);

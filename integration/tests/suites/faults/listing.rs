@@ -6,7 +6,7 @@ use sluice_integration::{Family, Host};
 
 /// Each fact is a line, so that a difference reads well.
 ///
-/// What may differ between two right tables is left out: pins, and which endpoint has which slot.
+/// What may differ between two right tables is left out: what expires, and which endpoint has which slot.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Listing {
     /// By family and name, such as `ip slots`.
@@ -54,6 +54,7 @@ impl Listing {
             let elements = elements.filter(|element| !element.is_empty());
             let elements: BTreeSet<_> = match name.trim_start_matches("local-") {
                 "slots" => without_order(elements),
+                "lease" | "offered" => continue,
                 name if name.starts_with("pins/") || name.starts_with("pin-ports/") => continue,
                 _ => elements.map(str::to_owned).collect(),
             };

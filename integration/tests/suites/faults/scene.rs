@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fs;
 use std::sync::Arc;
 
+use serde_json::json;
 use sluice_integration::{
     Bed, Launch, Pod, Process, Program, Proxy, Served, Service, Slice, Steady, wait_for,
 };
@@ -12,6 +13,13 @@ use super::listing::Listing;
 
 pub fn sluice() -> Launch {
     Launch::of(Program::Sluice)
+}
+
+pub fn kube_proxy(mode: &str) -> Launch {
+    Launch::of(Program::KubeProxy).config(json!({
+        "mode": mode,
+        "iptables": {"minSyncPeriod": "1ms", "localhostNodePorts": false},
+    }))
 }
 
 pub struct Scene {

@@ -60,7 +60,7 @@ fn damage_is_repaired_counted_and_blamed() {
         "flush map ip sluice slots".to_owned(),
         "flush chain ip6 sluice pick".to_owned(),
         "delete chain ip sluice prerouting".to_owned(),
-        "flush chain ip sluice leaving; delete set ip sluice hairpins".to_owned(),
+        "flush chain ip sluice leaving; delete set ip sluice equal-bytes".to_owned(),
         "insert rule ip sluice frontend drop".to_owned(),
         "add chain ip sluice prerouting { policy drop; }".to_owned(),
         "add chain ip sluice wall { type filter hook forward priority 0; policy drop; }".to_owned(),
@@ -81,7 +81,7 @@ fn foreign_objects_go_without_a_loss() {
     let doubles = dump(&scene).replace("\tdnat ", "\t# dnat ");
     for script in [
         "add element ip sluice frontends { 10.96.200.1 . tcp . 80 }",
-        "add element ip6 sluice hairpins { fd00::1 . fd00::2 }",
+        "add element ip6 sluice equal-bytes { 1 . 2 }",
         "add rule ip sluice pick counter",
         "insert rule ip6 sluice prerouting counter",
         "add chain ip sluice guest; insert rule ip sluice frontend jump guest",

@@ -5,12 +5,12 @@ use sluice_integration::{Bed, Family, Service, Slice, Steady, plan};
 use super::scene::sluice;
 use crate::affinity::pins;
 
-tests![a_table_with_inline_draws_is_taken_over_with_its_pins];
+tests![the_table_of_0_1_0_is_taken_over_with_its_pins];
 
-/// The draws were rules of `draw-N` itself. It has the Services, pods and clients of the test.
-const INLINE_DRAWS: &str = include_str!("upgrades/inline-draws.nft");
+/// It has no lease. It has the Services, pods and clients of the test.
+const RELEASE: &str = include_str!("upgrades/0.1.0.nft");
 
-fn a_table_with_inline_draws_is_taken_over_with_its_pins() {
+fn the_table_of_0_1_0_is_taken_over_with_its_pins() {
     let bed = Bed::without_proxies();
     let ([client, first, second], far) =
         (bed.a.pods(["client", "first", "second"]), bed.b.pod("far"));
@@ -28,16 +28,20 @@ fn a_table_with_inline_draws_is_taken_over_with_its_pins() {
     });
     let crowd = (150..158).map(|n| bed.outside.add_addresses("eth0", plan::LAN.nth(n)));
     let crowd = Vec::from_iter(crowd);
-    bed.a.netns.nft(INLINE_DRAWS);
+    bed.a.netns.nft(RELEASE);
     let (pinned, steady) = (pins(&crowd, &sticky), Steady::start(&client, &web));
     steady.wait_for_more(30);
 
     let agent = bed.spawn_proxy(&bed.a, &sluice());
     agent.wait_for_line(&["in step with the cluster"]);
     for family in Family::BOTH {
-        assert!(bed.a.table(family).contains("jump try-4"), "{family}");
+        let table = bed.a.table(family);
+        assert!(
+            table.contains("@lease") && !table.contains("hairpins"),
+            "{table}"
+        );
     }
-    assert_eq!(agent.metric("sluice_elements_written_total"), 0.0);
+    first.assert_reaches(&web, &[&first, &second, &far]);
     assert_eq!(pins(&crowd, &sticky), pinned);
     client.assert_reaches(&web, &[&first, &second, &far]);
     steady.wait_for_more(30);

@@ -12,7 +12,7 @@ use netlink_bindings::utils::{finalize_nested_header, push_header, push_nested_h
 
 use super::{Interface, Statement};
 use crate::netlink::Family;
-use crate::nftables::set::padded_len;
+use crate::nftables::set::{padded_len, source_offset};
 use crate::nftables::{Concat, Mapping, Selector, Set};
 
 pub fn expressions(family: Family, statements: &[Statement<'_>]) -> Vec<u8> {
@@ -84,8 +84,11 @@ impl Compiler {
                 self.meta(MetaKeys::Iif, Register::FIRST);
                 self.compare(Comparison::Equal, &[0; 4]);
             }
-            Statement::Iifname(interface) => self.interface(MetaKeys::Iifname, interface),
-            Statement::Oifname(interface) => self.interface(MetaKeys::Oifname, interface),
+            Statement::Iifname(name) => self.interface(MetaKeys::Iifname, Comparison::Equal, name),
+            Statement::NotIifname(name) => {
+                self.interface(MetaKeys::Iifname, Comparison::NotEqual, name);
+            }
+            Statement::Oifname(name) => self.interface(MetaKeys::Oifname, Comparison::Equal, name),
             Statement::In(key, set) => self.lookup(key, set, Register::FIRST, None, false),
             Statement::NotIn(key, set) => self.lookup(key, set, Register::FIRST, None, true),
             Statement::Vmap(key, map) => {
@@ -116,13 +119,14 @@ impl Compiler {
         const NETWORK: u32 = 1;
         const TRANSPORT: u32 = 2;
         const RANDOM: u32 = 1;
+        let source = source_offset(self.family);
         for &field in fields {
             let len = field.len(self.family);
             match (field, self.family) {
-                (Selector::Saddr, Family::Ip) => self.payload(NETWORK, 12, len, to),
-                (Selector::Daddr, Family::Ip) => self.payload(NETWORK, 16, len, to),
-                (Selector::Saddr, Family::Ip6) => self.payload(NETWORK, 8, len, to),
-                (Selector::Daddr, Family::Ip6) => self.payload(NETWORK, 24, len, to),
+                (Selector::Saddr, _) => self.payload(NETWORK, source, len, to),
+                (Selector::Daddr, _) => self.payload(NETWORK, source + len, len, to),
+                (Selector::HeaderByte(offset), _) => self.payload(NETWORK, offset, len, to),
+                (Selector::Sport, _) => self.payload(TRANSPORT, 0, len, to),
                 (Selector::Dport, _) => self.payload(TRANSPORT, 2, len, to),
                 (Selector::L4proto, _) => self.meta(MetaKeys::L4Proto, to),
                 (Selector::OriginalDaddr, Family::Ip) => self.original(CtKeys::DstIp, to),
@@ -192,7 +196,7 @@ impl Compiler {
         self.compare(comparison, &RTN_LOCAL.to_ne_bytes());
     }
 
-    fn interface(&mut self, key: MetaKeys, interface: Interface<'_>) {
+    fn interface(&mut self, key: MetaKeys, comparison: Comparison, interface: Interface<'_>) {
         const IFNAMSIZ: usize = 16;
         let (name, len) = match interface {
             Interface::Named(name) => (name, IFNAMSIZ),
@@ -201,7 +205,7 @@ impl Compiler {
         let mut value = name.as_bytes().to_vec();
         value.resize(len, 0);
         self.meta(key, Register::FIRST);
-        self.compare(Comparison::Equal, &value);
+        self.compare(comparison, &value);
     }
 
     fn lookup(&mut self, key: &[Selector], set: &Set, at: Register, to: Option<u32>, not: bool) {
@@ -251,12 +255,10 @@ impl Compiler {
         let name = [map.name.as_bytes(), &[0]].concat();
         let [code, key, data] = [code, Register::FIRST.number(), data_at.number()];
         let [code, key, data] = [code, key, data].map(u32::to_be_bytes);
-        let mut attributes = vec![
-            (SET_NAME, &*name),
-            (OPERATION, &code),
-            (KEY, &key),
-            (DATA, &data),
-        ];
+        let mut attributes = vec![(SET_NAME, &*name), (OPERATION, &code), (KEY, &key)];
+        if map.mapping.is_some() {
+            attributes.push((DATA, &data));
+        }
         attributes.extend(timeout.as_ref().map(|millis| (TIMEOUT, &millis[..])));
         self.untyped(c"dynset", &attributes);
     }

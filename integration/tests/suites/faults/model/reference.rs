@@ -83,6 +83,9 @@ impl Cluster {
                 node,
                 listing: &mut listing,
             };
+            for byte in 0..=u8::MAX {
+                table.add("equal-bytes", format!("{byte:#x} . {byte:#x}"));
+            }
             if family == Family::V4 {
                 let api_server = plan::SERVICES.nth(1).v4;
                 table.add("cluster-ips", api_server.to_string());
@@ -148,11 +151,6 @@ impl Table<'_> {
     fn add_service(&mut self, name: &str, service: &Service, slices: &[&Slice]) {
         let (family, cluster_ip) = (self.family, service.cluster_ips.get(self.family));
         self.add("cluster-ips", cluster_ip.to_string());
-        for endpoint in slices.iter().flat_map(|slice| &slice.endpoints) {
-            if endpoint.node == self.node.name {
-                self.add("hairpins", format!("{0} . {0}", endpoint.ips.get(family)));
-            }
-        }
         for protocol in PROTOCOLS {
             let frontend = |ip: IpAddr, port| format!("{ip} . {protocol} . {port}");
             // A frontend, the prefix of its lane, and whether it draws from local endpoints alone.

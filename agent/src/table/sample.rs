@@ -1,0 +1,74 @@
+//! A table for the kernel to rehearse.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use sluice_proto::netlink::{Family, Protocol};
+use sluice_proto::nftables::Operation;
+
+use super::{Found, Table};
+use crate::routing::{
+    Exposure, Frontend, ObjectName, Policy, PortChange, PortId, PortName, Route, Shape, Standing,
+    Target,
+};
+
+/// Builds a table from nothing, with every kind of rule and element that any Service could need.
+pub fn sample(shape: Shape) -> Vec<Operation> {
+    let found = Found::absent(shape.family);
+    let port = port(shape.family);
+    let table = Table::adopt(shape, [port].into_iter(), &found);
+    let mut operations = Vec::new();
+    table.resync(found, &mut |unit| operations.extend(unit.operations));
+    operations
+}
+
+fn port(family: Family) -> PortChange {
+    let protocol = Protocol::Tcp;
+    let ip = |last: u8| -> IpAddr {
+        match family {
+            Family::Ip => Ipv4Addr::new(192, 0, 2, last).into(),
+            Family::Ip6 => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, last.into()).into(),
+        }
+    };
+    let frontend = |ip| Frontend {
+        ip,
+        protocol,
+        port: 80,
+    };
+    let route = Route {
+        frontends: vec![
+            (frontend(ip(1)), Exposure::ClusterIp),
+            (frontend(ip(2)), Exposure::LoadBalancer),
+        ],
+        conflicts: Vec::new(),
+        internal_policy: Policy::Cluster,
+        external_policy: Policy::Local,
+        affinity: Some(Duration::from_secs(1)),
+        health_check_port: None,
+        source_ranges: vec![ip(3).into()],
+    };
+    let endpoint = Target {
+        ip: ip(4),
+        port: 80,
+    };
+    let standing = Standing {
+        in_cluster_pool: true,
+        in_local_pool: true,
+        serving: true,
+    };
+    PortChange {
+        port: PortId {
+            service: ObjectName::new("default", "sample"),
+            family,
+            name: PortName {
+                protocol,
+                name: "".into(),
+            },
+        },
+        route: Some(Arc::new(route)),
+        previous: None,
+        endpoints: vec![(endpoint, standing)],
+        before: Vec::new(),
+    }
+}
