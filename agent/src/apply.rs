@@ -124,7 +124,7 @@ impl Applier {
             Event::Wake => {}
             Event::Retire => {
                 self.committer.socket.delete_tables()?;
-                std::process::exit(0);
+                crate::process::exit(0);
             }
             Event::Locked => {
                 self.is_writer = true;

@@ -6,6 +6,7 @@ pub mod flows;
 pub mod lock;
 mod monitor;
 pub mod new_flows;
+pub mod peers;
 pub mod pins;
 mod read;
 mod socket;

@@ -1,4 +1,8 @@
 //! Log lines on stderr, as text or JSON.
+//!
+//! Only the thread `log` writes to stderr, so a reader that stalls holds up no other.
+
+mod backlog;
 
 use std::fmt::Write as _;
 use std::io::{self, Write};
@@ -10,10 +14,35 @@ use tracing_subscriber::layer::{Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::config::{LogFormat, Logging};
+use backlog::Backlog;
+
+static STDERR: Backlog = Backlog::new();
+
+/// Starts the thread that writes. Call it once, before anything else here.
+pub fn start() -> io::Result<()> {
+    let thread = std::thread::Builder::new().name("log".to_owned());
+    thread.spawn(|| STDERR.write_to(io::stderr()))?;
+    Ok(())
+}
 
 /// Installs the process's logger. Call it once.
 pub fn init(settings: &Logging) {
-    subscriber(settings, io::stderr).init();
+    subscriber(settings, || &STDERR).init();
+}
+
+/// Writes a plain line, for when there are no settings to [`init`] with.
+pub fn print(line: &str) {
+    STDERR.push(format!("{}\n", escape(line)).into_bytes());
+}
+
+/// Waits until every line is written, but not for a stderr that has stalled, and at most 2 s.
+pub fn flush() {
+    STDERR.wait_until_written();
+}
+
+/// The number of lines that stderr did not take.
+pub fn dropped_lines() -> u64 {
+    STDERR.dropped()
 }
 
 fn subscriber<W: Write + 'static>(

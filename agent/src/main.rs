@@ -17,16 +17,18 @@ mod routing;
 mod table;
 mod tuning;
 
-use std::process::ExitCode;
-
 use config::Action;
 
-fn main() -> ExitCode {
+fn main() {
+    if let Err(error) = logging::start() {
+        eprintln!("sluice: cannot start a thread: {error}");
+        process::exit(1);
+    }
     let invocation = match config::load() {
         Ok(invocation) => invocation,
         Err(error) => {
-            eprintln!("sluice: {}", logging::escape(&report::describe(&error)));
-            return ExitCode::FAILURE;
+            logging::print(&format!("sluice: {}", report::describe(&error)));
+            process::exit(1);
         }
     };
     logging::init(&invocation.config.logging);
@@ -44,10 +46,7 @@ fn main() -> ExitCode {
         Action::WriteConfig(path) => invocation.write_config(path).map_err(Into::into),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tracing::error!("{}", report::describe(&*error));
-            ExitCode::FAILURE
-        }
+        Ok(()) => process::exit(0),
+        Err(error) => process::fail(&error),
     }
 }

@@ -64,7 +64,7 @@ impl Report {
         let servers = http::Servers::new(self.metrics.clone(), events);
         tokio::spawn(checks::serve(servers.clone(), self.health.clone(), updates));
         if let Some(address) = config.admin_address {
-            tokio::spawn(admin.serve(servers.clone(), address));
+            admin.start(servers.clone(), address);
         }
         routes::serve(servers, &config, self.metrics, self.health, configz).await
     }

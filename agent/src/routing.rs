@@ -152,9 +152,8 @@ impl Routing {
             .filter_map(|claimant| Some((claimant.id.clone(), self.ports.route(&claimant.id)?)))
     }
 
-    pub fn targets(&self, id: &PortId) -> impl Iterator<Item = Target> {
-        let endpoints = self.ports.endpoints(id).into_iter();
-        endpoints.flat_map(|all| all.targets())
+    pub fn snapshot(&self, id: &PortId) -> Option<Snapshot> {
+        self.ports.snapshot(id)
     }
 
     /// Every port that has an endpoint at this address. It looks at all ports.

@@ -17,4 +17,6 @@ pub mod nflog;
 #[cfg(target_os = "linux")]
 pub mod nftables;
 #[cfg(target_os = "linux")]
+pub mod peers;
+#[cfg(target_os = "linux")]
 pub mod unix;

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use sluice_proto::admin::{self as api, FlowLine};
 use sluice_proto::conntrack::Flow;
 use sluice_proto::netlink::Family;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::query::FlowQuery;
 use super::view;
@@ -18,33 +19,53 @@ use crate::kernel::new_flows::{Heard, NewFlows};
 const MOST_FLOWS: usize = 10_000;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-pub fn list(FlowQuery { endpoint, source }: FlowQuery) -> Result<api::Flows, Error> {
+pub fn list(conntrack: &mut Conntrack, query: FlowQuery) -> Result<api::Flows, Error> {
+    let FlowQuery { endpoint, source } = query;
     let family = endpoint.or(source).map_or(Family::Ip, Family::of);
-    let (mut open, mut closed, mut matching) = (Vec::new(), Vec::new(), 0);
-    Conntrack::open()?.list(family, |flow| {
+    let mut open = Vec::new();
+    let mut closed = Vec::new();
+    let mut matching = 0;
+    conntrack.list(family, |flow| {
         let fits = |wanted: Option<_>, at: SocketAddr| wanted.is_none_or(|ip| at.ip() == ip);
         if !fits(endpoint, flow.reply_source) || !fits(source, flow.source) {
             return;
         }
         matching += 1;
         let list = if flow.closed { &mut closed } else { &mut open };
-        list.extend((list.len() < MOST_FLOWS).then(|| to_api(flow)));
+        if list.len() < MOST_FLOWS {
+            list.push(to_api(flow));
+        }
     })?;
-    let flows: Vec<_> = open.into_iter().chain(closed).take(MOST_FLOWS).collect();
+    closed.truncate(MOST_FLOWS - open.len());
+    open.append(&mut closed);
     Ok(api::Flows {
-        omitted: matching - flows.len() as u64,
-        flows,
+        omitted: matching - open.len() as u64,
+        flows: open,
     })
 }
 
-/// The first line comes once the kernel reports. The stream ends if the socket fails.
-pub fn follow(source: IpAddr) -> Result<impl Stream<Item = FlowLine> + Send, Error> {
-    let socket = NewFlows::from_source(source, HEARTBEAT)?;
-    let rounds = stream::unfold(socket, |mut socket| async move {
-        let round = move || Some((stream::iter(next(&mut socket).ok()?), socket));
-        tokio::task::spawn_blocking(round).await.ok()?
-    });
-    Ok(stream::iter([listening()]).chain(rounds.flatten()))
+/// The first lines come once the kernel reports. The stream ends if the socket fails.
+///
+/// The socket outlives a reader that hangs up by up to a heartbeat, and keeps its `place` as long.
+pub fn follow(
+    source: IpAddr,
+    place: OwnedSemaphorePermit,
+) -> Result<impl Stream<Item = Vec<FlowLine>> + Send, Error> {
+    let mut socket = NewFlows::from_source(source, HEARTBEAT)?;
+    let (sender, mut rounds) = mpsc::channel(1);
+    let listen = move || {
+        while let Ok(lines) = next(&mut socket) {
+            if sender.blocking_send(lines).is_err() {
+                break;
+            }
+        }
+        drop(socket);
+        drop(place);
+    };
+    let thread = std::thread::Builder::new().name("flows".to_owned());
+    thread.spawn(listen)?;
+    let rounds = stream::poll_fn(move |context| rounds.poll_recv(context));
+    Ok(stream::iter([vec![listening()]]).chain(rounds))
 }
 
 fn next(socket: &mut NewFlows) -> Result<Vec<FlowLine>, Error> {

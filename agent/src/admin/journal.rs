@@ -17,6 +17,10 @@ const MOST_MOVES: usize = 100;
 /// The ring's size, where an entry weighs 4 and each of its moves 1. That is under 1 MiB.
 const CAPACITY: usize = 8192;
 
+/// What a reader takes at once, by weight. That is all that it keeps alive if it stalls.
+const PORTION: usize = 128;
+const _: () = assert!(PORTION >= 4 + MOST_MOVES, "a portion holds any entry");
+
 /// The object of a watch event.
 #[derive(Clone, Debug)]
 pub struct Origin {
@@ -169,23 +173,36 @@ impl Journal {
         self.ring.lock().unwrap().next
     }
 
-    /// Without `since`, all that the ring holds.
-    pub fn read(&self, since: Option<u64>) -> Unread {
+    /// A portion of the entries from `since` on, or else from the oldest, and before `end`.
+    pub fn read(&self, since: Option<u64>, end: u64) -> Unread {
         let ring = self.ring.lock().unwrap();
         let first = ring.next - ring.entries.len() as u64;
         let since = since.unwrap_or(first);
-        let seen = usize::try_from(since.saturating_sub(first)).unwrap_or(usize::MAX);
+        let start = since.clamp(first, ring.next);
+        let seen = usize::try_from(start - first).expect("no more than the ring holds");
+        let mut entries = Vec::new();
+        let mut weight = 0;
+        for entry in ring.entries.range(seen..) {
+            weight += entry.draft.weight();
+            if weight > PORTION || entry.sequence >= end {
+                break;
+            }
+            entries.push(entry.clone());
+        }
         Unread {
             missed: first.saturating_sub(since),
-            entries: ring.entries.iter().skip(seen).cloned().collect(),
-            next: ring.next,
+            next: start + entries.len() as u64,
+            entries,
         }
     }
 
     pub fn latency(&self) -> Option<api::Latency> {
-        let entries = self.read(None).entries.into_iter();
+        let ring = self.ring.lock().unwrap();
+        let entries = ring.entries.iter();
         let timed = entries.filter(|entry| entry.draft.wrote && entry.draft.origin.is_some());
-        let times = timed.filter_map(|entry| entry.took).sorted().collect_vec();
+        let mut times = timed.filter_map(|entry| entry.took).collect_vec();
+        drop(ring);
+        times.sort();
         let percentile = |percent: usize| {
             let rank = (times.len() * percent).div_ceil(100).checked_sub(1)?;
             Some(times[rank].as_secs_f64())
@@ -294,15 +311,17 @@ mod tests {
             );
         };
         let read = |since| {
-            let unread = journal.read(since);
+            let unread = journal.read(since, u64::MAX);
             (unread.missed, unread.entries.len(), unread.next)
         };
         record(3, 0);
         assert_eq!(read(Some(1)), (0, 2, 3));
         assert_eq!(read(Some(9)), (0, 0, 3));
+        assert_eq!(journal.read(None, 2).next, 2);
         record(2048, 0);
-        assert_eq!(read(Some(1)), (2, 2048, 2051));
-        assert_eq!(read(None), (0, 2048, 2051));
+        assert_eq!(read(Some(1)), (2, 32, 35));
+        assert_eq!(read(None), (0, 32, 35));
+        assert_eq!(read(Some(2040)), (0, 11, 2051));
         record(1, 5);
         assert_eq!(read(Some(2051)), (5, 1, 2057));
     }

@@ -1,55 +1,14 @@
 //! Routing's state, in the admin API's terms.
 
-use std::net::IpAddr;
-
 use sluice_proto::admin as api;
 use sluice_proto::netlink::Protocol;
-use tokio::sync::oneshot;
 
 use crate::report::ip_family;
-use crate::routing::{Exposure, Frontend, ObjectName, Policy, PortId, Route, Routing, Target};
+use crate::routing::{Exposure, Frontend, Policy, PortId, Route, Snapshot, Target};
 
-/// Something that only the owner of the routing state can answer.
-#[derive(Debug)]
-pub enum Question {
-    Service(ObjectName, oneshot::Sender<ServiceView>),
-    Endpoint(IpAddr, oneshot::Sender<api::EndpointRouting>),
-}
-
-/// A Service's routing without the kernel's side, and the frontends to ask it about, in order.
-pub type ServiceView = (api::ServiceRouting, Vec<Frontend>);
-
-impl Question {
-    /// `is_applied` says whether the kernel has caught up with one Service, or with all.
-    pub fn answer(self, routing: &Routing, is_applied: impl Fn(Option<&ObjectName>) -> bool) {
-        // An asker that has gone needs no answer.
-        match self {
-            Self::Service(name, reply) => {
-                let routes: Vec<_> = routing.routes_of(&name).collect();
-                let frontends = routes.iter().flat_map(|(_, route)| &route.frontends);
-                let frontends = frontends.map(|&(frontend, _)| frontend).collect();
-                let ports = routes
-                    .iter()
-                    .map(|(id, route)| port_routing(routing, id, route));
-                let (applied, ports) = (is_applied(Some(&name)), ports.collect());
-                drop(reply.send((api::ServiceRouting { applied, ports }, frontends)));
-            }
-            Self::Endpoint(ip, reply) => {
-                let listings = routing
-                    .listings_of(ip)
-                    .map(|(id, route, target)| api::Listing {
-                        service: id.service.to_string(),
-                        port: port(id),
-                        endpoint: endpoint(routing, id, route, target),
-                    });
-                let (applied, listings) = (is_applied(None), listings.collect());
-                drop(reply.send(api::EndpointRouting { applied, listings }));
-            }
-        }
-    }
-}
-
-fn port_routing(routing: &Routing, id: &PortId, route: &Route) -> api::PortRouting {
+/// Without the kernel's side. The frontends are in the order of the route's.
+pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {
+    let route = &*snapshot.route;
     let conflicts = route
         .conflicts
         .iter()
@@ -58,17 +17,34 @@ fn port_routing(routing: &Routing, id: &PortId, route: &Route) -> api::PortRouti
             winner: winner.to_string(),
         });
     let frontends = route.frontends.iter();
+    let pools: Vec<_> = route.pools().collect();
+    let targets = snapshot.standings.targets();
     api::PortRouting {
-        port: port(id),
+        port: port(&snapshot.port),
         affinity_seconds: route.affinity.map(|timeout| timeout.as_secs()),
         frontends: frontends
             .map(|&(at, exposure)| frontend(route, at, exposure))
             .collect(),
         conflicts: conflicts.collect(),
-        endpoints: routing
-            .targets(id)
-            .map(|t| endpoint(routing, id, route, t))
+        endpoints: targets
+            .map(|target| endpoint(snapshot, target, &pools))
             .collect(),
+    }
+}
+
+pub fn listing(snapshot: &Snapshot, target: Target) -> api::Listing {
+    let pools: Vec<_> = snapshot.route.pools().collect();
+    api::Listing {
+        service: snapshot.port.service.to_string(),
+        port: port(&snapshot.port),
+        endpoint: endpoint(snapshot, target, &pools),
+    }
+}
+
+pub fn slots([main, outside]: [Vec<Target>; 2]) -> api::Slots {
+    api::Slots {
+        endpoints: main.into_iter().map(Into::into).collect(),
+        outside_endpoints: outside.into_iter().map(Into::into).collect(),
     }
 }
 
@@ -90,11 +66,11 @@ fn frontend(route: &Route, frontend: Frontend, exposure: Exposure) -> api::Front
     }
 }
 
-fn endpoint(routing: &Routing, id: &PortId, route: &Route, target: Target) -> api::Endpoint {
-    let reason = |policy| (pool(policy), routing.reason(id, target, policy));
+fn endpoint(snapshot: &Snapshot, target: Target, pools: &[Policy]) -> api::Endpoint {
+    let reason = |&policy| (pool(policy), snapshot.standings.reason(target, policy));
     api::Endpoint {
         address: target.into(),
-        pools: route.pools().map(reason).collect(),
+        pools: pools.iter().map(reason).collect(),
     }
 }
 

@@ -15,6 +15,8 @@ use socket2::{SockFilter, SockRef};
 use super::{Error, Socket};
 
 const MOST_AT_ONCE: usize = 256;
+/// Some two thousand events.
+const MOST_UNREAD_BYTES: usize = 2 << 20;
 
 /// While one exists, the kernel builds a message for every new connection of the node.
 #[derive(Debug)]
@@ -38,6 +40,7 @@ impl NewFlows {
             return Err(io::Error::other(why).into());
         }
         let socket = Socket::open()?;
+        socket.limit_unread(MOST_UNREAD_BYTES)?;
         let options = SockRef::from(&socket.inner);
         options.set_read_timeout(Some(patience))?;
         options.attach_filter(&only_from(source))?;

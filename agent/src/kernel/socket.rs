@@ -93,8 +93,7 @@ impl Socket {
         // Inside a user namespace the sizes cannot be forced past the machine's limits.
         sockopt::set_socket_send_buffer_size_force(&inner, BUFFER_BYTES)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&inner, BUFFER_BYTES))?;
-        sockopt::set_socket_recv_buffer_size_force(&inner, BUFFER_BYTES)
-            .or_else(|_| sockopt::set_socket_recv_buffer_size(&inner, BUFFER_BYTES))?;
+        set_receive_buffer(&inner, BUFFER_BYTES)?;
         // `netlink_sendmsg` keeps this much back.
         const RESERVED: usize = 32;
         Ok(Self {
@@ -104,6 +103,12 @@ impl Socket {
             sequence: 1,
             datagram: Vec::with_capacity(DATAGRAM_BYTES),
         })
+    }
+
+    /// Bounds what the kernel keeps for a reader that may stall.
+    pub(super) fn limit_unread(&self, bytes: usize) -> Result<(), Errno> {
+        // The kernel doubles the figure.
+        set_receive_buffer(&self.inner, bytes / 2)
     }
 
     /// The number by which notifications name this socket as their cause.
@@ -178,4 +183,9 @@ impl Socket {
         })?;
         Ok(netlink::messages(&self.datagram))
     }
+}
+
+fn set_receive_buffer(socket: &netlink_sys::Socket, bytes: usize) -> Result<(), Errno> {
+    sockopt::set_socket_recv_buffer_size_force(socket, bytes)
+        .or_else(|_| sockopt::set_socket_recv_buffer_size(socket, bytes))
 }

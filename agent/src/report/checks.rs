@@ -55,7 +55,7 @@ pub async fn serve(
             listeners.entry(address).or_insert_with(|| {
                 let (answers, health) = (answers.clone(), health.clone());
                 let handler = move |_: &str| answer(answers.lock().unwrap().get(&address), &health);
-                tokio::spawn(servers.clone().serve(site(address, service), handler))
+                tokio::spawn(servers.clone().serve_check(site(address, service), handler))
             });
         }
         *answers.lock().unwrap() = wanted;

@@ -1,10 +1,13 @@
 //! Small HTTP servers that nobody can tie up.
 
-use std::collections::VecDeque;
+mod connections;
+mod descriptors;
+mod listener;
+
 use std::convert::Infallible;
 use std::io;
-use std::net::{Ipv6Addr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{CONTENT_TYPE, SERVER, X_CONTENT_TYPE_OPTIONS};
@@ -12,15 +15,18 @@ use http::{HeaderValue, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::AbortHandle;
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tracing::info;
+
+pub use connections::Connections;
+pub use descriptors::Shares;
+use descriptors::{CheckPort, CheckPorts};
+use listener::Listener;
 
 use super::events::{Recorder, Subject};
 use super::{Metrics, ProblemKind, Problems, describe};
 
-/// Over the metrics port and all health checks.
-const CONNECTIONS: usize = 512;
 /// The request line and headers.
 const HEAD_BYTES: usize = 16 << 10;
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
@@ -80,43 +86,62 @@ pub struct BindError {
 pub struct Servers {
     metrics: Arc<Metrics>,
     events: Recorder,
-    connections: Arc<Connections>,
+    /// Over the metrics port and all health checks.
+    connections: Arc<Mutex<Connections>>,
+    check_ports: CheckPorts,
 }
 
 impl Servers {
     pub fn new(metrics: Arc<Metrics>, events: Recorder) -> Self {
+        let connections = Connections::new(|| Shares::now().connections);
         Self {
             metrics,
             events,
-            connections: Arc::new(Connections::new(CONNECTIONS)),
+            connections: Arc::new(Mutex::new(connections)),
+            check_ports: CheckPorts::default(),
         }
-    }
-
-    pub async fn serve(self, site: Site, handler: impl Handler) -> BindError {
-        self.accept(site, |stream| self.admit(stream, handler.clone()))
-            .await
     }
 
     /// Returns only if the site may not wait for its port.
-    pub async fn accept(&self, site: Site, admit: impl Fn(TcpStream)) -> BindError {
-        let listener = match self.bind_patiently(&site).await {
-            Ok(listener) => listener,
-            Err(error) => return error,
-        };
-        loop {
-            match listener.accept().await {
-                Ok((stream, _)) => admit(stream),
-                // Out of descriptors, most likely.
-                Err(_) => tokio::time::sleep(RETRY / 10).await,
-            }
+    pub async fn serve(self, site: Site, handler: impl Handler) -> BindError {
+        match self.listen(&site).await {
+            Ok(listener) => self.answer_all(&listener, handler).await,
+            Err(error) => error,
         }
     }
 
-    async fn bind_patiently(&self, site: &Site) -> Result<TcpListener, BindError> {
+    /// The same for a Service's health check, which also waits for a descriptor to spare.
+    pub async fn serve_check(self, site: Site, handler: impl Handler) -> BindError {
+        let bind = || -> io::Result<(CheckPort, Listener)> {
+            let place = self.check_ports.take()?;
+            Ok((place, Listener::bind(&site)?))
+        };
+        match self.bind_patiently(&site, bind).await {
+            Ok((_place, listener)) => self.answer_all(&listener, handler).await,
+            Err(error) => error,
+        }
+    }
+
+    /// Fails only if the site may not wait for its port.
+    pub async fn listen(&self, site: &Site) -> Result<Listener, BindError> {
+        self.bind_patiently(site, || Listener::bind(site)).await
+    }
+
+    async fn bind_patiently<T>(
+        &self,
+        site: &Site,
+        bind: impl Fn() -> io::Result<T>,
+    ) -> Result<T, BindError> {
         let mut problems = Problems::new(&self.metrics, ProblemKind::Bind);
+        let mut has_failed = false;
         loop {
-            let error = match bind(site) {
-                Ok(listener) => return Ok(listener),
+            let error = match bind() {
+                Ok(bound) => {
+                    if has_failed {
+                        info!("now listening on {} for {}", site.address, site.purpose);
+                    }
+                    return Ok(bound);
+                }
                 Err(source) => BindError {
                     address: site.address,
                     purpose: site.purpose.clone(),
@@ -126,6 +151,7 @@ impl Servers {
             if site.hard_fail {
                 return Err(error);
             }
+            has_failed = true;
             let message = format!("{}; trying again every second", describe(&error));
             if problems.set(&(), [message.clone()])
                 && let Some((subject, reason)) = &site.event
@@ -136,66 +162,29 @@ impl Servers {
         }
     }
 
-    fn admit(&self, stream: TcpStream, handler: impl Handler) {
-        let service = service_fn(move |request: http::Request<_>| {
-            std::future::ready(Ok::<_, Infallible>(handler(request.uri().path())))
-        });
-        let mut http = http1();
-        http.keep_alive(false).half_close(true);
-        let connection = http.serve_connection(TokioIo::new(stream), service);
-        self.connections
-            .spawn(tokio::time::timeout(CONNECTION_TIME, connection));
+    async fn answer_all(&self, listener: &Listener, handler: impl Handler) -> ! {
+        loop {
+            let (stream, mut connections) = listener.accept(&self.connections).await;
+            let connection = answer_once(stream, handler.clone());
+            connections.spawn(connection).await;
+        }
     }
+}
+
+/// Answers one request, and closes the connection.
+pub async fn answer_once(stream: TcpStream, handler: impl Handler) {
+    let service = service_fn(move |request: http::Request<_>| {
+        std::future::ready(Ok::<_, Infallible>(handler(request.uri().path())))
+    });
+    let mut http = http1();
+    http.keep_alive(false).half_close(true);
+    let connection = http.serve_connection(TokioIo::new(stream), service);
+    // A client that is too slow, or has gone, needs no answer.
+    let _ = tokio::time::timeout(CONNECTION_TIME, connection).await;
 }
 
 pub fn http1() -> http1::Builder {
     let mut builder = http1::Builder::new();
     builder.max_buf_size(HEAD_BYTES);
     builder
-}
-
-/// Past the limit the oldest is closed, so that idle clients cannot shut a probe out.
-pub struct Connections {
-    limit: usize,
-    open: Mutex<VecDeque<AbortHandle>>,
-}
-
-impl Connections {
-    pub fn new(limit: usize) -> Self {
-        Self {
-            limit,
-            open: Mutex::default(),
-        }
-    }
-
-    pub fn spawn(&self, connection: impl Future<Output: Send> + Send + 'static) {
-        let mut open = self.open.lock().unwrap();
-        open.retain(|connection| !connection.is_finished());
-        open.push_back(tokio::spawn(connection).abort_handle());
-        if open.len() > self.limit {
-            open.pop_front().inspect(AbortHandle::abort);
-        }
-    }
-}
-
-fn bind(site: &Site) -> io::Result<TcpListener> {
-    let both = site.dual_stack && site.address.ip().is_unspecified();
-    let (socket, address) = match both.then(|| Socket::new(Domain::IPV6, Type::STREAM, None)) {
-        Some(Ok(socket)) => (socket, (Ipv6Addr::UNSPECIFIED, site.address.port()).into()),
-        _ => (
-            Socket::new(Domain::for_address(site.address), Type::STREAM, None)?,
-            site.address,
-        ),
-    };
-    if address.is_ipv6() {
-        socket.set_only_v6(!both)?;
-        // A new address is tentative for a second or two.
-        socket.set_freebind_v6(!site.dual_stack)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.set_tcp_nodelay(true)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(1024)?;
-    TcpListener::from_std(socket.into())
 }

@@ -13,6 +13,7 @@ use sluice_proto::admin;
 use super::compatible::Compatible;
 use super::latency::Latency;
 use super::problems::Board;
+use crate::logging;
 use crate::routing::Sizes;
 
 /// Creates metrics and registers them. Their names are constants, so neither can fail.
@@ -70,6 +71,7 @@ pub struct Metrics {
     pub pins_swept: IntCounter,
     pub audits: IntCounter,
     repairs: IntCounterVec,
+    log_lines_dropped: IntCounter,
     pub board: Arc<Board>,
     sizes: SizeGauges,
     feeds: Feeds,
@@ -110,6 +112,10 @@ impl Metrics {
                 "sluice_repairs_total",
                 "Times that the table was found wrong and mended.",
                 &["cause"],
+            ),
+            log_lines_dropped: registry.counter(
+                "sluice_log_lines_dropped_total",
+                "Log lines that stderr did not take.",
             ),
             board: Arc::new(Board::new(&registry)),
             sizes: SizeGauges::new(&registry),
@@ -203,6 +209,8 @@ impl Metrics {
         for (resource, age) in self.data_ages() {
             self.feeds.age.with_label_values(&[resource]).set(age);
         }
+        let uncounted = logging::dropped_lines().saturating_sub(self.log_lines_dropped.get());
+        self.log_lines_dropped.inc_by(uncounted);
         TextEncoder::new().encode_to_string(&self.registry.0.gather())
     }
 }

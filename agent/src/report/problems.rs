@@ -75,15 +75,25 @@ impl Board {
         }
     }
 
+    /// At most 100. The kinds take turns, so that many of one kind hide no other.
     pub fn list(&self) -> Vec<Problem> {
         const MOST: usize = 100;
-        self.open
-            .lock()
-            .unwrap()
-            .keys()
-            .take(MOST)
-            .cloned()
-            .collect()
+        let open = self.open.lock().unwrap();
+        let mut kinds = ProblemKind::ALL.map(|kind| {
+            let first = Problem {
+                kind: kind.label().to_owned(),
+                message: String::new(),
+            };
+            let problems = open.range(first..).map(|(problem, _)| problem);
+            problems.take_while(move |problem| problem.kind == kind.label())
+        });
+        let mut listed = Vec::new();
+        for _ in 0..MOST {
+            listed.extend(kinds.iter_mut().filter_map(Iterator::next));
+        }
+        listed.truncate(MOST);
+        listed.sort();
+        listed.into_iter().map(shorten).collect()
     }
 
     fn count(&self, kind: ProblemKind, message: String, by: i32) {
@@ -97,6 +107,16 @@ impl Board {
         let mut open = self.open.lock().unwrap();
         let reporters = open.remove(&problem).unwrap_or(0).saturating_add_signed(by);
         open.extend((reporters > 0).then_some((problem, reporters)));
+    }
+}
+
+/// A message may quote a value of any length. The log has it whole.
+fn shorten(problem: &Problem) -> Problem {
+    const MOST_BYTES: usize = 1000;
+    let end = problem.message.floor_char_boundary(MOST_BYTES);
+    Problem {
+        kind: problem.kind.clone(),
+        message: problem.message[..end].to_owned(),
     }
 }
 
@@ -151,5 +171,23 @@ impl<K> Problems<K> {
 impl<K> Drop for Problems<K> {
     fn drop(&mut self) {
         self.retain(|_| false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_problems_of_one_kind_hide_no_other_and_long_ones_are_cut() {
+        let metrics = Metrics::new();
+        let mut ports = Problems::new(&metrics, ProblemKind::Bind);
+        ports.set(&(), (0..300).map(|port| format!("port {port}")));
+        let mut values = Problems::new(&metrics, ProblemKind::Value);
+        values.set(&(), ["€".repeat(1000)]);
+
+        let listed = metrics.board.list();
+        assert_eq!(listed.len(), 100);
+        assert_eq!(listed[99].message, "€".repeat(333));
     }
 }

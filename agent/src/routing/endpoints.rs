@@ -130,6 +130,18 @@ pub struct Standings {
 }
 
 impl Standings {
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        self.listings.iter().map(|&(target, _)| target).dedup()
+    }
+
+    pub fn reason(&self, target: Target, pool: Policy) -> Reason {
+        let place = self.listings.partition_point(|(other, _)| *other < target);
+        match self.listings.get(place) {
+            Some(&(found, listing)) if found == target => self.selection.reason(listing, pool),
+            _ => Reason::Removed,
+        }
+    }
+
     pub fn list(&self) -> Vec<(Target, Standing)> {
         let winners = self.listings.iter().dedup_by(|a, b| a.0 == b.0);
         let mut list = Vec::with_capacity(self.listings.len());

@@ -33,8 +33,8 @@ struct Dirty {
 #[derive(Debug)]
 pub struct Snapshot {
     pub port: PortId,
-    route: Arc<Route>,
-    standings: Standings,
+    pub route: Arc<Route>,
+    pub standings: Standings,
 }
 
 impl Snapshot {
@@ -156,6 +156,15 @@ impl Ports {
                 route: port.published.as_ref()?.route.clone(),
                 standings: port.endpoints.standings(),
             })
+        })
+    }
+
+    pub fn snapshot(&self, id: &PortId) -> Option<Snapshot> {
+        let port = self.ports.get(id)?;
+        Some(Snapshot {
+            port: id.clone(),
+            route: port.published.as_ref()?.route.clone(),
+            standings: port.endpoints.standings(),
         })
     }
 

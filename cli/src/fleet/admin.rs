@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Fuse};
-use http::{Request, Response, header};
+use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
@@ -22,6 +22,8 @@ use crate::error::{Error, Result, describe};
 
 const MOST_BYTES: usize = 64 << 20;
 const CLOCK_SAMPLES: usize = 8;
+/// Before a busy agent is asked again.
+const PAUSE: Duration = Duration::from_millis(250);
 
 /// After an error or a cancelled request it is of no more use: open another.
 pub struct Admin {
@@ -105,7 +107,16 @@ impl Admin {
     }
 
     async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
-        let body = self.stream(path).await?;
+        let deadline = tokio::time::Instant::now() + self.patience;
+        let mut response = self.send(path).await?;
+        while response.status() == StatusCode::TOO_MANY_REQUESTS
+            && tokio::time::Instant::now() < deadline
+        {
+            self.read(response.into_body()).await?;
+            tokio::time::sleep(PAUSE).await;
+            response = self.send(path).await?;
+        }
+        let body = self.success(response).await?;
         let body = self.read(body).await?;
         serde_json::from_slice(&body)
             .map_err(|error| Error::Agent(format!("cannot read the agent's answer: {error}")))
@@ -113,7 +124,12 @@ impl Admin {
 
     /// The body of a successful answer. It flows for as long as `self` lives.
     pub(super) async fn stream(&mut self, path: &str) -> Result<Incoming> {
-        let (head, body) = self.send(path).await?.into_parts();
+        let response = self.send(path).await?;
+        self.success(response).await
+    }
+
+    async fn success(&mut self, response: Response<Incoming>) -> Result<Incoming> {
+        let (head, body) = response.into_parts();
         if head.status.is_success() {
             return Ok(body);
         }

@@ -1,5 +1,7 @@
 //! The admin API, over HTTP and against the real kernel.
 
+mod access;
+mod cost;
 mod flows;
 mod journal;
 mod routing;
@@ -11,7 +13,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use sluice_integration::cluster::Lease;
-use sluice_integration::{Bed, Ips, Launch, Node, Program, Proxy, Service, plan, wait_for};
+use sluice_integration::{
+    Bed, Ips, Launch, Node, Program, Proxy, Service, plan, sandbox, wait_for,
+};
 use sluice_proto::admin::{self as api, PORT};
 
 tests![
@@ -23,7 +27,16 @@ tests![
 ];
 
 pub fn all_tests() -> Vec<libtest_mimic::Trial> {
-    let parts = [tests(), flows::tests(), journal::tests(), routing::tests()];
+    let access = access::tests().into_iter();
+    let access = access.map(|test| test.with_ignored_flag(sandbox::is_rootless()));
+    let parts = [
+        tests(),
+        access.collect(),
+        cost::tests(),
+        flows::tests(),
+        journal::tests(),
+        routing::tests(),
+    ];
     parts.into_iter().flatten().collect()
 }
 
@@ -62,11 +75,12 @@ fn status_and_time_describe_the_agent() {
     let born = Timestamp::now();
     let bed = Bed::start_with(&sluice());
     let agent = bed.proxy(&bed.a);
-    let before: api::Status = get(&agent, "/v1/status");
-    assert_eq!(
-        (&*before.node, before.live, before.ready),
-        ("node-a", true, true)
-    );
+    // Readiness follows the commit that the bed has waited for.
+    let before = wait_for("the agent to be ready", || {
+        let status: api::Status = get(&agent, "/v1/status");
+        status.ready.then_some(status).ok_or("it starting")
+    });
+    assert_eq!((&*before.node, before.live), ("node-a", true));
     assert_eq!(before.version, env!("CARGO_PKG_VERSION"));
     assert_eq!(before.unwatched, [""; 0]);
     let resources = Vec::from_iter(before.data_age_seconds.keys());

@@ -18,6 +18,7 @@ mod relayed;
 mod restarts;
 mod scene;
 mod start;
+mod stderr;
 mod tampering;
 mod upgrades;
 
@@ -41,6 +42,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
         relayed::tests(),
         restarts::tests(),
         start::tests(),
+        stderr::tests(),
         tampering::tests(),
         upgrades::tests(),
     ];

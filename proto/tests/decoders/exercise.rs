@@ -10,6 +10,7 @@ use sluice_proto::conntrack::Flow;
 use sluice_proto::kubernetes::{self, ListDecoder, WatchDecoder};
 use sluice_proto::netlink::{Body, Data, Family, messages};
 use sluice_proto::nftables::{Notification, Reply};
+use sluice_proto::peers::{Route, TcpSocket};
 
 fn in_proportion(input: &[u8], factor: u64, work: impl FnOnce()) {
     let peak = allocation_counter::measure(work).bytes_max;
@@ -70,6 +71,7 @@ pub fn netlink(datagram: &[u8]) {
 
 fn netlink_object(data: Data<'_>) {
     drop(black_box(Notification::read(data)));
+    black_box((TcpSocket::read(data), Route::read(data)));
     if let Ok(Some(flow)) = Flow::read(data) {
         black_box(flow.delete().encode(1));
     }
