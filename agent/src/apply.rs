@@ -8,6 +8,7 @@ mod audit;
 mod gate;
 mod intake;
 mod lease;
+mod lockout;
 mod pace;
 mod pending;
 mod queue;
@@ -47,6 +48,7 @@ pub enum Event {
     /// Only a watch event has an origin and a stamp.
     Update(Update, Option<(Origin, Stamp)>),
     Ask(Question),
+    Lookup(aftercare::Lookup),
     /// This process is now the node's one writer.
     Locked,
     /// Another proxy serves: delete the tables, and exit.
@@ -98,7 +100,8 @@ impl Applier {
                 self.routing.shapes(),
                 &self.report.health,
             ),
-            (false, _) => {}
+            (false, true) => self.end_lockout(began),
+            (false, false) => {}
         }
         self.answer();
         Ok(())
@@ -121,6 +124,7 @@ impl Applier {
         match event {
             Event::Update(update, event) => self.update(update, event),
             Event::Ask(question) => self.questions.push(question),
+            Event::Lookup(lookup) => lookup.answer(&self.routing),
             Event::Wake => {}
             Event::Retire => {
                 self.committer.socket.delete_tables()?;
@@ -151,6 +155,7 @@ impl Applier {
         let (committer, in_step) = (&self.committer, self.is_in_step());
         for question in self.questions.drain(..) {
             question.answer(&self.routing, |service| match service {
+                _ if self.aftercare.has_failed(service, &self.routing) => false,
                 Some(service) => in_step && !committer.is_aside(service),
                 None => in_step && !committer.has_any_aside(),
             });

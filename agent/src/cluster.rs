@@ -3,12 +3,13 @@
 mod backoff;
 mod client;
 mod convert;
+mod dialled;
 mod watch;
 
 use std::sync::Arc;
 
 pub use client::{Client, Error, read_whole};
-pub use convert::Resource;
+pub use convert::{Resource, read};
 
 use crate::apply::Queue;
 use crate::config::Config;
@@ -17,6 +18,7 @@ use crate::routing::{Node, Service, ServiceCidr, Slice};
 
 /// Starts tasks that no answer of the API server ends: one for each kind, so that an event polls no other.
 pub fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Metrics>) {
+    tokio::spawn(dialled::follow(client.clone(), queue.clone()));
     let context = watch::Context {
         client,
         config,

@@ -4,6 +4,7 @@ mod api;
 mod features;
 pub mod monitor;
 mod neighbours;
+mod routing;
 
 use std::fmt;
 
@@ -62,6 +63,13 @@ pub async fn all(config: &Config) -> Vec<Finding> {
     // If nftables cannot be read, that is among the findings already.
     let neighbours = Socket::open().and_then(|mut socket| neighbours::check(&mut socket));
     findings.extend(neighbours.unwrap_or_default());
-    findings.extend(api::check(config, api::Depth::Everything).await);
+    let of_api = api::check(config, api::Depth::Everything).await;
+    let is_usable = of_api
+        .iter()
+        .all(|finding| finding.severity != Severity::Error);
+    findings.extend(of_api);
+    if is_usable {
+        findings.extend(routing::check(config).await);
+    }
     findings
 }

@@ -9,14 +9,16 @@ mod endpoints;
 pub mod fixtures;
 mod flows;
 mod host;
+mod mismatch;
 mod objects;
 mod ports;
+mod reserved;
 mod route;
 mod sizes;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
 use itertools::Itertools;
@@ -26,14 +28,18 @@ use sluice_proto::netlink::Family;
 use claims::{Claimant, Claims};
 pub use flows::{Serving, Suspects};
 pub use host::{Addresses, Detector, Settings, Shape};
+pub use mismatch::Mismatch;
 pub use objects::{
     Change, Endpoint, Hint, Location, Node, ObjectName, Policy, PortName, Service, ServiceCidr,
     ServicePort, Slice, State, Update,
 };
 use ports::Ports;
 pub use ports::Snapshot;
+use reserved::Reserved;
 pub use route::{Exposure, Frontend, PortChange, PortId, Route, Standing, Target};
 pub use sizes::Sizes;
+
+use crate::config::NodePortAddresses;
 
 /// What a `healthCheckNodePort` reports in one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,13 +57,15 @@ pub struct Routing {
     services: HashMap<ObjectName, Box<Service>>,
     slices: HashMap<ObjectName, Slice>,
     service_cidrs: BTreeMap<ObjectName, ServiceCidr>,
-    /// Outlives the Node's deletion, which must not open NodePorts on more addresses.
+    /// As the API has it now.
+    listed_node: Option<Node>,
+    /// The last that was known. It outlives the Node, and fills in what a new one lacks so far.
     node: Node,
-    node_exists: bool,
     interfaces: Vec<IpAddr>,
 
     shapes: Vec<Shape>,
     addresses: Vec<Addresses>,
+    reserved: Reserved,
     claims: Claims,
     ports: Ports,
 }
@@ -65,12 +73,13 @@ pub struct Routing {
 impl Routing {
     pub fn new(settings: Settings) -> Self {
         let mut routing = Self {
+            reserved: Reserved::new(settings.listeners.clone()),
             settings,
             services: HashMap::new(),
             slices: HashMap::new(),
             service_cidrs: BTreeMap::new(),
             node: Node::default(),
-            node_exists: false,
+            listed_node: None,
             interfaces: Vec::new(),
             shapes: Vec::new(),
             addresses: Vec::new(),
@@ -103,14 +112,21 @@ impl Routing {
             }
             Update::Node(change) => self.set_node(change),
             Update::Addresses(interfaces) => {
+                let affected = self.reserved.set_interfaces(&interfaces);
+                self.reconsider(&affected);
                 self.interfaces = interfaces;
                 self.follow_host();
             }
+            Update::ApiServer(addresses) => {
+                let affected = self.reserved.set_dialled(&addresses);
+                self.reconsider(&affected);
+            }
+            Update::Inherited(frontends) => self.inherit_node_ips(&frontends),
         }
         self.ports.publish(|id| {
             let service = self.services.get(&id.service)?;
             let claimant = Claimant::find(id, service, &self.addresses)?;
-            Some(self.claims.route(&claimant))
+            Some(self.claims.route(&claimant, &self.reserved))
         })
     }
 
@@ -135,7 +151,41 @@ impl Routing {
     }
 
     pub fn node(&self) -> Option<&Node> {
-        self.node_exists.then_some(&self.node)
+        self.listed_node.as_ref()
+    }
+
+    /// Whether the Node is about to be deleted, or has been.
+    pub fn is_leaving(&self) -> bool {
+        self.node.leaving
+    }
+
+    /// Whether NodePorts depend on IPs of the Node, and none has been seen yet.
+    pub fn lacks_node_ips(&self) -> bool {
+        self.settings.node_port_addresses == NodePortAddresses::Primary && self.node.ips.is_empty()
+    }
+
+    pub fn mismatches(&self) -> Vec<Mismatch> {
+        Mismatch::all(&self.settings, &self.node, &self.addresses)
+    }
+
+    /// Where this agent dials the API server.
+    pub fn api_server(&self) -> &[Frontend] {
+        self.reserved.dialled()
+    }
+
+    /// Whether a frontend exists, and has this endpoint among those that serve.
+    pub fn serves(&self, frontend: Frontend, target: Target) -> bool {
+        let Some(id) = self.claims.winner(frontend) else {
+            return false;
+        };
+        let mut routed = self
+            .ports
+            .route(id)
+            .into_iter()
+            .flat_map(|route| &route.frontends);
+        let endpoints = self.ports.endpoints(id);
+        routed.any(|(own, _)| *own == frontend)
+            && endpoints.is_some_and(|all| all.is_serving(target))
     }
 
     pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
@@ -206,6 +256,9 @@ impl Routing {
             for claimant in service.iter().flat_map(claimants) {
                 self.ports.reroute(self.claims.stake(&claimant));
             }
+            let [from, to] = [&old, &service].map(|service| service.as_ref()?.health_check_port);
+            let affected = self.reserved.move_health_check(from, to, &self.addresses);
+            self.reconsider(&affected);
         }
         self.services
             .extend(service.map(|service| (name, Box::new(service))));
@@ -221,7 +274,14 @@ impl Routing {
             new.ports.clone_from_slice(&old.ports);
         }
         self.ports.replace_slice(old.as_ref(), slice.as_ref(), zone);
+        let affected = self.reserved.set_slice(&name, slice.as_ref());
+        self.reconsider(&affected);
         self.slices.extend(slice.map(|slice| (name, slice)));
+    }
+
+    /// Routes the ports again that ask for frontends which were reserved or released.
+    fn reconsider(&mut self, frontends: &[Frontend]) {
+        self.ports.reroute(self.claims.claimants(frontends));
     }
 
     fn set_node(&mut self, change: Change<Node>) {
@@ -233,8 +293,18 @@ impl Routing {
                 listed => listed.and_then(|(_, node)| node),
             },
         };
-        self.node_exists = node.is_some();
-        let Some(node) = node else { return };
+        let existed = std::mem::replace(&mut self.listed_node, node.clone()).is_some();
+        let Some(mut node) = node else {
+            self.node.leaving |= existed;
+            return;
+        };
+        // A Node that registers anew gets these later, from other controllers.
+        if node.ips.is_empty() {
+            node.ips.clone_from(&self.node.ips);
+        }
+        if node.pod_cidrs.is_empty() {
+            node.pod_cidrs.clone_from(&self.node.pod_cidrs);
+        }
         if node.zone != self.node.zone {
             for slice in self.slices.values().map(Some) {
                 self.ports
@@ -243,6 +313,31 @@ impl Routing {
             }
         }
         self.node = node;
+        self.follow_host();
+    }
+
+    /// Takes the Node's IPs from where an earlier run served NodePorts, until the Node tells.
+    fn inherit_node_ips(&mut self, frontends: &[Frontend]) {
+        if !self.lacks_node_ips() {
+            return;
+        }
+        let ports = self.services.values().flat_map(|service| &service.ports);
+        let node_ports: HashSet<_> = ports
+            .filter_map(|port| Some((port.name.protocol, port.node_port?)))
+            .collect();
+        let is_node_port = |frontend: &&Frontend| {
+            node_ports.contains(&(frontend.protocol, frontend.port))
+                && self.interfaces.contains(&frontend.ip)
+                && self.claims.winner(**frontend).is_none()
+        };
+        for family in Family::ALL {
+            let served = frontends
+                .iter()
+                .filter(|frontend| frontend.family() == family);
+            let mut ips = served.filter(is_node_port).map(|frontend| frontend.ip);
+            // Of several addresses, there is no telling which is the primary one.
+            self.node.ips.extend(ips.all_equal_value().ok());
+        }
         self.follow_host();
     }
 

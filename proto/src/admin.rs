@@ -4,6 +4,7 @@
 //! not know, and every enumeration has room for a value that it does not know.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::SocketAddr;
 
 use jiff::Timestamp;
@@ -29,6 +30,9 @@ pub struct Status {
     pub live: bool,
     /// The agent has caught up with the cluster at least once.
     pub ready: bool,
+    /// `nodePortAddresses` matches no address of the node, in a family that should have one.
+    #[serde(default)]
+    pub node_ports_closed: bool,
     /// By resource: the time since the API server last spoke.
     pub data_age_seconds: BTreeMap<String, f64>,
     /// The resources whose list or watch has failed, and has not been resumed.
@@ -88,6 +92,9 @@ pub struct PortRouting {
     pub frontends: Vec<Frontend>,
     /// Frontends that the port asks for, and that another Service has.
     pub conflicts: Vec<Conflict>,
+    /// Frontends that the port asks for, and that no Service gets.
+    #[serde(default)]
+    pub omitted: Vec<Omitted>,
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -111,8 +118,11 @@ pub struct Frontend {
     pub pool: Pool,
     /// The pool that clients outside the cluster get instead, if any.
     pub outside_pool: Option<Pool>,
-    /// Empty admits all.
+    /// Empty admits all, unless `closed` is set.
     pub source_ranges: Vec<String>,
+    /// It admits nobody: the Service has source ranges, and none of this family.
+    #[serde(default)]
+    pub closed: bool,
     /// Read just after the rest. `None` if the kernel does not serve the frontend.
     pub kernel: Option<Slots>,
 }
@@ -151,6 +161,42 @@ pub struct Conflict {
     pub address: SocketAddr,
     /// `namespace/name`
     pub winner: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Omitted {
+    /// For a NodePort without an address, the IP is the family's wildcard.
+    pub address: SocketAddr,
+    pub reason: Omission,
+}
+
+/// Why a frontend is left out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Omission {
+    SpecialAddress,
+    ApiServer,
+    AgentPort,
+    HealthCheckPort,
+    NoNodePortAddress,
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Omission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::SpecialAddress => {
+                "it is a loopback, link-local, multicast, broadcast or unspecified address"
+            }
+            Self::ApiServer => "it is the API server's address",
+            Self::AgentPort => "the agent itself listens there",
+            Self::HealthCheckPort => "it is a Service's healthCheckNodePort",
+            Self::NoNodePortAddress => {
+                "nodePortAddresses matches no address of the node in this family"
+            }
+            Self::Unknown => "the agent's log says why",
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

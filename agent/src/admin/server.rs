@@ -171,6 +171,7 @@ impl Server {
             started: journal.started,
             live: health.live,
             ready: health.ready,
+            node_ports_closed: health.node_ports_closed,
             data_age_seconds: metrics.data_ages(),
             unwatched: metrics.unwatched(),
             sizes: metrics.sizes(),

@@ -16,6 +16,10 @@ pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {
             address: (frontend.ip, frontend.port).into(),
             winner: winner.to_string(),
         });
+    let omitted = route.omitted.iter().map(|&(at, reason)| api::Omitted {
+        address: (at.ip, at.port).into(),
+        reason,
+    });
     let frontends = route.frontends.iter();
     let pools: Vec<_> = route.pools().collect();
     let targets = snapshot.standings.targets();
@@ -26,6 +30,7 @@ pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {
             .map(|&(at, exposure)| frontend(route, at, exposure))
             .collect(),
         conflicts: conflicts.collect(),
+        omitted: omitted.collect(),
         endpoints: targets
             .map(|target| endpoint(snapshot, target, &pools))
             .collect(),
@@ -62,6 +67,7 @@ fn frontend(route: &Route, frontend: Frontend, exposure: Exposure) -> api::Front
         pool: pool(main),
         outside_pool: outside.map(pool),
         source_ranges: ranges.iter().map(ToString::to_string).collect(),
+        closed: route.guard(exposure).is_some_and(<[_]>::is_empty),
         kernel: None,
     }
 }

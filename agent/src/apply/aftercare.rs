@@ -3,65 +3,51 @@
 //! Pins are swept before flows are cleared. Otherwise a client's next packet
 //! would follow its stale pin, and start a new flow to the same dead endpoint.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvError, Sender};
+mod flows;
+mod pins;
+
+use std::collections::HashSet;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tracing::debug;
+pub use flows::Lookup;
 
-use crate::kernel::flows::Conntrack;
-use crate::kernel::{Error, Socket, pins};
-use crate::process::spawn_vital;
-use crate::report::{Metrics, ProblemKind, Problems, Sample, describe};
-use crate::routing::{PortChange, Serving, Suspects};
+use super::Queue;
+use crate::kernel::Socket;
+use crate::report::{Metrics, Sample};
+use crate::routing::{Frontend, ObjectName, PortChange, Routing, Serving, Suspects};
 use crate::table::Pool;
 
-const RETRY: Duration = Duration::from_secs(5);
-
-/// A pass walks the machine's whole conntrack table, and some kernels take no packets on that CPU meanwhile.
-const REST: u32 = 4;
-
 pub struct Aftercare {
-    sweeper: Sender<Sweep>,
-    cleaner: Sender<Chore>,
+    sweeper: Sender<pins::Sweep>,
+    cleaner: flows::Handle,
+    failures: Arc<Mutex<Failures>>,
 }
 
-struct Sweep {
-    pools: Vec<Pool>,
-    suspects: Suspects,
-    samples: Vec<Sample>,
-    sent: Instant,
-}
-
-enum Chore {
-    Learn(PortChange),
-    Clean(Suspects),
+/// Where work has failed, and is yet to be done.
+#[derive(Default)]
+struct Failures {
+    pins: HashSet<ObjectName>,
+    flows: HashSet<Frontend>,
 }
 
 impl Aftercare {
-    pub fn start(socket: Socket, metrics: &Arc<Metrics>) -> anyhow::Result<Self> {
-        let ((sweeper, sweeps), (cleaner, chores)) = (mpsc::channel(), mpsc::channel());
-        let (next, sweeper_metrics) = (cleaner.clone(), metrics.clone());
-        spawn_vital("pins", move || {
-            sweep(socket, &sweeps, &next, &sweeper_metrics)
-        })?;
-        let (conntrack, metrics) = (Conntrack::open()?, metrics.clone());
-        let inbox = Inbox {
-            chores,
-            serving: Serving::default(),
-            suspects: Suspects::default(),
-        };
-        spawn_vital("conntrack", move || clean(conntrack, inbox, &metrics))?;
-        Ok(Self { sweeper, cleaner })
+    pub fn start(socket: Socket, queue: Queue, metrics: &Arc<Metrics>) -> anyhow::Result<Self> {
+        let failures = Arc::<Mutex<Failures>>::default();
+        let cleaner = flows::start(queue, failures.clone(), metrics.clone())?;
+        let sweeper = pins::start(socket, cleaner.clone(), failures.clone(), metrics.clone())?;
+        Ok(Self {
+            sweeper,
+            cleaner,
+            failures,
+        })
     }
 
     /// Called before the commit, so that a pass under way spares the flows of a new endpoint.
     pub fn learn(&self, changes: Vec<PortChange>) {
         for change in changes.into_iter().filter(Serving::is_concerned) {
-            self.cleaner
-                .send(Chore::Learn(change))
-                .expect("the cleaner never ends");
+            self.cleaner.learn(change);
         }
     }
 
@@ -72,134 +58,31 @@ impl Aftercare {
         samples: Vec<Sample>,
         sent: Instant,
     ) {
-        if !(pools.is_empty() && suspects.is_empty() && samples.is_empty()) {
-            let sweep = Sweep {
-                pools,
-                suspects,
-                samples,
-                sent,
-            };
-            self.sweeper.send(sweep).expect("the sweeper never ends");
+        // The usual change, a TCP endpoint that leaves, is not worth waking a thread for.
+        if pools.is_empty() && samples.is_empty() && suspects.can_wait() {
+            return self.cleaner.clear(suspects);
         }
-    }
-}
-
-fn sweep(
-    mut socket: Socket,
-    sweeps: &Receiver<Sweep>,
-    cleaner: &Sender<Chore>,
-    metrics: &Metrics,
-) -> anyhow::Result<()> {
-    let mut problems = Problems::new(metrics, ProblemKind::Kernel);
-    loop {
-        let mut due = vec![sweeps.recv()?];
-        due.extend(sweeps.try_iter());
-        for pool in due
-            .iter()
-            .flat_map(|sweep| &sweep.pools)
-            .collect::<BTreeSet<_>>()
-        {
-            let swept = pins::sweep(&mut socket, pool).map(|n| metrics.pins_swept.inc_by(n as u64));
-            let failure = swept.err().map(|error| describe(&error));
-            problems.set(
-                &(),
-                failure.map(|why| format!("cannot sweep affinity pins: {why}")),
-            );
-        }
-        for Sweep {
+        let sweep = pins::Sweep {
+            pools,
             suspects,
             samples,
             sent,
-            ..
-        } in due
-        {
-            metrics.applied(samples, sent);
-            if !suspects.is_empty() {
-                cleaner.send(Chore::Clean(suspects))?;
-            }
-        }
+        };
+        self.sweeper.send(sweep).expect("the sweeper never ends");
+    }
+
+    /// Whether stale pins or flows of a Service, or of any, could not be deleted yet.
+    pub fn has_failed(&self, service: Option<&ObjectName>, routing: &Routing) -> bool {
+        let Failures { pins, flows } = &*self.failures.lock().unwrap();
+        let Some(service) = service else {
+            return !pins.is_empty() || !flows.is_empty();
+        };
+        let mut owners = flows.iter().filter_map(|&frontend| routing.owner(frontend));
+        pins.contains(service) || owners.any(|port| port.service == *service)
     }
 }
 
-struct Inbox {
-    chores: Receiver<Chore>,
-    serving: Serving,
-    /// For the next pass.
-    suspects: Suspects,
-}
-
-impl Inbox {
-    fn take(&mut self, chore: Chore) {
-        match chore {
-            Chore::Learn(change) => self.serving.learn(change),
-            Chore::Clean(suspects) => self.suspects.merge(suspects),
-        }
-    }
-
-    /// Flows of UDP, and so of DNS, are never kept waiting.
-    fn await_work(&mut self, rested: Instant) -> Result<(), RecvError> {
-        while self.suspects.is_empty() {
-            self.take(self.chores.recv()?);
-        }
-        while !self.suspects.has_udp()
-            && let Some(rest) = rested.checked_duration_since(Instant::now())
-            && let Ok(chore) = self.chores.recv_timeout(rest)
-        {
-            self.take(chore);
-        }
-        self.catch_up();
-        Ok(())
-    }
-
-    fn catch_up(&mut self) {
-        while let Ok(chore) = self.chores.try_recv() {
-            self.take(chore);
-        }
-    }
-}
-
-fn clean(mut conntrack: Conntrack, mut inbox: Inbox, metrics: &Metrics) -> anyhow::Result<()> {
-    let mut problems = Problems::new(metrics, ProblemKind::Kernel);
-    let mut rested = Instant::now();
-    loop {
-        inbox.await_work(rested)?;
-        let began = Instant::now();
-        let mut suspects = std::mem::take(&mut inbox.suspects);
-        let failure = pass(&mut conntrack, &suspects, &mut inbox, metrics).err();
-        let failure = failure.map(|error| describe(&error));
-        problems.set(
-            &(),
-            failure
-                .iter()
-                .map(|why| format!("cannot clear stale flows: {why}")),
-        );
-        if failure.is_some() {
-            suspects.merge(std::mem::take(&mut inbox.suspects));
-            inbox.suspects = suspects;
-            std::thread::sleep(RETRY);
-        }
-        rested = Instant::now() + began.elapsed().min(RETRY) * REST;
-    }
-}
-
-fn pass(
-    conntrack: &mut Conntrack,
-    suspects: &Suspects,
-    inbox: &mut Inbox,
-    metrics: &Metrics,
-) -> Result<(), Error> {
-    for filter in suspects.filters() {
-        let metrics = metrics.compatible.family(filter.family);
-        let _timer = metrics.conntrack_pass.start_timer();
-        let deleted = conntrack.delete(filter, |flow| {
-            inbox.catch_up();
-            suspects.is_stale(flow, &inbox.serving)
-        })?;
-        metrics.conntrack_deleted.inc_by(deleted);
-        debug!(
-            "cleared {deleted} stale {} flows of {}",
-            filter.protocol, filter.family
-        );
-    }
-    Ok(())
+/// The pause after work that is in no hurry, or that has failed: it gets a twentieth of the time.
+fn long_pause(took: Duration) -> Duration {
+    (took * 20).clamp(Duration::from_secs(1), Duration::from_secs(20))
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::config::{Config, DetectLocal};
 use crate::routing::{Node, Update};
 
-/// How long to wait for the Node, its IPs and the ServiceCIDRs, once all else is there.
+/// How long to wait for the Node, its IPs, the ServiceCIDRs and the API server's address, once all else is there.
 const NODE_PATIENCE: Duration = Duration::from_secs(30);
 const POD_CIDR_PATIENCE: Duration = Duration::from_secs(300);
 
@@ -25,16 +25,19 @@ pub struct Gate {
     addresses: bool,
     service_cidrs: bool,
     node: bool,
+    api_server: bool,
     /// When the parts that nothing can do without were complete.
     since: Option<Instant>,
     deadline: Option<Instant>,
+    /// When to try again to open the way to the API server.
+    retry: Option<Instant>,
     open: bool,
 }
 
 impl Gate {
     pub fn new(config: &Config) -> Self {
         Self {
-            needs_node_ip: config.bind_address.is_none(),
+            needs_node_ip: needs_node_ip(config),
             needs_pod_cidr: config.detect_local == DetectLocal::NodeCidr,
             ..Self::default()
         }
@@ -48,6 +51,8 @@ impl Gate {
             Update::ServiceCidrs(_) => &mut self.service_cidrs,
             Update::Node(_) => &mut self.node,
             Update::Addresses(_) => &mut self.addresses,
+            Update::ApiServer(_) => &mut self.api_server,
+            Update::Inherited(_) => return,
         } = true;
     }
 
@@ -61,7 +66,11 @@ impl Gate {
 
     /// When to ask [`Self::opens`] again, if nothing happens before.
     pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
+        self.deadline.into_iter().chain(self.retry).min()
+    }
+
+    pub fn set_retry(&mut self, retry: Option<Instant>) {
+        self.retry = retry;
     }
 
     /// Once open, it stays open.
@@ -80,9 +89,14 @@ impl Gate {
         }
         let has_ip = !self.needs_node_ip || node.is_some_and(|node| !node.ips.is_empty());
         let deadline = self.deadline.insert(since + NODE_PATIENCE);
-        self.open = (self.node && self.service_cidrs && has_ip) || now >= *deadline;
+        let has_all = self.node && self.service_cidrs && self.api_server && has_ip;
+        self.open = has_all || now >= *deadline;
         Ok(self.open)
     }
+}
+
+fn needs_node_ip(config: &Config) -> bool {
+    config.bind_address.is_none_or(|ip| ip.is_loopback())
 }
 
 /// What is wrong with the Node, and the fix.
@@ -98,7 +112,7 @@ pub fn node_problem(config: &Config, node: Option<&Node>) -> Option<String> {
                 "the Node {name} has no pod CIDR yet, which detectLocalMode NodeCIDR needs"
             ))
         }
-        Some(node) if node.ips.is_empty() && config.bind_address.is_none() => Some(format!(
+        Some(node) if node.ips.is_empty() && needs_node_ip(config) => Some(format!(
             "the Node {name} has no IP address yet: check its kubelet or cloud provider, \
              or give --bind-address"
         )),
@@ -116,6 +130,7 @@ mod tests {
         gate.note(&Update::ServiceCidrs(Change::Replace(Vec::new())));
         gate.note(&Update::Node(Change::Replace(Vec::new())));
         gate.note(&Update::Addresses(Vec::new()));
+        gate.note(&Update::ApiServer(Vec::new()));
         gate
     }
 

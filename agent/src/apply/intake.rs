@@ -2,11 +2,13 @@
 
 use std::time::Instant;
 
+use sluice_proto::admin::Omission;
+
 use super::{Applier, gate};
 use crate::admin::{Draft, Origin};
 use crate::report::{Sample, Stamp};
-use crate::routing::{Change, PortChange, Update};
-use crate::table::Diff;
+use crate::routing::{Change, Mismatch, PortChange, Update};
+use crate::table::{Diff, Found};
 
 impl Applier {
     pub(super) fn update(&mut self, update: Update, event: Option<(Origin, Stamp)>) {
@@ -57,19 +59,19 @@ impl Applier {
         self.aftercare.learn(changes);
     }
 
+    /// Called before the tables are rewritten, so that a late Node closes no NodePort that serves.
+    pub(super) fn inherit(&mut self, found: &[Found]) {
+        if self.routing.lacks_node_ips() {
+            let frontends = found.iter().flat_map(Found::frontends);
+            self.update(Update::Inherited(frontends.collect()), None);
+        }
+        self.report_node();
+    }
+
     fn plan(&mut self, change: &PortChange, diff: &mut Diff) {
         let port = &change.port;
         if change.is_rerouted() {
-            let conflicts = change.route.iter().flat_map(|route| &route.conflicts);
-            self.conflicts.set(
-                port,
-                conflicts.map(|(frontend, winner)| {
-                    format!(
-                        "Service {} does not get {frontend}: Service {winner} has it",
-                        port.service
-                    )
-                }),
-            );
+            self.conflicts.set(port, denied_frontends(change));
         }
         let mut tables = self.tables.iter_mut().flatten();
         if let Some(table) = tables.find(|table| table.family() == port.family) {
@@ -80,13 +82,46 @@ impl Applier {
 
     fn follow_host(&mut self) {
         self.pending.addresses = true;
-        let node = self.routing.node();
-        self.report
-            .health
-            .set_leaving(node.is_some_and(|node| node.leaving));
+        self.report.health.set_leaving(self.routing.is_leaving());
+        self.report_node();
+    }
+
+    fn report_node(&mut self) {
+        // Until this agent writes, NodePorts answer where the table says.
+        let mismatches = match self.is_writer && self.gate.is_open() {
+            true => self.routing.mismatches(),
+            false => Vec::new(),
+        };
+        let closed = mismatches.iter().any(Mismatch::closes_node_ports);
+        self.report.health.set_node_ports_closed(closed);
+        let describe = |mismatch: &Mismatch| format!("{mismatch}: {}", mismatch.fix());
+        let mut problems: Vec<_> = mismatches.iter().map(describe).collect();
         if self.gate.has_heard_of_node() {
-            self.node_problems
-                .set(&(), gate::node_problem(&self.config, node));
+            problems.extend(gate::node_problem(&self.config, self.routing.node()));
+        }
+        self.node_problems.set(&(), problems);
+    }
+}
+
+/// A sentence for each frontend that a port asks for and does not get.
+fn denied_frontends(change: &PortChange) -> Vec<String> {
+    let Some(route) = &change.route else {
+        return Vec::new();
+    };
+    let service = &change.port.service;
+    let mut denied = Vec::new();
+    for (frontend, winner) in &route.conflicts {
+        denied.push(format!(
+            "Service {service} does not get {frontend}: Service {winner} has it"
+        ));
+    }
+    for (frontend, omission) in &route.omitted {
+        // That is a problem of the node, and not of each Service.
+        if *omission != Omission::NoNodePortAddress {
+            denied.push(format!(
+                "Service {service} does not get {frontend}: {omission}"
+            ));
         }
     }
+    denied
 }

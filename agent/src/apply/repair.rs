@@ -150,6 +150,7 @@ impl Applier {
             Some(found) => found,
             None => self.read_tables()?,
         };
+        self.inherit(&found);
         if found.iter().all(Found::exists) {
             return Ok(self.write_difference(found)?);
         }

@@ -65,7 +65,7 @@ pub async fn start(
         monitor,
         repairs: Repairs::new(metrics),
         auditor: Auditor::new(config.sync_period, queue.clone(), metrics.clone()),
-        aftercare: Aftercare::start(sweeper, metrics)?,
+        aftercare: Aftercare::start(sweeper, queue.clone(), metrics)?,
         conflicts: Problems::new(metrics, ProblemKind::Conflict),
         overflows: Problems::new(metrics, ProblemKind::Value),
         node_problems: Problems::new(metrics, ProblemKind::Preflight),

@@ -179,22 +179,26 @@ fn node_port_addresses(entries: &[String]) -> Result<NodePortAddresses, Invalid>
         .map(|entry| entry.trim())
         .filter(|entry| *entry != "localhost")
         .collect();
-    let cidrs = match wanted[..] {
+    let has_localhost = wanted.len() < entries.len();
+    let mut cidrs = match wanted[..] {
         ["primary"] => return Ok(NodePortAddresses::Primary),
-        ["all"] => Vec::new(),
-        // Localhost alone must not widen to every address.
-        [] if !entries.is_empty() => vec![
-            IpAddr::from(Ipv4Addr::LOCALHOST).into(),
-            IpAddr::from(Ipv6Addr::LOCALHOST).into(),
-        ],
+        ["all"] => return Ok(NodePortAddresses::Cidrs(Vec::new())),
         _ => {
             let fix =
                 "give `primary` alone, `all` alone, or a list of CIDRs such as 192.168.0.0/24";
             let parse =
                 |entry| parse_cidr(entry).ok_or_else(|| invalid("nodePortAddresses", entry, fix));
-            wanted.into_iter().map(parse).collect::<Result<_, _>>()?
+            wanted
+                .into_iter()
+                .map(parse)
+                .collect::<Result<Vec<_>, _>>()?
         }
     };
+    // It names both families, so that neither widens to every address.
+    if has_localhost {
+        cidrs.push(IpAddr::from(Ipv4Addr::LOCALHOST).into());
+        cidrs.push(IpAddr::from(Ipv6Addr::LOCALHOST).into());
+    }
     Ok(NodePortAddresses::Cidrs(cidrs))
 }
 

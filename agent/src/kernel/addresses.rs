@@ -41,6 +41,11 @@ pub async fn follow(mut report: impl AsyncFnMut(Vec<IpAddr>)) -> Result<Infallib
     }
 }
 
+/// All addresses now.
+pub fn all() -> Result<Vec<IpAddr>, Error> {
+    list(&mut Socket::open_for(NETLINK_ROUTE)?)
+}
+
 /// Takes all waiting notifications. That some were lost is as good as one.
 fn has_changed(changes: &TokioSocket) -> io::Result<bool> {
     let mut any = false;

@@ -1,10 +1,26 @@
 //! Lists and deletes conntrack entries.
 
+use std::collections::HashSet;
+
 use rustix::io::Errno;
 use sluice_proto::conntrack::{Filter, Flow};
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::{Error, Socket};
+use crate::routing::Frontend;
+
+/// What became of one dump's stale flows.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Cleared {
+    pub deleted: u64,
+    /// The destinations of the flows that the kernel would not delete.
+    pub undeleted: HashSet<Frontend>,
+    /// The last of those refusals.
+    pub delete_error: Option<Error>,
+    /// Why the dump broke off, if it did.
+    pub dump_error: Option<Error>,
+}
 
 /// Two sockets, so that entries are deleted while the dump streams.
 #[derive(Debug)]
@@ -29,7 +45,8 @@ impl Conntrack {
             port: Some(0),
             unreplied_only: false,
         };
-        Self::open()?.delete(filter, |_| false).map(drop)
+        let cleared = Self::open()?.delete(filter, |_| false);
+        cleared.dump_error.map_or(Ok(()), Err)
     }
 
     pub fn list(&mut self, family: Family, mut each: impl FnMut(&Flow<'_>)) -> Result<(), Error> {
@@ -51,25 +68,28 @@ impl Conntrack {
         Ok(())
     }
 
-    /// Deletes the flows that pass the filter and the test, and returns how many.
+    /// Deletes the flows that pass the filter and the test, going on past any that resists.
     pub fn delete(
         &mut self,
         filter: Filter,
         mut is_stale: impl FnMut(&Flow<'_>) -> bool,
-    ) -> Result<u64, Error> {
-        let mut deleted = 0;
+    ) -> Cleared {
+        let mut cleared = Cleared::default();
         let dump = self.reader.ask(&filter.request(), |data| {
             let Some(flow) = Flow::read(data)?.filter(&mut is_stale) else {
                 return Ok(());
             };
             match self.writer.ask(&flow.delete(), |_| Ok(())) {
-                Ok(_) => deleted += 1,
+                Ok(_) => cleared.deleted += 1,
                 Err(Error::Failed(Errno::NOENT)) => {}
-                Err(error) => return Err(error),
+                Err(error) => {
+                    cleared.undeleted.insert(Frontend::of(&flow));
+                    cleared.delete_error = Some(error);
+                }
             }
             Ok(())
         });
-        dump.map_err(Error::or_unsupported)?;
-        Ok(deleted)
+        cleared.dump_error = dump.err().map(Error::or_unsupported);
+        cleared
     }
 }

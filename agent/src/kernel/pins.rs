@@ -1,8 +1,8 @@
 //! Deletes the pins of endpoints that have left their pool.
 
 use std::collections::HashMap;
+use std::io;
 
-use rustix::io::Errno;
 use sluice_proto::nftables::{Concat, Element, Operation};
 
 use super::{CommitError, Error, Socket};
@@ -12,28 +12,29 @@ use crate::table::{Pool, Scope, Unit};
 const PINS_PER_BATCH: usize = 256;
 const PASSES: usize = 5;
 
-/// Returns the number of pins that it deleted. One that it misses deletes itself when used.
-pub fn sweep(socket: &mut Socket, pool: &Pool) -> Result<usize, Error> {
-    let mut deleted = 0;
+/// Tells `count` how many pins each batch deleted. A batch that fails holds up no other.
+pub fn sweep(socket: &mut Socket, pool: &Pool, count: impl Fn(usize)) -> Result<(), Error> {
+    let mut outcome = Ok(());
     for _ in 0..PASSES {
         let stale = stale_clients(socket, pool)?;
         if stale.is_empty() {
-            break;
+            return Ok(());
         }
+        outcome = Ok(());
         for clients in stale.chunks(PINS_PER_BATCH) {
             let delete = |map| Operation::DeleteElements(map, clients.to_vec());
             let operations = pool.pins().into_iter().map(delete);
             let unit = Unit::new(pool.family(), Scope::Pool(pool.clone()), operations);
             match socket.commit(unit.as_slice()) {
-                Ok(_) => deleted += clients.len(),
-                Err(CommitError::Rejected(all)) if all[0].errno != Errno::NOENT => {
-                    return Err(all[0].errno.into());
+                Ok(_) => count(clients.len()),
+                Err(CommitError::Rejected(all)) => outcome = Err(all[0].errno.into()),
+                Err(lost @ CommitError::Unconfirmed) => {
+                    outcome = Err(io::Error::other(lost).into())
                 }
-                Err(_) => {}
             }
         }
     }
-    Ok(deleted)
+    outcome
 }
 
 /// Asks the kernel who the members are: by now a later commit may have changed them.

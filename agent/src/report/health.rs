@@ -23,6 +23,7 @@ struct State {
     serving: bool,
     ready: bool,
     leaving: bool,
+    node_ports_closed: bool,
     waiting_since: Option<Instant>,
     last_updated: Option<Timestamp>,
 }
@@ -37,6 +38,8 @@ pub struct Status {
     pub ready: bool,
     /// The node is not about to be deleted.
     pub eligible: bool,
+    /// `nodePortAddresses` matches no address of the node.
+    pub node_ports_closed: bool,
     pub last_updated: Option<Timestamp>,
 }
 
@@ -79,6 +82,10 @@ impl Health {
         self.state.lock().unwrap().leaving = leaving;
     }
 
+    pub fn set_node_ports_closed(&self, closed: bool) {
+        self.state.lock().unwrap().node_ports_closed = closed;
+    }
+
     /// There is work for the kernel. The wait counts from the oldest.
     pub fn set_waiting(&self, since: Instant) {
         self.state
@@ -104,6 +111,7 @@ impl Health {
             serving: state.serving,
             ready: state.ready,
             eligible: !state.leaving,
+            node_ports_closed: state.node_ports_closed,
             last_updated: state.last_updated,
         }
     }

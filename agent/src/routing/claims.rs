@@ -1,12 +1,14 @@
 //! Which port gets a frontend, when several ask for it.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
+use sluice_proto::admin::Omission;
 use sluice_proto::netlink::Family;
 
 use super::host::{Addresses, of_family};
+use super::reserved::{Reserved, is_special};
 use super::{Exposure, Frontend, ObjectName, PortId, Route, Service, ServicePort};
 
 /// The least claim wins. Nothing in it depends on the node, or on the order of events.
@@ -85,10 +87,39 @@ impl<'a> Claimant<'a> {
         frontends
     }
 
-    fn source_ranges(&self) -> Vec<IpNet> {
-        let mut ranges: Vec<_> = of_family(&self.service.source_ranges, self.id.family).collect();
+    /// Why the port may not have a frontend, whoever else asks for it.
+    fn omission(
+        &self,
+        frontend: Frontend,
+        exposure: Exposure,
+        reserved: &Reserved,
+    ) -> Option<Omission> {
+        match exposure {
+            Exposure::ClusterIp => None,
+            Exposure::LoadBalancer | Exposure::ExternalIp if is_special(frontend.ip) => {
+                Some(Omission::SpecialAddress)
+            }
+            _ => reserved.reason(frontend, self.addresses),
+        }
+    }
+
+    /// The port's NodePort on the wildcard address, if there is no address to serve it on.
+    fn unserved_node_port(&self) -> Option<Frontend> {
+        let port = self.port.node_port?;
+        let ip = match self.id.family {
+            Family::Ip => Ipv4Addr::UNSPECIFIED.into(),
+            Family::Ip6 => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let protocol = self.port.name.protocol;
+        let is_unserved = self.addresses.node_ports.is_empty();
+        is_unserved.then_some(Frontend { ip, protocol, port })
+    }
+
+    fn source_ranges(&self) -> Option<Vec<IpNet>> {
+        let ranges = self.service.source_ranges.as_deref()?;
+        let mut ranges: Vec<_> = of_family(ranges, self.id.family).collect();
         if ranges.iter().any(|range| range.prefix_len() == 0) {
-            return Vec::new();
+            return None;
         }
         // A node that holds the load balancer's IP uses it as its source address.
         if let Some(node_ip) = self.addresses.node_ip
@@ -98,7 +129,7 @@ impl<'a> Claimant<'a> {
             ranges.extend(own.map(IpNet::from));
         }
         // The kernel refuses intervals that overlap.
-        IpNet::aggregate(&ranges)
+        Some(IpNet::aggregate(&ranges))
     }
 }
 
@@ -148,17 +179,34 @@ impl Claims {
         Some(&self.0.get(&frontend)?.first()?.port)
     }
 
-    pub fn route(&self, claimant: &Claimant<'_>) -> Route {
-        let (mut frontends, mut conflicts) = (claimant.frontends(), Vec::new());
-        frontends.retain(|&(frontend, _)| {
+    /// The ports that ask for any of the frontends.
+    pub fn claimants(&self, frontends: &[Frontend]) -> Vec<PortId> {
+        let claims = frontends.iter().filter_map(|frontend| self.0.get(frontend));
+        claims.flatten().map(|claim| claim.port.clone()).collect()
+    }
+
+    pub fn route(&self, claimant: &Claimant<'_>, reserved: &Reserved) -> Route {
+        let mut frontends = Vec::new();
+        let mut conflicts = Vec::new();
+        let mut omitted = Vec::new();
+        for (frontend, exposure) in claimant.frontends() {
             let rival = self.winner(frontend).filter(|port| **port != claimant.id);
-            conflicts.extend(rival.map(|port| (frontend, port.service.clone())));
-            rival.is_none()
-        });
+            if let Some(omission) = claimant.omission(frontend, exposure, reserved) {
+                omitted.push((frontend, omission));
+            } else if let Some(rival) = rival {
+                conflicts.push((frontend, rival.service.clone()));
+            } else {
+                frontends.push((frontend, exposure));
+            }
+        }
+        if let Some(frontend) = claimant.unserved_node_port() {
+            omitted.push((frontend, Omission::NoNodePortAddress));
+        }
         frontends.shrink_to_fit();
         Route {
             frontends,
             conflicts,
+            omitted: omitted.into(),
             internal_policy: claimant.service.internal_policy,
             external_policy: claimant.service.external_policy,
             affinity: claimant.service.affinity,

@@ -219,6 +219,12 @@ impl Endpoints {
         self.winner(target).map_or(Reason::Removed, reason)
     }
 
+    pub fn is_serving(&self, target: Target) -> bool {
+        let standing = |listing| self.selection().standing(listing);
+        self.winner(target)
+            .is_some_and(|listing| standing(listing).serving)
+    }
+
     /// The endpoints at one address.
     pub fn at(&self, ip: IpAddr) -> impl Iterator<Item = Target> {
         let targets = self

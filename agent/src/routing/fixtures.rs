@@ -41,6 +41,7 @@ pub fn settings() -> Settings {
         node_port_addresses: NodePortAddresses::Primary,
         masquerade_all: false,
         masquerade_priority: 99,
+        listeners: vec!["0.0.0.0:10256".parse().unwrap()],
     }
 }
 
@@ -67,7 +68,7 @@ pub fn service(cluster_ip: &str) -> Service {
         cluster_ips: vec![ip(cluster_ip)],
         external_ips: Vec::new(),
         load_balancer_ips: Vec::new(),
-        source_ranges: Vec::new(),
+        source_ranges: None,
         ports: vec![ServicePort {
             name: port_name(Protocol::Tcp, ""),
             port: 80,
@@ -132,11 +133,12 @@ pub struct Dice(pub Rng);
 
 impl Dice {
     pub fn update(&mut self) -> Update {
-        match self.0.u8(..20) {
+        match self.0.u8(..21) {
             0..5 => Update::Services(self.change(&["a", "b", "c"], Self::service)),
             5..17 => Update::Slices(self.change(&["s", "t", "u", "v", "w", "x"], Self::slice)),
             17 => Update::Node(Change::Put(name("node"), self.node())),
             18 => Update::Addresses(self.ips(2)),
+            19 => Update::ApiServer(self.ips(2).into_iter().map(|ip| (ip, 80).into()).collect()),
             _ => Update::ServiceCidrs(self.change(&["cidr"], |dice| ServiceCidr {
                 cidrs: dice.ips(2).into_iter().map(Into::into).collect(),
             })),
@@ -159,10 +161,12 @@ impl Dice {
     fn service(&mut self) -> Service {
         let ports = self.port_names().into_iter().map(|name| ServicePort {
             name,
-            port: self.0.u16(80..82),
+            port: self.pick(&[80, 80, 81, 81, 8080, 10_256, 31_000]),
             node_port: self.pick(&[None, Some(80), Some(30_000)]),
         });
         let ports = ports.collect();
+        // That of the cluster IPs, or that of the endpoints.
+        let subnet = self.pick(&[0, 0, 1]);
         let ranges = [
             "0.0.0.0/0",
             "10.2.0.0/16",
@@ -170,6 +174,7 @@ impl Dice {
             "10.9.0.0/24",
             "fd00::/16",
         ];
+        let ranges = self.some(&ranges).into_iter().map(|r| r.parse().unwrap());
         Service {
             ports,
             created: self.0.i64(0..2),
@@ -179,12 +184,8 @@ impl Dice {
                 .unique_by(|ip| Family::of(*ip))
                 .collect(),
             external_ips: self.ips(2),
-            load_balancer_ips: self.ips(0),
-            source_ranges: self
-                .some(&ranges)
-                .iter()
-                .map(|r| r.parse().unwrap())
-                .collect(),
+            load_balancer_ips: self.ips(subnet),
+            source_ranges: self.0.bool().then(|| ranges.collect()),
             internal_policy: self.pick(&Policy::ALL),
             external_policy: self.pick(&Policy::ALL),
             affinity: self
@@ -223,7 +224,7 @@ impl Dice {
             .map(|name| (name, self.0.u16(8080..8082)));
         Slice {
             ports: ports.sorted().collect(),
-            service: name(self.pick(&["a", "b", "c"])),
+            service: name(self.pick(&["a", "a", "b", "b", "c", "c", "kubernetes"])),
             family,
             endpoints,
         }

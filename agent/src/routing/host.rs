@@ -1,6 +1,6 @@
 //! What the settings, the Node and the interfaces together say about this node.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use sluice_proto::netlink::Family;
@@ -18,10 +18,17 @@ pub struct Settings {
     pub node_port_addresses: NodePortAddresses,
     pub masquerade_all: bool,
     pub masquerade_priority: i32,
+    /// What the agent's own servers bind.
+    pub listeners: Vec<SocketAddr>,
 }
 
 impl Settings {
     pub fn new(config: &Config, families: Vec<Family>) -> Self {
+        let listeners = [
+            config.healthz_address,
+            config.metrics_address,
+            config.admin_address,
+        ];
         Self {
             families,
             bind_address: config.bind_address,
@@ -29,6 +36,7 @@ impl Settings {
             node_port_addresses: config.node_port_addresses.clone(),
             masquerade_all: config.masquerade_all,
             masquerade_priority: config.masquerade_priority,
+            listeners: listeners.into_iter().flatten().collect(),
         }
     }
 }
@@ -89,13 +97,18 @@ impl Settings {
         service_cidrs: &[IpNet],
     ) -> Addresses {
         let mut node_ips = self.bind_address.iter().chain(&node.ips).copied();
-        let node_ip = node_ips.find(|&ip| Family::of(ip) == family);
-        let node_ip = node_ip.filter(|ip| !ip.is_loopback());
+        let node_ip = node_ips.find(|&ip| Family::of(ip) == family && !ip.is_loopback());
         let cidrs: Vec<IpNet> = match &self.node_port_addresses {
             NodePortAddresses::Primary => node_ip.map(IpNet::from).into_iter().collect(),
             NodePortAddresses::Cidrs(cidrs) => of_family(cidrs, family).collect(),
         };
-        let all_selected = cidrs.is_empty() || cidrs.iter().any(|cidr| cidr.prefix_len() == 0);
+        let all_selected = match &self.node_port_addresses {
+            // An IP that is unknown selects nothing.
+            NodePortAddresses::Primary => false,
+            NodePortAddresses::Cidrs(_) => {
+                cidrs.is_empty() || cidrs.iter().any(|cidr| cidr.prefix_len() == 0)
+            }
+        };
         // Each address multiplies the slots of every NodePort, so "all" leaves
         // out those that no client would use: one per pod, or one per Service.
         let selected = |ip: &IpAddr| match all_selected {
@@ -120,7 +133,7 @@ pub(super) fn of_family(cidrs: &[IpNet], family: Family) -> impl Iterator<Item =
     cidrs.filter(move |cidr| Family::of(cidr.addr()) == family)
 }
 
-fn is_link_local(ip: IpAddr) -> bool {
+pub(super) fn is_link_local(ip: IpAddr) -> bool {
     match ip {
         IpAddr::V4(ip) => ip.is_link_local(),
         IpAddr::V6(ip) => ip.is_unicast_link_local(),

@@ -1,12 +1,14 @@
 //! The API's objects, reduced to what routing needs. Every value in them is valid.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use sluice_proto::netlink::{Family, Protocol};
+
+use super::Frontend;
 
 /// `namespace/name`, or the name alone for an object without a namespace.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,7 +49,8 @@ pub struct Service {
     pub cluster_ips: Vec<IpAddr>,
     pub external_ips: Vec<IpAddr>,
     pub load_balancer_ips: Vec<IpAddr>,
-    pub source_ranges: Vec<IpNet>,
+    /// The only sources that may use the load balancer IPs. `None` admits all.
+    pub source_ranges: Option<Vec<IpNet>>,
     /// No two have the same name.
     pub ports: Vec<ServicePort>,
     pub internal_policy: Policy,
@@ -55,6 +58,44 @@ pub struct Service {
     /// The timeout of `ClientIP` affinity.
     pub affinity: Option<Duration>,
     pub health_check_port: Option<u16>,
+}
+
+impl Service {
+    /// The load balancer IPs that are served, and whose family has no source range.
+    pub fn closed_ips(&self) -> impl Iterator<Item = ClosedIp> {
+        let is_closed = |ip: &IpAddr| {
+            let is_kin = |other: IpAddr| Family::of(other) == Family::of(*ip);
+            let lacks_range = |ranges: &Vec<IpNet>| !ranges.iter().map(IpNet::addr).any(is_kin);
+            let is_served = self.cluster_ips.iter().copied().any(is_kin);
+            is_served && self.source_ranges.as_ref().is_some_and(lacks_range)
+        };
+        let ips = self.load_balancer_ips.iter().copied();
+        ips.filter(is_closed).map(ClosedIp)
+    }
+}
+
+/// A load balancer IP that admits nobody. kube-proxy would admit everyone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ClosedIp(IpAddr);
+
+impl ClosedIp {
+    pub fn fix(self) -> &'static str {
+        match self.0 {
+            IpAddr::V4(_) => "add an IPv4 range, or 0.0.0.0/0 to admit all",
+            IpAddr::V6(_) => "add an IPv6 range, or ::/0 to admit all",
+        }
+    }
+}
+
+impl fmt::Display for ClosedIp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "the load balancer IP {} admits nobody, \
+             because loadBalancerSourceRanges has no range of its family",
+            self.0
+        )
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -192,4 +233,8 @@ pub enum Update {
     Node(Change<Node>),
     /// Every address of the node's interfaces.
     Addresses(Vec<IpAddr>),
+    /// Every address at which this agent dials the API server.
+    ApiServer(Vec<SocketAddr>),
+    /// The frontends in an earlier run's table.
+    Inherited(Vec<Frontend>),
 }

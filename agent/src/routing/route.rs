@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use sluice_proto::admin::Omission;
+use sluice_proto::conntrack::Flow;
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::{ObjectName, Policy, PortName};
@@ -27,6 +29,15 @@ pub struct Frontend {
 }
 
 impl Frontend {
+    /// Where a flow's client sent its packets.
+    pub fn of(flow: &Flow<'_>) -> Self {
+        Self {
+            ip: flow.destination.ip(),
+            protocol: flow.protocol,
+            port: flow.destination.port(),
+        }
+    }
+
     pub fn family(self) -> Family {
         Family::of(self.ip)
     }
@@ -76,12 +87,14 @@ pub struct Route {
     pub frontends: Vec<(Frontend, Exposure)>,
     /// Frontends that the port asks for, and the Services that have them instead.
     pub conflicts: Vec<(Frontend, ObjectName)>,
+    /// Frontends that the port asks for, and that nobody gets.
+    pub omitted: Box<[(Frontend, Omission)]>,
     pub internal_policy: Policy,
     pub external_policy: Policy,
     pub affinity: Option<Duration>,
     pub health_check_port: Option<u16>,
-    /// Disjoint sources that may use the load balancer IPs. Empty admits all.
-    pub source_ranges: Vec<IpNet>,
+    /// Disjoint sources that may use the load balancer IPs. `None` admits all.
+    pub source_ranges: Option<Vec<IpNet>>,
 }
 
 impl Route {
@@ -107,10 +120,10 @@ impl Route {
         })
     }
 
-    /// The sources that may use a frontend, if not all may.
+    /// The sources that may use a frontend, if not all may. With none, nobody may.
     pub fn guard(&self, exposure: Exposure) -> Option<&[IpNet]> {
-        let guarded = exposure == Exposure::LoadBalancer && !self.source_ranges.is_empty();
-        guarded.then_some(&self.source_ranges)
+        let ranges = self.source_ranges.as_deref();
+        ranges.filter(|_| exposure == Exposure::LoadBalancer)
     }
 }
 
@@ -119,7 +132,7 @@ impl Route {
 pub struct Standing {
     pub in_cluster_pool: bool,
     pub in_local_pool: bool,
-    /// It may keep its UDP flows.
+    /// It may keep its UDP flows, and the attempts that it has yet to answer.
     pub serving: bool,
 }
 

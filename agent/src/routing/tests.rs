@@ -1,10 +1,12 @@
+mod node;
+mod reserved;
+
 use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::fixtures::*;
 use super::*;
-use crate::config::NodePortAddresses;
 
 /// The last byte of each endpoint in the Cluster pool, and in the Local pool.
 fn pools(slices: &[&str]) -> [String; 2] {
@@ -125,7 +127,8 @@ fn node_ports_answer_on_the_selected_addresses() {
             "192.168.0.1",
         ),
         (NodePortAddresses::Primary, Some("203.0.113.1"), ""),
-        (NodePortAddresses::Primary, None, all),
+        (NodePortAddresses::Primary, None, ""),
+        (NodePortAddresses::Primary, Some("fd00::1"), ""),
         (
             cidrs(&["192.168.9.0/24", "127.0.0.0/8"]),
             None,
@@ -164,16 +167,20 @@ fn node_ports_answer_on_the_selected_addresses() {
 fn source_ranges_are_merged_and_admit_the_load_balancer_with_the_node() {
     for (ranges, expected) in [
         ("10.0.0.0/8 10.1.0.0/16 10.0.0.0/8", "10.0.0.0/8"),
-        ("10.0.0.0/8 0.0.0.0/0", ""),
+        ("10.0.0.0/8 0.0.0.0/0", "all"),
+        ("::/0", ""),
+        ("", ""),
         ("fd00::/8", ""),
         ("192.168.0.0/24", "192.168.0.0/24 203.0.113.1/32"),
     ] {
         let web = Service {
             load_balancer_ips: vec![ip("203.0.113.1")],
-            source_ranges: ranges
-                .split(' ')
-                .map(|range| range.parse().unwrap())
-                .collect(),
+            source_ranges: Some(
+                ranges
+                    .split_whitespace()
+                    .map(|range| range.parse().unwrap())
+                    .collect(),
+            ),
             ..service("10.96.0.1")
         };
         let route = routing()
@@ -181,7 +188,9 @@ fn source_ranges_are_merged_and_admit_the_load_balancer_with_the_node() {
             .remove(0)
             .route
             .unwrap();
-        assert_eq!(route.source_ranges.iter().join(" "), expected, "{ranges}");
+        let guard = route.guard(Exposure::LoadBalancer);
+        let admitted = guard.map_or("all".to_owned(), |ranges| ranges.iter().join(" "));
+        assert_eq!(admitted, expected, "{ranges}");
     }
 }
 
@@ -232,6 +241,11 @@ fn from_scratch(routing: &Routing) -> Routing {
         routing.node.clone(),
     )));
     fresh.apply(Update::Addresses(routing.interfaces.clone()));
+    let dialled = routing
+        .api_server()
+        .iter()
+        .map(|at| (at.ip, at.port).into());
+    fresh.apply(Update::ApiServer(dialled.collect()));
     fresh.apply(Update::ServiceCidrs(list(&routing.service_cidrs)));
     fresh.apply(Update::Slices(list(&routing.slices)));
     let services = routing.services.iter();

@@ -42,11 +42,12 @@ fn port(family: Family) -> PortChange {
             (frontend(ip(2)), Exposure::LoadBalancer),
         ],
         conflicts: Vec::new(),
+        omitted: Box::default(),
         internal_policy: Policy::Cluster,
         external_policy: Policy::Local,
         affinity: Some(Duration::from_secs(1)),
         health_check_port: None,
-        source_ranges: vec![ip(3).into()],
+        source_ranges: Some(vec![ip(3).into()]),
     };
     let endpoint = Target {
         ip: ip(4),

@@ -16,6 +16,7 @@ pub enum Health {
     Stuck,
     Stale,
     Starting,
+    Misconfigured,
     Healthy,
 }
 
@@ -26,11 +27,12 @@ impl Health {
             Status { ready: false, .. } => Self::Starting,
             Status { unwatched, .. } if !unwatched.is_empty() => Self::Stale,
             _ if data_age(status).is_none_or(|age| age > STALE_SECONDS) => Self::Stale,
+            _ if status.node_ports_closed => Self::Misconfigured,
             _ => Self::Healthy,
         }
     }
 
-    /// Why the node's answers prove nothing, unless it is healthy.
+    /// Why the node's answers prove nothing, if they do not.
     pub fn doubt(self) -> Option<&'static str> {
         Some(match self {
             Self::NoAgent => "no agent",
@@ -38,7 +40,7 @@ impl Health {
             Self::Stuck => "the agent has changes that it cannot write to the kernel",
             Self::Stale => "the agent is out of touch with the API server, so its data is stale",
             Self::Starting => "the agent has not caught up with the cluster yet",
-            Self::Healthy => return None,
+            Self::Misconfigured | Self::Healthy => return None,
         })
     }
 }
@@ -56,6 +58,7 @@ impl fmt::Display for Health {
             Self::Stuck => "stuck",
             Self::Stale => "stale",
             Self::Starting => "starting",
+            Self::Misconfigured => "misconfigured",
             Self::Healthy => "healthy",
         })
     }
@@ -90,6 +93,7 @@ mod tests {
             (json!({"dataAgeSeconds": {}}), Health::Stale),
             (json!({"unwatched": ["services"]}), Health::Stale),
             (json!({"ready": false}), Health::Starting),
+            (json!({"nodePortsClosed": true}), Health::Misconfigured),
             (json!({"ready": false, "live": false}), Health::Stuck),
         ] {
             assert_eq!(Health::of(&status(patch.clone())), expected, "{patch}");

@@ -1,5 +1,6 @@
-//! Stale UDP flows are cleared, and no others.
+//! Stale UDP flows and unanswered attempts are cleared, and no others.
 
+use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
@@ -20,6 +21,10 @@ tests![
     the_settings_are_applied,
     unanswered_attempts_meet_a_new_frontend,
     unanswered_attempts_meet_tighter_source_ranges,
+    a_repeated_syn_reaches_the_successor_of_a_silent_endpoint,
+    unanswered_attempts_last_as_long_as_their_endpoint_serves,
+    unanswered_attempts_leave_with_their_frontend,
+    unanswered_attempts_to_an_endpoint_that_left_meanwhile_are_cleared_at_the_start,
 ];
 
 /// UDP flows from one client, which keep their ports as a DNS cache does.
@@ -337,4 +342,94 @@ fn unanswered_attempts_meet_tighter_source_ranges() {
     bed.set_service(&open.source_ranges(friend.ips.alone().cidrs()));
     wait_for_entries_from(&bed.a, &stranger, 0);
     wait_for_entries_from(&bed.a, &friend, Protocol::ALL.len());
+}
+
+/// A bed in which no unanswered entry goes by itself. One of SCTP would, after three seconds.
+fn with_lasting_attempts() -> Bed {
+    let bed = Bed::start();
+    for state in ["closed", "cookie_wait"] {
+        let timeout = format!("netfilter/nf_conntrack_sctp_timeout_{state}");
+        bed.a.netns.set_sysctl(&timeout, "600");
+    }
+    bed
+}
+
+fn silence(pod: &Host) {
+    pod.netns.nft(
+        "add table inet silence
+         add chain inet silence input { type filter hook input priority 0; }
+         add rule inet silence input meta l4proto { tcp, udp, sctp } drop",
+    );
+}
+
+fn a_repeated_syn_reaches_the_successor_of_a_silent_endpoint() {
+    let bed = Bed::start();
+    let [client, silent, successor] = bed.a.pods(["client", "silent", "successor"]);
+    silence(&silent);
+    let service = Service::new("web").external_ips(plan::PUBLIC.nth(1));
+    let web = bed.serve(&service, [silent.endpoint()]);
+    thread::scope(|scope| {
+        for target in &web.external_ip().protocol(Protocol::Tcp) {
+            let mut flow = client.flow(target);
+            scope.spawn(move || {
+                assert_eq!(flow.connect_within(Duration::from_secs(20)), Ok(()));
+                assert_eq!(flow.ask().backend(), Some("successor"));
+            });
+        }
+        wait_for_entries_from(&bed.a, &client, 1);
+        // Not by the barrier, whose own Service starts passes over conntrack.
+        bed.api
+            .put_slice(&Slice::new("web", [successor.endpoint()]));
+    });
+}
+
+/// Leaves attempts of one client at an endpoint that is now draining, and of another at a ready one.
+fn attempts_at_two_endpoints(bed: &Bed, clients: [&Host; 2]) -> [Endpoint; 2] {
+    let [first, second] = [1, 2].map(|number| Endpoint::at(plan::SPARE.nth(number)));
+    let service = Service::new("web").external_ips(plan::PUBLIC.nth(1));
+    let web = bed.serve(&service, [first.clone()]);
+    attempt(clients[0], &web.external_ip());
+    bed.set_endpoints(&web, [first.clone().draining(), second.clone()]);
+    attempt(clients[1], &web.external_ip());
+    for client in clients {
+        wait_for_entries_from(&bed.a, client, Protocol::ALL.len());
+    }
+    [first, second]
+}
+
+fn unanswered_attempts_last_as_long_as_their_endpoint_serves() {
+    let bed = with_lasting_attempts();
+    let [early, late] = bed.a.pods(["early", "late"]);
+    let [first, _] = attempts_at_two_endpoints(&bed, [&early, &late]);
+
+    bed.api
+        .put_slice(&Slice::new("web", [first.clone().draining()]));
+    wait_for_entries_from(&bed.a, &late, 0);
+    wait_for_entries_from(&bed.a, &early, Protocol::ALL.len());
+
+    bed.api.put_slice(&Slice::new("web", [first.stopped()]));
+    wait_for_entries_from(&bed.a, &early, 0);
+}
+
+fn unanswered_attempts_leave_with_their_frontend() {
+    let bed = with_lasting_attempts();
+    let [early, late] = bed.a.pods(["early", "late"]);
+    attempts_at_two_endpoints(&bed, [&early, &late]);
+
+    bed.api.put_service(&Service::new("web"));
+    wait_for_entries_from(&bed.a, &early, 0);
+    wait_for_entries_from(&bed.a, &late, 0);
+}
+
+/// The endpoint was draining, so that the table no longer names it.
+fn unanswered_attempts_to_an_endpoint_that_left_meanwhile_are_cleared_at_the_start() {
+    let bed = with_lasting_attempts();
+    let [early, late] = bed.a.pods(["early", "late"]);
+    let [_, second] = attempts_at_two_endpoints(&bed, [&early, &late]);
+
+    bed.proxy(&bed.a).kill();
+    bed.api.put_slice(&Slice::new("web", [second]));
+    bed.start_proxy(&bed.a, &Launch::default());
+    wait_for_entries_from(&bed.a, &early, 0);
+    wait_for_entries_from(&bed.a, &late, Protocol::ALL.len());
 }

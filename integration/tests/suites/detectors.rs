@@ -10,6 +10,7 @@ tests![
     by_interface_prefix,
     a_family_without_a_cidr_has_no_detector,
     node_cidrs_are_followed_live,
+    node_cidrs_outlast_a_node_that_comes_back_bare,
 ];
 
 /// Node `a` with a client of each kind, and a Service whose only endpoint is on node `b`.
@@ -119,4 +120,15 @@ fn node_cidrs_are_followed_live() {
     bed.patch_node(&bed.a, &json!({}));
     scene.assert_pod(&scene.bridged);
     scene.assert_no_pod(&scene.routed);
+}
+
+fn node_cidrs_outlast_a_node_that_comes_back_bare() {
+    let scene = Scene::with(json!({"detectLocalMode": "NodeCIDR"}));
+    let bed = &scene.bed;
+    bed.api.delete(&Resource::Nodes.named(&bed.a.name));
+    let node = json!({"metadata": {"name": bed.a.name}});
+    bed.api.create(Resource::Nodes, &node);
+    bed.patch_node(&bed.a, &json!({}));
+    scene.assert_pod(&scene.routed);
+    scene.assert_no_pod(&bed.outside);
 }

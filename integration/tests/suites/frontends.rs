@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use sluice_integration::{
-    Bed, Family, Frontend, Host, Ips, Launch, Protocol, Service, eventually_eq, plan,
+    Bed, Family, Frontend, Host, Ips, Launch, Protocol, Resource, Service, eventually_eq, plan,
 };
 
 tests![
@@ -12,6 +12,10 @@ tests![
     external_frontends_masquerade_every_client,
     node_ports_answer_on_the_primary_addresses_by_default,
     node_ports_follow_the_nodes_primary_addresses,
+    node_ports_stay_where_they_were_when_the_node_comes_back_bare,
+    a_restart_beside_a_bare_node_keeps_the_node_ports_where_they_were,
+    a_family_that_the_node_lacks_has_no_node_ports,
+    localhost_closes_a_family_without_a_cidr,
     node_ports_follow_interface_addresses_inside_their_cidrs,
     node_ports_on_all_addresses_leave_out_loopback,
     a_family_without_a_cidr_has_node_ports_on_all_addresses,
@@ -101,6 +105,69 @@ fn node_ports_follow_the_nodes_primary_addresses() {
     bed.outside
         .assert_reaches(&web.node_port(&secondary), &[&backend]);
     assert_untouched(&bed.outside, &bed.a, web.node_port_number());
+}
+
+/// Registers node `a` anew, without addresses.
+fn register_bare(bed: &Bed) {
+    bed.api.delete(&Resource::Nodes.named(&bed.a.name));
+    let node = json!({"metadata": {"name": bed.a.name}});
+    bed.api.create(Resource::Nodes, &node);
+}
+
+/// Asserts that a NodePort and a health check port answer on the node's IPs of these families alone.
+#[track_caller]
+fn assert_open_only_in(bed: &Bed, families: &[Family]) {
+    let backend = bed.a.pod("backend");
+    let service = Service::new("checked").exposed().external_local();
+    let web = bed.serve(&service, [backend.endpoint()]);
+    let ports = |ips: Ips| {
+        let both = ips
+            .port(web.node_port_number())
+            .and(&ips.port(web.health_check_port()));
+        both.protocol(Protocol::Tcp)
+    };
+    for &family in families {
+        wait_until_served(&bed.outside, &ports(bed.a.ips).family(family), true);
+    }
+    for family in Family::BOTH
+        .into_iter()
+        .filter(|family| !families.contains(family))
+    {
+        bed.outside.assert_refused(&ports(bed.a.ips).family(family));
+    }
+    bed.outside.assert_refused(&ports(bed.a.pod_gateway()));
+}
+
+fn node_ports_stay_where_they_were_when_the_node_comes_back_bare() {
+    let bed = Bed::start();
+    register_bare(&bed);
+    bed.patch_node(&bed.a, &json!({}));
+    assert_open_only_in(&bed, &Family::BOTH);
+}
+
+fn a_restart_beside_a_bare_node_keeps_the_node_ports_where_they_were() {
+    // With an address of its own the agent does not wait for the Node's. IPv6 is still unknown.
+    let bed = Bed::without_proxies();
+    let launch = Launch::default().config(json!({"bindAddress": bed.a.ips.v4}));
+    let agent = bed.start_proxy(&bed.a, &launch);
+    bed.set_service(&Service::new("web").node_port());
+    agent.terminate();
+    register_bare(&bed);
+    let agent = bed.spawn_proxy(&bed.a, &launch);
+    agent.wait_for_line(&["in step with the cluster: wrote nothing"]);
+    assert_open_only_in(&bed, &Family::BOTH);
+}
+
+fn a_family_that_the_node_lacks_has_no_node_ports() {
+    let bed = Bed::start();
+    let addresses = [json!({"type": "InternalIP", "address": bed.a.ips.v4})];
+    bed.patch_node(&bed.a, &json!({"status": {"addresses": addresses}}));
+    assert_open_only_in(&bed, &[Family::V4]);
+}
+
+fn localhost_closes_a_family_without_a_cidr() {
+    let bed = with_node_port_addresses(&[plan::LAN.cidr(Family::V4), "localhost".to_owned()]);
+    assert_open_only_in(&bed, &[Family::V4]);
 }
 
 fn node_ports_follow_interface_addresses_inside_their_cidrs() {

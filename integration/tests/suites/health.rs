@@ -14,6 +14,7 @@ tests![
     healthz_and_livez_answer_as_kube_proxy_does,
     healthz_fails_until_the_first_commit,
     healthz_fails_on_a_node_that_is_going_away,
+    healthz_fails_from_a_nodes_deletion_until_it_is_back,
     the_metrics_port_tells_the_mode_and_the_configuration,
     a_health_check_port_counts_local_ready_addresses,
     a_health_check_port_counts_each_family_on_its_own,
@@ -112,6 +113,24 @@ fn healthz_fails_on_a_node_that_is_going_away() {
     );
     bed.api.delete(&node);
     assert_ineligible();
+}
+
+fn healthz_fails_from_a_nodes_deletion_until_it_is_back() {
+    let bed = Bed::start();
+    let taints = [json!({"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"})];
+    let tainted = Resource::Nodes.named(&bed.a.name);
+    bed.api
+        .patch(&tainted, &json!({"spec": {"taints": taints}}));
+    for node in [&bed.a, &bed.b] {
+        let agent = bed.proxy(node);
+        bed.api.delete(&Resource::Nodes.named(&node.name));
+        agent.wait_for_line(&["there is no Node named"]);
+        assert_eq!(agent.health("/healthz").status, 503);
+        assert_eq!(agent.health("/livez").status, 200);
+
+        bed.api.create(Resource::Nodes, &node.object());
+        eventually_eq("the status", 200, || agent.health("/healthz").status);
+    }
 }
 
 fn the_metrics_port_tells_the_mode_and_the_configuration() {

@@ -37,11 +37,13 @@ mod hints;
 mod life_cycle;
 mod loopback;
 mod metrics;
+mod mismatches;
 mod monitoring;
 mod neighbours;
 mod policies;
 mod preflight;
 mod protobuf;
+mod reserved;
 mod selection;
 mod source_ranges;
 mod table;
@@ -71,11 +73,13 @@ fn main() -> ExitCode {
         life_cycle::tests(),
         loopback::tests(),
         metrics::tests(),
+        mismatches::tests(),
         monitoring::tests(),
         neighbours::tests(),
         policies::tests(),
         preflight::tests(),
         protobuf::tests(),
+        reserved::tests(),
         selection::tests(),
         source_ranges::tests(),
         table::tests(),

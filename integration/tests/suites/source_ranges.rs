@@ -1,12 +1,15 @@
 //! `loadBalancerSourceRanges`.
 
+use serde_json::json;
 use sluice_integration::{Bed, Family, Host, Service, Subnet, plan};
+use sluice_proto::admin::{self, FrontendKind, ServiceRouting};
 
 tests![
     ranges_guard_load_balancer_ips_alone_against_every_client,
     strangers_are_dropped_even_without_endpoints,
     ranges_may_overlap_repeat_and_change,
-    a_family_without_a_range_is_open,
+    a_family_without_a_range_is_closed,
+    the_older_annotation_is_left_to_the_load_balancer,
     a_permitted_node_may_come_from_the_load_balancer_ip,
 ];
 
@@ -77,19 +80,48 @@ fn ranges_may_overlap_repeat_and_change() {
     check(&[&below, &last], &[]);
 }
 
-fn a_family_without_a_range_is_open() {
+fn a_family_without_a_range_is_closed() {
     let bed = Bed::start();
     let backend = bed.a.pod("backend");
-    for (closed, open) in [(Family::V4, Family::V6), (Family::V6, Family::V4)] {
-        let service = Service::new("web")
-            .exposed()
-            .source_ranges([plan::SPARE.cidr(closed)]);
-        let web = bed.serve(&service, [backend.endpoint()]).load_balancer();
-        bed.outside.assert_dropped(&web.family(closed));
-        bed.outside.assert_reaches(&web.family(open), &[&backend]);
+    let agent = bed.proxy(&bed.a);
+    for (listed, closed, everyone) in [
+        (Family::V4, Family::V6, "::/0"),
+        (Family::V6, Family::V4, "0.0.0.0/0"),
+    ] {
+        let service = guarded(&[]).source_ranges([plan::LAN.cidr(listed)]);
+        let web = bed.serve(&service, [backend.endpoint()]);
+        let balancer = web.load_balancer();
+        for from in [&bed.outside, &bed.a] as [&Host; _] {
+            from.assert_dropped(&balancer.family(closed));
+            from.assert_reaches(
+                &balancer.family(listed).and(&web.external_ip()),
+                &[&backend],
+            );
+        }
+        agent.wait_for_line(&["default/web", "loadBalancerSourceRanges", everyone]);
+        let routing = agent.get(admin::PORT, "/v1/services/default/web").json();
+        let routing: ServiceRouting = serde_json::from_value(routing).expect("a routing");
+        let frontends = routing.ports.iter().flat_map(|port| &port.frontends);
+        let marked = frontends.filter(|frontend| frontend.closed);
+        let marked = marked.map(|frontend| (frontend.kind, Family::of(frontend.address.ip())));
+        assert_eq!(
+            Vec::from_iter(marked),
+            [(FrontendKind::LoadBalancer, closed); 3]
+        );
+
+        bed.set_service(&service.source_ranges([plan::LAN.cidr(listed), everyone.to_owned()]));
+        bed.outside.assert_reaches(&balancer, &[&backend]);
     }
-    bed.proxy(&bed.a)
-        .wait_for_line(&["default/web", "loadBalancerSourceRanges"]);
+}
+
+fn the_older_annotation_is_left_to_the_load_balancer() {
+    let bed = Bed::start();
+    let backend = bed.a.pod("backend");
+    let key = "service.beta.kubernetes.io/load-balancer-source-ranges";
+    let metadata = json!({"metadata": {"annotations": {key: plan::SPARE.cidr(Family::V4)}}});
+    let web = bed.serve(&guarded(&[]).with(metadata), [backend.endpoint()]);
+    bed.outside
+        .assert_reaches(&web.load_balancer(), &[&backend]);
 }
 
 fn a_permitted_node_may_come_from_the_load_balancer_ip() {

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ipnet::IpNet;
 use itertools::Itertools;
 use sluice_proto::kubernetes::{self as wire, ObjectMeta};
 use sluice_proto::netlink::Family;
@@ -50,20 +49,23 @@ impl Resource for Service {
         let external_ips = spec.external_ips.iter().filter(|_| config.external_ips);
         let external_policy = policy(&spec.external_traffic_policy);
         let checked = spec.r#type == "LoadBalancer" && external_policy == Policy::Local;
+        // Ranges that are all invalid admit nobody. Like kube-proxy, this ignores the older
+        // annotation, which is for the load balancer itself.
+        let ranges = &spec.load_balancer_source_ranges;
         let service = Self {
             created: metadata.creation_timestamp.seconds,
             cluster_ips: cluster_ips(spec)?,
             external_ips: remarks.ips("the external IP", external_ips),
             load_balancer_ips: remarks.ips("the load balancer IP", ingress.map(|i| &i.ip)),
-            source_ranges: remarks.cidrs("the source range", &spec.load_balancer_source_ranges),
+            source_ranges: (!ranges.is_empty()).then(|| remarks.cidrs("the source range", ranges)),
             ports: ports(spec, remarks),
             internal_policy: policy(&spec.internal_traffic_policy),
             external_policy,
             affinity: affinity(spec),
             health_check_port: port_number(spec.health_check_node_port).filter(|_| checked),
         };
-        if !spec.load_balancer_source_ranges.is_empty() {
-            remark_on_open_ips(&service.load_balancer_ips, &service.source_ranges, remarks);
+        for closed in service.closed_ips() {
+            remarks.add(format!("{closed}: {}", closed.fix()));
         }
         Ok(Some(service))
     }
@@ -115,21 +117,6 @@ fn affinity(spec: &wire::ServiceSpec) -> Option<Duration> {
         .filter(|&s| s > 0);
     let timeout = Duration::from_secs(seconds.unwrap_or(DEFAULT_SECONDS));
     (spec.session_affinity == "ClientIP").then_some(timeout)
-}
-
-/// A family without a range is open, as under kube-proxy, which is rarely what was meant.
-fn remark_on_open_ips(ips: &[IpAddr], ranges: &[IpNet], remarks: &mut Remarks) {
-    for ip in ips {
-        if !ranges
-            .iter()
-            .any(|range| range.addr().is_ipv4() == ip.is_ipv4())
-        {
-            remarks.add(format!(
-                "the load balancer IP {ip} is open to all: \
-                 loadBalancerSourceRanges has no range of its family"
-            ));
-        }
-    }
 }
 
 impl Resource for ServiceCidr {

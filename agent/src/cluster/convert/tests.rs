@@ -121,7 +121,10 @@ fn a_services_bad_values_are_left_out_and_the_rest_is_served() {
     let service = reading.object.unwrap().unwrap();
     assert_eq!(service.external_ips, [ip("203.0.113.1")]);
     assert_eq!(service.load_balancer_ips, [ip("203.0.113.9")]);
-    assert_eq!(service.source_ranges, ["fd00::/8".parse().unwrap()]);
+    assert_eq!(
+        service.source_ranges.unwrap(),
+        ["fd00::/8".parse().unwrap()]
+    );
     assert_eq!(
         service.ports.iter().map(|p| p.port).collect::<Vec<_>>(),
         [80]
@@ -131,7 +134,17 @@ fn a_services_bad_values_are_left_out_and_the_rest_is_served() {
         the protocol "QUIC" is ignored: it is not TCP, UDP or SCTP
         the port 70000 is ignored: it is not between 1 and 65535
         the port "c/" is ignored: it is not a DNS label
-        the load balancer IP 203.0.113.9 is open to all: loadBalancerSourceRanges has no range of its family"#]].assert_eq(&reading.remarks.join("\n"));
+        the load balancer IP 203.0.113.9 admits nobody, because loadBalancerSourceRanges has no range of its family: add an IPv4 range, or 0.0.0.0/0 to admit all"#]].assert_eq(&reading.remarks.join("\n"));
+}
+
+#[test]
+fn source_ranges_that_are_all_invalid_admit_nobody() {
+    let admitted = |ranges: Vec<String>| {
+        let reading = service(|s| s.spec.load_balancer_source_ranges = ranges);
+        reading.object.unwrap().unwrap().source_ranges
+    };
+    assert_eq!(admitted(vec!["office".into()]), Some(Vec::new()));
+    assert_eq!(admitted(Vec::new()), None);
 }
 
 #[test]

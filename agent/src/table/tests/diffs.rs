@@ -119,7 +119,7 @@ fn a_local_policy_with_only_remote_endpoints_drops() {
 fn a_new_load_balancer_leaves_the_cluster_ip_alone() {
     let exposed = Service {
         load_balancer_ips: vec![ip("203.0.113.1")],
-        source_ranges: vec!["10.9.0.0/16".parse().unwrap()],
+        source_ranges: Some(vec!["10.9.0.0/16".parse().unwrap()]),
         external_policy: Policy::Local,
         ..web()
     };

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use itertools::Itertools;
 use serde::Serialize;
-use sluice_proto::admin::{self as api, FrontendKind, Pool, Reason};
+use sluice_proto::admin::{self as api, FrontendKind, Omission, Pool, Reason};
 
 use crate::cluster::service::{Listings, Service, family};
 use crate::cluster::slice::Standing;
@@ -32,18 +32,22 @@ pub struct View {
 pub struct Frontend {
     #[serde(flatten)]
     pub port: api::Port,
-    /// `None` if it is lost.
+    /// `None` if it is lost or left out.
     pub kind: Option<&'static str>,
     /// A NodePort's IP is `*`, unless only one node is asked.
     pub address: String,
     pub pool: Option<Pool>,
     pub outside_pool: Option<Pool>,
     pub source_ranges: Vec<String>,
+    /// It admits nobody: the Service has source ranges, and none of this family.
+    pub closed: bool,
     pub affinity_seconds: Option<u64>,
     pub has_endpoints: bool,
     pub has_outside_endpoints: Option<bool>,
     /// The Service that has the address instead.
     pub lost_to: Option<String>,
+    /// Why no Service gets the address.
+    pub omitted: Option<Omission>,
 }
 
 /// What a node does with an endpoint.
@@ -126,10 +130,12 @@ fn frontends(port: &api::PortRouting, alone: bool) -> impl Iterator<Item = Front
         pool: None,
         outside_pool: None,
         source_ranges: Vec::new(),
+        closed: false,
         affinity_seconds: None,
         has_endpoints: false,
         has_outside_endpoints: None,
         lost_to: winner,
+        omitted: None,
     };
     let has_members = |pool| !members(port, Some(pool)).is_empty();
     let served = port.frontends.iter().map(move |frontend| Frontend {
@@ -147,16 +153,22 @@ fn frontends(port: &api::PortRouting, alone: bool) -> impl Iterator<Item = Front
         pool: Some(frontend.pool),
         outside_pool: frontend.outside_pool,
         source_ranges: frontend.source_ranges.clone(),
+        closed: frontend.closed,
         affinity_seconds: port.affinity_seconds,
         has_endpoints: has_members(frontend.pool),
         has_outside_endpoints: frontend.outside_pool.map(has_members),
         ..lost(frontend.address, None)
     });
     let conflicts = port.conflicts.iter();
-    served.chain(conflicts.map(move |c| lost(c.address, Some(c.winner.clone()))))
+    let conflicts = conflicts.map(move |c| lost(c.address, Some(c.winner.clone())));
+    let omitted = port.omitted.iter().map(move |omitted| Frontend {
+        omitted: Some(omitted.reason),
+        ..lost(omitted.address, None)
+    });
+    served.chain(conflicts).chain(omitted)
 }
 
-/// External IPs and NodePorts are left out: a node's settings may rule them out.
+/// External IPs and NodePorts are not compared: they depend on a node's settings.
 fn missing_frontends(
     service: &Service,
     routing: &api::ServiceRouting,
@@ -181,10 +193,12 @@ fn missing_frontends(
             .filter(|p| p.port.protocol == *protocol);
         let known = ports.any(|port| {
             let lost = port.conflicts.iter().map(|conflict| conflict.address);
+            let omitted = port.omitted.iter().map(|omitted| omitted.address);
             port.frontends
                 .iter()
                 .map(|f| f.address)
                 .chain(lost)
+                .chain(omitted)
                 .contains(&address)
         });
         (!known).then(|| {

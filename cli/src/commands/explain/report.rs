@@ -91,7 +91,8 @@ impl Explanation {
     }
 
     pub fn is_sound(&self) -> bool {
-        let lost = self.frontends.iter().any(|f| f.what.lost_to.is_some());
+        let mut frontends = self.frontends.iter().map(|group| &group.what);
+        let lost = frontends.any(|what| what.lost_to.is_some() || what.omitted.is_some());
         self.causes.is_empty() && self.unconfirmed.is_empty() && !self.has_differences() && !lost
     }
 
@@ -119,10 +120,16 @@ impl Explanation {
         if !what.source_ranges.is_empty() {
             parts.push(format!("only from {}", names(&what.source_ranges)));
         }
-        let leads = match &what.lost_to {
-            Some(winner) => Tone::Bad.on(format!("lost conflict: the Service {winner} has it")),
-            None if !what.has_endpoints => Tone::Warning.on(parts.join("; ")),
-            None => parts.join("; ").into(),
+        let leads = if let Some(winner) = &what.lost_to {
+            Tone::Bad.on(format!("lost conflict: the Service {winner} has it"))
+        } else if let Some(omission) = what.omitted {
+            Tone::Bad.on(format!("left out: {omission}"))
+        } else if what.closed {
+            Tone::Warning.on("closed to all: loadBalancerSourceRanges has no range of this family")
+        } else if what.has_endpoints {
+            parts.join("; ").into()
+        } else {
+            Tone::Warning.on(parts.join("; "))
         };
         let (port, kind) = (port_label(&what.port), what.kind.unwrap_or("-"));
         vec![

@@ -24,6 +24,7 @@ fn routing(agent: &str, kernel: Option<&str>) -> api::ServiceRouting {
         pool: api::Pool::Cluster,
         outside_pool: None,
         source_ranges: Vec::new(),
+        closed: false,
         kernel: kernel.map(slots),
     };
     let port = api::PortRouting {
@@ -31,6 +32,7 @@ fn routing(agent: &str, kernel: Option<&str>) -> api::ServiceRouting {
         affinity_seconds: None,
         frontends: vec![frontend],
         conflicts: Vec::new(),
+        omitted: Vec::new(),
         endpoints: endpoints(agent),
     };
     api::ServiceRouting {
@@ -120,6 +122,39 @@ fn agreement_counts_only_from_an_agent_that_is_in_step() {
         let report = Explanation::new(&service(), &[slice("1")], &pods("1"), &answers);
         assert_eq!(report.is_sound(), sound, "{applied} {health}");
     }
+}
+
+#[test]
+fn frontends_that_nobody_can_use_say_why() {
+    let explain = |routing: &api::ServiceRouting| {
+        let answers = [("a", Ok(view("1", routing, Health::Healthy)))];
+        Explanation::new(&service(), &[slice("1")], &pods("1"), &answers)
+    };
+    let mut routing = routing("1 Ready", Some("1"));
+    let port = &mut routing.ports[0];
+    port.frontends.push(api::Frontend {
+        address: "203.0.113.1:80".parse().unwrap(),
+        kind: api::FrontendKind::LoadBalancer,
+        closed: true,
+        ..port.frontends[0].clone()
+    });
+    assert!(explain(&routing).is_sound());
+
+    let omitted = json!([
+        {"address": "0.0.0.0:30080", "reason": "NoNodePortAddress"},
+        {"address": "192.0.2.1:80", "reason": "ApiServer"},
+    ]);
+    routing.ports[0].omitted = serde_json::from_value(omitted).unwrap();
+    let report = explain(&routing);
+    assert!(!report.is_sound());
+    let page = report.page().to_string();
+    expect![[r#"
+        PORT      FRONTEND        KIND          NODES  LEADS TO
+        http/TCP  0.0.0.0:30080   -             a      left out: nodePortAddresses matches no address of the node in this family
+        http/TCP  192.0.2.1:80    -             a      left out: it is the API server's address
+        http/TCP  10.96.0.1:80    ClusterIP     a      endpoints
+        http/TCP  203.0.113.1:80  LoadBalancer  a      closed to all: loadBalancerSourceRanges has no range of this family"#]]
+    .assert_eq(&page.lines().skip(2).take(5).join("\n"));
 }
 
 #[test]

@@ -9,7 +9,9 @@
 
 use std::io::ErrorKind;
 
-use crate::model::Backend;
+use sluice_integration::{Family, plan};
+
+use crate::model::{Backend, Kind, Workload};
 
 /// Sluice refuses TCP with a reset, and kube-proxy with an ICMP error. A client
 /// gets the same error for both, so that alone is compared.
@@ -21,4 +23,23 @@ pub fn is_refusal(error: ErrorKind) -> bool {
 /// and Sluice, do so for local endpoints only. So clients always name their node.
 pub fn may_lack_node_name(backend: Backend) -> bool {
     !backend.is_client()
+}
+
+/// Where a Service has source ranges, Sluice closes a family that has none, and kube-proxy
+/// opens it. So kube-proxy's copy gets a range of that family in which there is no client.
+pub fn for_kube_proxy(service: &Workload) -> Workload {
+    let mut service = service.clone();
+    if let Some(spec) = &mut service.spec
+        && let Kind::LoadBalancer { source_ranges, .. } = &mut spec.kind
+        && !source_ranges.is_empty()
+    {
+        let nobody = plan::PUBLIC.nth(255).alone();
+        for family in Family::BOTH {
+            let is_kin = |range: &String| range.contains(':') == (family == Family::V6);
+            if !source_ranges.iter().any(is_kin) {
+                source_ranges.push(nobody.cidr(family));
+            }
+        }
+    }
+    service
 }

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use serde_json::Value;
 use sluice_integration::{Bed, Family, Host, Launch, Pod, Program, Resource};
 
+use crate::exceptions;
 use crate::model::{Backend, Client, Cluster, Workload};
 use crate::probe::Prober;
 
@@ -89,6 +90,10 @@ impl Twin {
 
     fn write(&self, old: &Workload, new: &Workload) {
         let api = &self.bed.api;
+        let [old, new] = &[old, new].map(|service| match self.program {
+            Program::Sluice => service.clone(),
+            Program::KubeProxy => exceptions::for_kube_proxy(service),
+        });
         // A Service cannot change its first family.
         let families = |service: &Workload| service.spec.as_ref().map(|spec| spec.only_family);
         if old.spec.is_some() && families(old) != families(new) {

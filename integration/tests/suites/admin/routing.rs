@@ -91,6 +91,7 @@ fn a_service_shows_its_frontends_reasons_and_slots() {
                 pool: Pool::Cluster,
                 outside_pool: outside.then_some(Pool::Local),
                 source_ranges: Vec::from_iter(guarded.then(|| plan::SPARE.cidr(family))),
+                closed: false,
                 kernel: Some(api::Slots {
                     endpoints: vec![near, far],
                     outside_endpoints: Vec::from_iter(outside.then_some(near)),

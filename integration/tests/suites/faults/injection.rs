@@ -44,7 +44,7 @@ pub fn attach_to_writer(agent: &Proxy, thread: &str, calls: &str, how: &str) -> 
     attach_with(agent, thread, &options)
 }
 
-fn attach_with(agent: &Proxy, thread: &str, options: &[String]) -> Process {
+pub fn attach_with(agent: &Proxy, thread: &str, options: &[String]) -> Process {
     let task = wait_for(&format!("a thread named {thread}"), || {
         let tasks = fs::read_dir(format!("/proc/{}/task", agent.id())).expect("the threads");
         let task = tasks.flatten().find(|task| {

@@ -1,0 +1,106 @@
+//! Whether the settings fit this node, and which Services would turn away a whole family.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use http_body_util::BodyExt;
+use sluice_proto::kubernetes::ListDecoder;
+use sluice_proto::netlink::Family;
+
+use super::Finding;
+use crate::cluster::{self, Client, Resource};
+use crate::config::{Config, NodePortAddresses};
+use crate::kernel;
+use crate::report::ip_family;
+use crate::routing::{Change, Node, ObjectName, Routing, Service, Settings, Update};
+
+const PAGE_SIZE: &str = "500";
+const PATIENCE: Duration = Duration::from_secs(75);
+
+/// For a node whose agent can list its objects.
+pub async fn check(config: &Config) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Err(error) = examine(config, &mut findings).await {
+        let problem = "cannot compare the settings with this node and the Services";
+        findings.push(Finding::error(problem, format!("{error:#}")));
+    }
+    findings
+}
+
+async fn examine(config: &Config, findings: &mut Vec<Finding>) -> anyhow::Result<()> {
+    let client = Client::new(config).await?;
+    let mut routing = Routing::new(Settings::new(config, kernel::families()));
+    routing.apply(Update::Addresses(kernel::addresses::all()?));
+    list(&client, config, |name, node: Node| {
+        routing.apply(Update::Node(Change::Put(name, node)));
+    })
+    .await?;
+    for mismatch in routing.mismatches() {
+        findings.push(match mismatch.closes_node_ports() {
+            true => Finding::error(mismatch.to_string(), mismatch.fix()),
+            false => Finding::warning(mismatch.to_string(), mismatch.fix()),
+        });
+    }
+    findings.extend(unnamed_family(config, &routing));
+    list(&client, config, |name, service: Service| {
+        for closed in service.closed_ips() {
+            let problem = format!("Service {name}: {closed}");
+            findings.push(Finding::warning(problem, closed.fix()));
+        }
+    })
+    .await
+}
+
+/// A list that names one family leaves the other open, as it does for kube-proxy.
+fn unnamed_family(config: &Config, routing: &Routing) -> Option<Finding> {
+    let NodePortAddresses::Cidrs(cidrs) = &config.node_port_addresses else {
+        return None;
+    };
+    let is_named = |family| cidrs.iter().any(|cidr| Family::of(cidr.addr()) == family);
+    let narrows = cidrs.iter().any(|cidr| cidr.prefix_len() > 0);
+    let mut families = routing.addresses().iter();
+    let open = families.find(|of| narrows && of.node_ip.is_some() && !is_named(of.family))?;
+    let family = ip_family(open.family);
+    Some(Finding::warning(
+        format!(
+            "nodePortAddresses has no {family} CIDR, so NodePorts answer on every {family} address"
+        ),
+        format!("add an {family} CIDR, or `localhost` to close that family"),
+    ))
+}
+
+/// Passes on each object that a running agent would route by.
+async fn list<T: Resource>(
+    client: &Client,
+    config: &Config,
+    mut each: impl FnMut(ObjectName, T),
+) -> anyhow::Result<()> {
+    let mut token = String::new();
+    loop {
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(T::selector(config))
+            .append_pair("limit", PAGE_SIZE)
+            .append_pair("continue", &token)
+            .finish();
+        let path = format!("{}/{}?{query}", T::API, T::PLURAL);
+        let mut body = client.get(&path).await?;
+        let mut decoder = ListDecoder::default();
+        while let Some(frame) = tokio::time::timeout(PATIENCE, body.frame())
+            .await
+            .context("the API server has fallen silent")?
+        {
+            decoder.push(&frame?.into_data().unwrap_or_default());
+            while let Some(item) = decoder.next_item()? {
+                if let Ok(reading) = cluster::read::<T>(item, config)
+                    && let Ok(Some(object)) = reading.object
+                {
+                    each(reading.name, object);
+                }
+            }
+        }
+        token = decoder.finish()?.continue_token;
+        if token.is_empty() {
+            return Ok(());
+        }
+    }
+}
