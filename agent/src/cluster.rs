@@ -2,8 +2,15 @@
 
 mod backoff;
 mod client;
+mod compare;
 mod convert;
+mod credentials;
 mod dialled;
+mod kubeconfig;
+pub mod list;
+mod plugin;
+mod probation;
+mod transport;
 mod watch;
 
 use std::sync::Arc;
@@ -20,7 +27,7 @@ use crate::routing::{Node, Service, ServiceCidr, Slice};
 pub fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Metrics>) {
     tokio::spawn(dialled::follow(client.clone(), queue.clone()));
     let context = watch::Context {
-        client,
+        client: client.pooled(),
         config,
         queue,
         metrics,

@@ -41,7 +41,11 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let config = Arc::new(invocation.config.clone());
-    let client = Client::new(&config).await?;
+    let client = tokio::select! {
+        client = Client::new(&config) => client?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
     let (node, api, version) = (
         &config.node_name,
         client.server(),
@@ -56,16 +60,16 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     let (report, checks) = Report::new(&config);
     let kube_proxy = Arc::<Activity>::default();
     let queue = apply::start(config.clone(), report.clone(), &LOCK, kube_proxy.clone()).await?;
-    start_reporting(invocation, &config, (report.clone(), checks), &queue)?;
+    start_reporting(
+        invocation,
+        &config,
+        client.clone(),
+        (report.clone(), checks),
+        &queue,
+    )?;
     cluster::follow(client, config.clone(), queue.clone(), report.metrics);
 
     let report_addresses = async |all| queue.update(Update::Addresses(all), None).await;
-    let file_changed = async {
-        match &invocation.file {
-            Some(file) => file.changed().await,
-            None => std::future::pending().await,
-        }
-    };
     let mut addresses = pin!(kernel::addresses::follow(report_addresses));
     const NO_ADDRESSES: &str = "cannot follow the addresses of the node's interfaces";
     let terminated = tokio::select! {
@@ -74,9 +78,8 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
         _ = interrupt.recv() => false,
         _ = terminate.recv() => true,
         Err(error) = &mut addresses => return Err(error).context(NO_ADDRESSES),
-        changed = file_changed => {
-            changed.context("cannot follow the configuration file")?;
-            info!("the configuration file has changed; restarting");
+        changed = file_changed(invocation) => {
+            changed?;
             return Err(process::restart()).context("cannot restart");
         }
     };
@@ -91,10 +94,23 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Returns when nothing is left to do before a restart.
+async fn file_changed(invocation: &Invocation) -> anyhow::Result<()> {
+    let Some(file) = &invocation.file else {
+        return std::future::pending().await;
+    };
+    let changed = file.changed().await;
+    changed.context("cannot follow the configuration file")?;
+    info!("the configuration file has changed; restarting");
+    // A signal still counts while the log is being written.
+    Ok(tokio::task::spawn_blocking(logging::flush).await?)
+}
+
 /// Starts the thread that answers, which no commit ever holds up.
 fn start_reporting(
     invocation: &Invocation,
     config: &Arc<Config>,
+    client: Client,
     (report, checks): (Report, UnboundedReceiver<CheckUpdate>),
     queue: &Queue,
 ) -> anyhow::Result<()> {
@@ -108,8 +124,8 @@ fn start_reporting(
             tokio::spawn(probe::answer(listener, report.health.clone()));
         }
         let failure = tokio::select! {
-            Err(error) = preflight::monitor::run(&config, &report) => return Err(error.into()),
-            failure = report.clone().serve(config.clone(), configz, checks, admin) => failure,
+            Err(error) = preflight::monitor::run(&config, &client, &report) => return Err(error.into()),
+            failure = report.clone().serve(config.clone(), client.clone(), configz, checks, admin) => failure,
         };
         Err(failure).context("bindAddressHardFail is set")
     };

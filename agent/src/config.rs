@@ -2,6 +2,7 @@
 //!
 //! Flags and the file meet in one [`Document`], so each value is checked in one place.
 
+pub mod bounded;
 mod check;
 mod command;
 mod document;
@@ -10,14 +11,17 @@ mod file;
 mod flags;
 mod merge;
 mod notes;
+pub mod server;
 #[cfg(test)]
 mod tests;
+pub mod yaml;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
+use http::Uri;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
@@ -58,8 +62,10 @@ pub enum Probe {
 pub struct Config {
     pub node_name: String,
     pub kubeconfig: Option<PathBuf>,
-    /// A URL with a scheme and a host.
-    pub master: Option<String>,
+    /// A URL with a scheme and a host, and without a password.
+    pub master: Option<Uri>,
+    /// How often a small cluster's objects are compared with a list.
+    pub config_sync_period: Duration,
     /// Replaces the Node's IP of its family. `None` stands for the wildcard.
     pub bind_address: Option<IpAddr>,
     pub bind_address_hard_fail: bool,

@@ -8,8 +8,10 @@ mod routing;
 
 use std::fmt;
 
+use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::Socket;
+use crate::report::describe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
@@ -63,13 +65,24 @@ pub async fn all(config: &Config) -> Vec<Finding> {
     // If nftables cannot be read, that is among the findings already.
     let neighbours = Socket::open().and_then(|mut socket| neighbours::check(&mut socket));
     findings.extend(neighbours.unwrap_or_default());
-    let of_api = api::check(config, api::Depth::Everything).await;
+    if let Err(error) = ask_api(config, &mut findings).await {
+        findings.push(Finding::error(
+            "cannot use the API server",
+            describe(&*error),
+        ));
+    }
+    findings
+}
+
+async fn ask_api(config: &Config, findings: &mut Vec<Finding>) -> anyhow::Result<()> {
+    let client = Client::new(config).await?;
+    let of_api = api::check(config, &client, api::Depth::Everything).await?;
     let is_usable = of_api
         .iter()
         .all(|finding| finding.severity != Severity::Error);
     findings.extend(of_api);
     if is_usable {
-        findings.extend(routing::check(config).await);
+        findings.extend(routing::check(config, &client).await?);
     }
-    findings
+    Ok(())
 }

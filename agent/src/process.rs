@@ -67,8 +67,9 @@ pub fn raise_descriptor_limit() {
 }
 
 /// Starts afresh in the same process, which spares a pod the kubelet's back-off.
+///
+/// The caller has flushed the log. A wait here would lose any signal that came during it.
 pub fn restart() -> io::Error {
-    logging::flush();
     let mut arguments = std::env::args_os();
     match (std::env::current_exe(), arguments.next()) {
         (Ok(program), Some(name)) => Command::new(program).arg0(name).args(arguments).exec(),

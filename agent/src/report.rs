@@ -28,6 +28,7 @@ pub use metrics::{Feed, Metrics};
 pub use problems::{ProblemKind, Problems};
 
 use crate::admin::{Admin, Journal};
+use crate::cluster::Client;
 use crate::config::Config;
 
 /// What the agent's threads report through.
@@ -56,11 +57,12 @@ impl Report {
     pub async fn serve(
         self,
         config: Arc<Config>,
+        client: Client,
         configz: serde_json::Value,
         updates: mpsc::UnboundedReceiver<CheckUpdate>,
         admin: Admin,
     ) -> http::BindError {
-        let events = events::Recorder::start(config.clone(), self.health.clone());
+        let events = events::Recorder::start(client, config.clone(), self.health.clone());
         let servers = http::Servers::new(self.metrics.clone(), events);
         tokio::spawn(checks::serve(servers.clone(), self.health.clone(), updates));
         if let Some(address) = config.admin_address {

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 pub(crate) mod fixtures;
+mod kubeconfig;
 mod permission;
 pub mod pod;
 pub mod service;
@@ -13,11 +14,10 @@ use std::fmt::Debug;
 use std::iter;
 use std::time::Duration;
 
+use kube::Client;
 use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams};
 use kube::api::{Portforwarder, PostParams};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::Request;
-use kube::{Client, Config};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
@@ -73,27 +73,15 @@ type Built = Result<http::Request<Vec<u8>>, kube::core::request::Error>;
 impl Cluster {
     /// Reads the kubeconfig as kubectl does, and connects to nothing yet.
     pub async fn connect(options: &Global) -> Result<Self> {
-        let unusable = |error: &dyn std::error::Error| Error::Kubeconfig(describe(error));
-        let choice = KubeConfigOptions {
-            context: options.context.clone(),
-            ..Default::default()
-        };
-        let config = match &options.kubeconfig {
-            Some(path) => {
-                let file = Kubeconfig::read_from(path).map_err(|error| unusable(&error))?;
-                Config::from_custom_kubeconfig(file, &choice).await
-            }
-            None => Config::from_kubeconfig(&choice).await,
-        };
-        // A pod's own cluster stands in only if no other was asked for.
-        let named = options.kubeconfig.is_some()
-            || options.context.is_some()
-            || std::env::var_os("KUBECONFIG").is_some();
-        let mut config = match config {
-            Ok(config) => config,
-            Err(error) if named => return Err(unusable(&error)),
-            Err(error) => Config::incluster().map_err(|_| unusable(&error))?,
-        };
+        let options = options.clone();
+        // A pipe or a credential plugin may hang, and Ctrl-C must still be heard.
+        let connected = tokio::task::spawn_blocking(move || Self::new(&options)).await;
+        let connected = connected.unwrap_or_else(|error| Err(error.to_string()));
+        connected.map_err(Error::Kubeconfig)
+    }
+
+    fn new(options: &Global) -> Result<Self, String> {
+        let mut config = kubeconfig::load(options)?;
         if options.as_user.is_some() {
             config.auth_info.impersonate = options.as_user.clone();
             config.auth_info.impersonate_groups = Some(options.as_group.clone());
@@ -103,7 +91,7 @@ impl Cluster {
         let namespace = options.namespace.as_ref();
         Ok(Self {
             namespace: namespace.unwrap_or(&config.default_namespace).clone(),
-            client: Client::try_from(config).map_err(|error| unusable(&error))?,
+            client: Client::try_from(config).map_err(|error| describe(&error))?,
             patience: options.request_timeout,
         })
     }

@@ -24,7 +24,7 @@ impl Context {
         let timeout = options.timeout.or(timeout);
         let stop = Stop::listen(timeout.filter(|timeout| !timeout.is_zero()))?;
         Ok(Self {
-            cluster: Cluster::connect(&options).await?,
+            cluster: stop.or(Cluster::connect(&options)).await?,
             clock: Clock::start(),
             terminal: Terminal::new(options.output),
             stop,

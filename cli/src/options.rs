@@ -1,9 +1,12 @@
 //! The flags that every command takes, and the values that several do.
 
+use std::ffi::OsStr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::TypedValueParser;
+use clap::error::{ContextKind, ContextValue};
 use jiff::SignedDuration;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -55,6 +58,27 @@ pub enum Format {
     #[default]
     Text,
     Json,
+}
+
+/// Parses a value that may hold a secret. clap would quote one that is refused.
+#[derive(Clone)]
+pub struct Unquoted<P>(pub P);
+
+impl<P: TypedValueParser> TypedValueParser for Unquoted<P> {
+    type Value = P::Value;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<Self::Value, clap::Error> {
+        self.0.parse_ref(command, arg, value).map_err(|mut error| {
+            let hidden = ContextValue::String("...".to_owned());
+            error.insert(ContextKind::InvalidValue, hidden);
+            error
+        })
+    }
 }
 
 /// A duration such as `500ms` or `1m30s`.

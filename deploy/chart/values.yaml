@@ -10,7 +10,8 @@ imagePullSecrets: []
 # `kubernetes` Service, which only works once a proxy runs.
 apiServer: ""
 
-# A KubeProxyConfiguration, as a map or as text (`--set-file config=config.conf`).
+# Required. A KubeProxyConfiguration, as a map or as text (`--set-file config=config.conf`). Unless it is
+# a whole file, with its `kind`, it must say how to recognise pods: by `clusterCIDR`, or a `detectLocalMode`.
 config: {}
 
 # More flags for the agent. Beside a configuration file only a few count, such as `-v=4`.

@@ -1,4 +1,5 @@
-# Fill in the image and the API server's address, here or in an overlay, then run `kubectl apply -k`.
+# Fill in the image and the API server's address, here or in an overlay, and replace
+# SET-THE-POD-CIDR in sluice.yaml: no agent starts until then. Then run `kubectl apply -k`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -76,6 +76,7 @@ spec:
         # Part of the pod, so that a change rolls out node by node. A ConfigMap's would reach all at once.
         sluice/config: |
           apiVersion: kubeproxy.config.k8s.io/v1alpha1
+          clusterCIDR: SET-THE-POD-CIDR
           kind: KubeProxyConfiguration
           oomScoreAdj: -997
     spec:

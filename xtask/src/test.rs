@@ -28,6 +28,7 @@ const CHART_LINT: &[&str] = &[
     "--quiet",
     "deploy/chart",
     "--set=image.repository=localhost/sluice,image.tag=lint,apiServer=https://api.invalid",
+    "--set=config.clusterCIDR=10.244.0.0/16",
     "--set=monitoring.enabled=true,monitoring.podMonitor.enabled=true",
     "--set=monitoring.prometheusRule.enabled=true,monitoring.dashboard.enabled=true",
 ];

@@ -1,19 +1,18 @@
-//! Connections to the API server. `kube` supplies credentials and TLS.
+//! Requests to the API server.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{Request, Response, StatusCode, Uri};
-use http_body_util::{BodyExt, Limited};
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
-use kube::client::{Body, ConfigExt};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use http_body_util::{BodyExt, Full, Limited};
+pub use hyper::body::Incoming as Body;
 use prost::Message;
 use sluice_proto::kubernetes::{self, MEDIA_TYPE, Status};
-use tower::{BoxError, ServiceBuilder};
+use tower::{BoxError, ServiceExt};
 
+use super::credentials::{self, Credentials};
 use crate::config::Config;
 
 /// The API server gives a request one minute itself.
@@ -24,19 +23,16 @@ const SMALL_BODY_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot use the kubeconfig")]
-    Kubeconfig(#[from] kube::config::KubeconfigError),
-    #[error(
-        "there is no API server to talk to: give --kubeconfig, --master or \
-         clientConnection.kubeconfig, or run in a pod with a service account"
-    )]
-    Unconfigured(#[source] kube::config::InClusterError),
-    #[error("cannot use the API server's address or the credentials")]
-    Setup(#[source] BoxError),
+    #[error(transparent)]
+    Credentials(#[from] Arc<credentials::Error>),
+    #[error("cannot make a request")]
+    Request(#[from] http::Error),
     #[error("cannot reach the API server at {server}{}", cluster_ip_hint(server))]
     Unreachable { server: Uri, source: BoxError },
     #[error("the connection to the API server broke")]
     Broken(#[source] BoxError),
+    #[error("the API server keeps ending the watch at once")]
+    Ended,
     #[error("the API server has been silent for {} s", .0.as_secs())]
     Silent(Duration),
     #[error("the API server answered {code}: {message}{}", status_hint(*code))]
@@ -99,96 +95,77 @@ impl From<Status> for Error {
     }
 }
 
+/// Clones share their credentials, and work on any thread. A process needs only one.
 #[derive(Clone)]
 pub struct Client {
-    inner: kube::Client,
+    credentials: Credentials,
     server: Uri,
+    is_pooled: bool,
 }
 
 impl Client {
-    /// Reads the credentials, and connects to nothing yet.
-    ///
-    /// The user's own `~/.kube/config` is never consulted.
+    /// Reads the kubeconfig, and connects to nothing yet.
     pub async fn new(config: &Config) -> Result<Self, Error> {
-        let master = config.master.as_deref().map(str::parse::<Uri>).transpose();
-        let master = master.map_err(|error| Error::Setup(error.into()))?;
-        let mut settings = match (&config.kubeconfig, &master) {
-            (Some(path), _) => {
-                let (file, options) = (Kubeconfig::read_from(path)?, KubeConfigOptions::default());
-                kube::Config::from_custom_kubeconfig(file, &options).await?
-            }
-            (None, Some(master)) => {
-                kube::Config::incluster().unwrap_or_else(|_| kube::Config::new(master.clone()))
-            }
-            (None, None) => kube::Config::incluster().map_err(Error::Unconfigured)?,
-        };
-        settings.cluster_url = master.unwrap_or(settings.cluster_url);
+        let (credentials, server) = Credentials::start(config).await.map_err(Arc::new)?;
         Ok(Self {
-            inner: connect(&settings).map_err(|error| Error::Setup(error.into()))?,
-            server: settings.cluster_url,
+            credentials,
+            server,
+            is_pooled: false,
         })
     }
 
+    /// Uses connections again, which is only for the thread of the watches.
+    pub(super) fn pooled(self) -> Self {
+        Self {
+            is_pooled: true,
+            ..self
+        }
+    }
+
+    /// The address at the start. It has no password.
     pub fn server(&self) -> &Uri {
         &self.server
+    }
+
+    /// After a failure: the token, the certificates or the server's address may have been replaced.
+    pub(super) async fn reload(&self) {
+        // A slow plugin must not hold up an attempt with credentials that may still be good.
+        let _ = within(Duration::from_secs(1), self.credentials.reload()).await;
     }
 
     /// Asks for protobuf, and returns the body as it streams.
     pub async fn get(&self, path: &str) -> Result<Body, Error> {
         let request = Request::get(path).header(ACCEPT, MEDIA_TYPE);
-        self.send(request, Body::empty()).await
+        self.send(request, Bytes::new()).await
     }
 
     pub async fn post(&self, path: &str, object: &serde_json::Value) -> Result<Bytes, Error> {
         let request = Request::post(path).header(CONTENT_TYPE, "application/json");
-        read_whole(
-            self.send(request, object.to_string().into_bytes().into())
-                .await?,
-        )
-        .await
+        let body = self.send(request, object.to_string().into()).await?;
+        read_whole(body).await
     }
 
-    async fn send(&self, request: http::request::Builder, body: Body) -> Result<Body, Error> {
+    async fn send(&self, request: http::request::Builder, body: Bytes) -> Result<Body, Error> {
         const AGENT: &str = concat!("sluice/", env!("CARGO_PKG_VERSION"));
-        let request = request.header(USER_AGENT, AGENT).body(body);
-        let request = request.map_err(|error| Error::Setup(error.into()))?;
-        let response = within(PATIENCE, self.inner.send(request)).await?;
-        let response = response.map_err(|error| Error::Unreachable {
-            server: self.server.clone(),
-            source: match error {
-                // Its own message would repeat that of its source.
-                kube::Error::Service(source) => source,
-                other => other.into(),
-            },
+        let request = request.header(USER_AGENT, AGENT).body(Full::new(body))?;
+        let access = self.credentials.access().await?;
+        let service = match self.is_pooled {
+            true => access.transport.pooled.clone(),
+            false => access.transport.unpooled.clone(),
+        };
+        let response = within(PATIENCE, service.oneshot(request)).await?;
+        let response = response.map_err(|source| Error::Unreachable {
+            server: access.transport.server.clone(),
+            source,
         })?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            access.note_refusal();
+        }
         match response.status().is_success() {
             true => Ok(response.into_body()),
             false => Err(refusal(response).await),
         }
     }
-}
-
-/// `kube`'s own connector has no keepalive, and would wait minutes on a dead peer.
-fn connect(settings: &kube::Config) -> Result<kube::Client, kube::Error> {
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(Duration::from_secs(5)));
-    tcp.set_keepalive(Some(Duration::from_secs(5)));
-    tcp.set_keepalive_interval(Some(Duration::from_secs(2)));
-    tcp.set_keepalive_retries(Some(3));
-    tcp.set_tcp_user_timeout(Some(Duration::from_secs(11)));
-    let https = settings.rustls_https_connector_with_connector(tcp)?;
-    let mut http = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
-    // A list would grow the buffer to 400 KiB, which the watch after it would keep.
-    http.http1_max_buf_size(32 << 10).pool_max_idle_per_host(1);
-    let service = ServiceBuilder::new()
-        .layer(settings.base_uri_layer())
-        .option_layer(settings.auth_layer()?)
-        .layer(settings.extra_headers_layer()?)
-        .map_err(BoxError::from)
-        .service(http.build(https));
-    Ok(kube::Client::new(service, "default"))
 }
 
 async fn refusal(response: Response<Body>) -> Error {

@@ -3,25 +3,28 @@
 use std::collections::HashSet;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use http::StatusCode;
-use sluice_proto::kubernetes::{self, ListDecoder, ListMeta, Object, WatchDecoder, WatchEvent};
+use sluice_proto::kubernetes::{self, Object, WatchDecoder, WatchEvent};
+use tokio::time::sleep_until;
 use tracing::{debug, info, warn};
 
 use super::backoff::Backoff;
-use super::client::{PATIENCE, next_chunk};
+use super::client::{Body, next_chunk};
+use super::compare::{Comparison, Digests, Schedule, is_older};
 use super::convert::{Reading, Resource, read};
-use super::{Client, Error};
+use super::probation::{HEALTHY, Outcome, Probation};
+use super::{Client, Error, list};
 use crate::admin::Origin;
 use crate::apply::Queue;
 use crate::config::Config;
 use crate::report::{Feed, Metrics, ProblemKind, Problems, Stamp, describe};
 use crate::routing::{Change, ObjectName};
-
-const PAGE_SIZE: u32 = 500;
 
 /// How long the server is asked to keep a watch open, in seconds.
 ///
@@ -29,11 +32,11 @@ const PAGE_SIZE: u32 = 500;
 const WATCH_SECONDS: Range<u64> = 90..135;
 const WATCH_GRACE: Duration = Duration::from_secs(15);
 
-/// After this many in a row, the version is checked.
-const SILENT_WATCHES: u32 = 5;
+/// A watch that ends further than this from its time was broken off, however cleanly.
+const WATCH_TOLERANCE: Duration = Duration::from_secs(2);
 
-/// A watch that lasted this long has ended for a new reason, and is retried promptly.
-const HEALTHY: Duration = Duration::from_secs(10);
+/// A comparison waits this long for a new watch to end in a 410, which brings a list anyway.
+const SETTLING: Duration = Duration::from_secs(1);
 
 /// How often to ask again for an API that the cluster lacks: it may be upgraded.
 const ABSENT_RECHECK: Duration = Duration::from_secs(300);
@@ -57,7 +60,9 @@ struct Follower<T> {
     listed: bool,
     /// Contact was lost, and etcd may have been restored meanwhile.
     doubtful: bool,
-    silent_watches: u32,
+    digests: Digests,
+    schedule: Schedule,
+    probation: Probation,
     /// What was last logged about the failure that is going on.
     failure: Option<String>,
     resource: PhantomData<T>,
@@ -68,11 +73,13 @@ pub async fn follow<T: Resource>(context: Context) {
         feed: context.metrics.feed(T::PLURAL),
         unreadable: Problems::new(&context.metrics, ProblemKind::Unreadable),
         remarks: Problems::new(&context.metrics, ProblemKind::Value),
+        schedule: Schedule::new(context.config.config_sync_period, Instant::now()),
         context,
         version: None,
         listed: false,
         doubtful: false,
-        silent_watches: 0,
+        digests: Digests::default(),
+        probation: Probation::default(),
         failure: None,
         resource: PhantomData,
     };
@@ -90,11 +97,14 @@ pub async fn follow<T: Resource>(context: Context) {
         }
         let asked = outcome.as_ref().err().and_then(Error::retry_after);
         let delay = backoff.next(asked, fastrand::f64());
-        let delay = match outcome {
-            Ok(()) => delay,
-            Err(error) => follower.fail(&error).await.unwrap_or(delay),
+        let Err(error) = outcome else {
+            tokio::time::sleep(delay).await;
+            continue;
         };
-        tokio::time::sleep(delay).await;
+        tokio::time::sleep(follower.fail(&error).await.unwrap_or(delay)).await;
+        if error.code() != Some(StatusCode::GONE) {
+            follower.context.client.reload().await;
+        }
     }
 }
 
@@ -108,7 +118,9 @@ impl<T: Resource> Follower<T> {
             );
             self.version = None;
         }
-        self.doubtful = false;
+        if std::mem::take(&mut self.doubtful) {
+            self.schedule.note_break(Instant::now(), fastrand::f64());
+        }
         match self.version.clone() {
             Some(version) => Ok(version),
             None => self.list().await,
@@ -117,34 +129,31 @@ impl<T: Resource> Follower<T> {
 
     /// A watch from a version that lies in the future stays silent, and misses all until then.
     async fn has_gone_back(&mut self) -> Result<bool, Error> {
-        let Some(ours) = self.version.clone() else {
+        let Some(ours) = &self.version else {
             return Ok(false);
         };
-        let theirs = self.page(1, "", |_, _| {}).await?.resource_version;
-        // Versions are decimal numbers without leading zeros.
-        Ok((theirs.len(), theirs) < (ours.len(), ours))
+        let theirs = list::version::<T>(&self.context.client, &self.context.config).await?;
+        Ok(is_older(&theirs, ours))
     }
 
-    /// The list is a consistent one, never a cache's, and counts only once it is whole.
+    /// The list counts only once it is whole.
     async fn list(&mut self) -> Result<String, Error> {
         self.feed.lists.inc();
-        let (mut objects, mut seen, mut token) = (Vec::new(), HashSet::new(), String::new());
-        let version = loop {
-            let take = |this: &mut Self, item| {
-                let Some(reading) = this.read(item) else {
-                    return;
-                };
-                seen.insert(reading.name.clone());
-                if let Some(object) = reading.object.transpose() {
-                    objects.push((reading.name, object.ok()));
-                }
+        let Context { client, config, .. } = self.context.clone();
+        let mut objects = Vec::new();
+        let mut seen = HashSet::new();
+        let mut digests = Digests::default();
+        let take = |encoded: Bytes| {
+            let Some(reading) = self.read(encoded.clone()) else {
+                return;
             };
-            let page = self.page(PAGE_SIZE, &token, take).await?;
-            token = page.continue_token;
-            if token.is_empty() {
-                break page.resource_version;
+            seen.insert(reading.name.clone());
+            digests.put(&reading.name, &encoded);
+            if let Some(object) = reading.object.transpose() {
+                objects.push((reading.name, object.ok()));
             }
         };
+        let version = list::all::<T>(&client, &config, take).await?;
         self.unreadable.retain(|name| seen.contains(name));
         self.remarks.retain(|name| seen.contains(name));
         debug!(
@@ -153,95 +162,169 @@ impl<T: Resource> Follower<T> {
             T::PLURAL
         );
         self.listed = true;
-        self.feed.heard();
+        self.schedule
+            .note_list(Instant::now(), digests.count(), fastrand::f64());
+        self.digests = digests;
+        if !self.probation.keeps_failing() {
+            self.feed.heard();
+        }
         self.send(Change::Replace(objects), None).await;
         Ok(self.version.insert(version).clone())
     }
 
-    async fn page(
-        &mut self,
-        limit: u32,
-        token: &str,
-        mut each: impl FnMut(&mut Self, Bytes),
-    ) -> Result<ListMeta, Error> {
-        let path = self.path(&[("limit", &limit.to_string()), ("continue", token)]);
-        let mut body = self.context.client.get(&path).await?;
-        let mut decoder = ListDecoder::default();
-        while let Some(chunk) = next_chunk(&mut body, PATIENCE).await? {
-            decoder.push(&chunk);
-            while let Some(item) = decoder.next_item()? {
-                each(self, item);
-            }
-        }
-        Ok(decoder.finish()?)
-    }
-
     async fn watch(&mut self, version: String) -> Result<(), Error> {
-        let seconds = fastrand::u64(WATCH_SECONDS);
-        let patience = Duration::from_secs(seconds) + WATCH_GRACE;
-        let path = self.path(&[
+        let length = Duration::from_secs(fastrand::u64(WATCH_SECONDS));
+        let parameters = [
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),
             ("resourceVersion", &version),
-            ("timeoutSeconds", &seconds.to_string()),
-        ]);
-        let mut body = self.context.client.get(&path).await?;
-        self.feed.heard();
-        if self.failure.take().is_some() {
-            info!("watching {} again", T::PLURAL);
+            ("timeoutSeconds", &length.as_secs().to_string()),
+        ];
+        let path = list::path::<T>(&self.context.config, &parameters);
+        let asked = Instant::now();
+        let (opened, result) = match self.context.client.get(&path).await {
+            Ok(body) => (Instant::now(), self.stream(body, length).await),
+            Err(error) => (Instant::now(), Err(error)),
+        };
+        if result.is_ok() && self.version.is_none() {
+            // A comparison has ended it, and not the server.
+            return Ok(());
         }
-        let (mut decoder, mut begun) = (WatchDecoder::default(), None);
-        while let Some(chunk) = next_chunk(&mut body, patience).await? {
+        let lasted = opened.elapsed();
+        self.probation.note(Outcome {
+            lasted,
+            advanced: self.version != Some(version),
+            faulty: !matches!(result, Ok(()) | Err(Error::Broken(_))),
+        });
+        result?;
+        self.doubtful |= asked.elapsed().abs_diff(length) > WATCH_TOLERANCE;
+        if self.probation.keeps_failing() {
+            return Err(Error::Ended);
+        }
+        if lasted >= HEALTHY {
+            self.note_current();
+        }
+        Ok(())
+    }
+
+    /// Reads events until the watch ends, or a comparison calls for a list. Comparisons run beside
+    /// the watch, so that no change waits for one.
+    async fn stream(&mut self, mut body: Body, length: Duration) -> Result<(), Error> {
+        let Context { client, config, .. } = self.context.clone();
+        let opened = Instant::now();
+        let mut probation = pin!(sleep_until((opened + self.probation.length()).into()).fuse());
+        let mut due = pin!(sleep_until(self.schedule.due.max(opened + SETTLING).into()).fuse());
+        let mut comparison = pin!(Fuse::terminated());
+        let mut decoder = WatchDecoder::default();
+        let mut begun = None;
+        loop {
+            let chunk = tokio::select! {
+                chunk = next_chunk(&mut body, length + WATCH_GRACE) => chunk?,
+                () = &mut probation => {
+                    self.note_current();
+                    continue;
+                }
+                () = &mut due => {
+                    let version = self.version.clone().unwrap_or_default();
+                    let start = Comparison::new(self.digests.clone(), version);
+                    comparison.set(list::compare::<T>(&client, &config, start).fuse());
+                    continue;
+                }
+                compared = &mut comparison => {
+                    if self.has_diverged(compared) {
+                        self.version = None;
+                        return Ok(());
+                    }
+                    due.set(sleep_until(self.schedule.due.into()).fuse());
+                    continue;
+                }
+            };
+            let Some(chunk) = chunk else {
+                return Ok(decoder.finish()?);
+            };
             let now = Instant::now();
             decoder.push(&chunk);
             // An event counts from its first byte.
             while let Some(event) = decoder.next_event()? {
+                let before = self.version.clone();
                 self.take(event, begun.take().unwrap_or(now)).await?;
+                if probation.is_terminated() || self.version != before {
+                    self.note_current();
+                }
             }
             begun = begun.or((!decoder.is_empty()).then_some(now));
-            self.feed.heard();
         }
-        // A watch from the future is as silent as one of a quiet resource, and ends as cleanly.
-        let silent = self.version.as_ref() == Some(&version);
-        self.silent_watches = if silent { self.silent_watches + 1 } else { 0 };
-        self.doubtful |= silent && self.silent_watches.is_multiple_of(SILENT_WATCHES);
-        Ok(decoder.finish()?)
+    }
+
+    fn note_current(&mut self) {
+        self.feed.heard();
+        if self.failure.take().is_some() {
+            info!("watching {} again", T::PLURAL);
+        }
+    }
+
+    fn has_diverged(&mut self, compared: Result<Comparison, Error>) -> bool {
+        let plural = T::PLURAL;
+        let comparison = match compared {
+            Ok(comparison) => comparison,
+            Err(error) => {
+                let message = describe(&error);
+                warn!("cannot compare {plural} with a list, and will try again: {message}");
+                self.schedule.note_failure(Instant::now());
+                return false;
+            }
+        };
+        self.schedule
+            .note_comparison(Instant::now(), self.digests.count(), fastrand::f64());
+        let differs = comparison.differs(&self.digests);
+        if differs {
+            warn!("the API server's {plural} differ from those watched, as after a restore");
+        }
+        differs
     }
 
     async fn take(&mut self, event: WatchEvent, received: Instant) -> Result<(), Error> {
-        let (change, trigger) = match event {
+        match event {
             WatchEvent::Error(status) => return Err(status.into()),
-            WatchEvent::Bookmark(object) => return self.pass(object).map(drop),
+            WatchEvent::Bookmark(object) => drop(self.pass(object)?),
             WatchEvent::Deleted(object) => {
                 let name = self.pass(object)?;
                 self.unreadable.set(&name, []);
                 self.remarks.set(&name, []);
-                (Change::Remove(name), None)
+                self.digests.remove(&name);
+                self.send_event(name, None, Stamp::new(received, None))
+                    .await;
             }
-            WatchEvent::Added(object) | WatchEvent::Modified(object) => {
-                let Some(reading) = self.read(object) else {
+            WatchEvent::Added(encoded) | WatchEvent::Modified(encoded) => {
+                let Some(reading) = self.read(encoded.clone()) else {
                     return Ok(());
                 };
                 self.version = Some(reading.version);
-                match reading.object {
-                    Ok(Some(object)) => (Change::Put(reading.name, object), reading.trigger),
-                    Ok(None) => (Change::Remove(reading.name), None),
-                    // The last version that made sense stays in force.
-                    Err(_) => return Ok(()),
+                // Otherwise the last version that made sense stays in force.
+                if let Ok(object) = reading.object {
+                    let trigger = reading.trigger.filter(|_| object.is_some());
+                    let stamp = Stamp::new(received, trigger);
+                    self.send_event(reading.name.clone(), object, stamp).await;
                 }
+                // Last, so that the change does not wait for the hash.
+                self.digests.put(&reading.name, &encoded);
             }
-        };
-        if let Change::Put(name, _) | Change::Remove(name) = &change {
-            let origin = Origin {
-                kind: T::KIND,
-                name: name.clone(),
-                version: self.version.clone().unwrap_or_default(),
-                deleted: matches!(change, Change::Remove(_)),
-            };
-            self.send(change, Some((origin, Stamp::new(received, trigger))))
-                .await;
         }
         Ok(())
+    }
+
+    async fn send_event(&self, name: ObjectName, object: Option<T>, stamp: Stamp) {
+        let origin = Origin {
+            kind: T::KIND,
+            name: name.clone(),
+            version: self.version.clone().unwrap_or_default(),
+            deleted: object.is_none(),
+        };
+        let change = match object {
+            Some(object) => Change::Put(name, object),
+            None => Change::Remove(name),
+        };
+        self.send(change, Some((origin, stamp))).await;
     }
 
     /// Notes an object's version, and returns its name.
@@ -278,9 +361,11 @@ impl<T: Resource> Follower<T> {
     async fn fail(&mut self, error: &Error) -> Option<Duration> {
         let code = error.code();
         if code == Some(StatusCode::GONE) {
-            debug!("listing {} again: {error}", T::PLURAL);
             self.version = None;
-            return None;
+            if !self.probation.keeps_failing() {
+                debug!("listing {} again: {error}", T::PLURAL);
+                return None;
+            }
         }
         // A cluster that lacks an API has no role that allows it either.
         let absent = matches!(code, Some(StatusCode::NOT_FOUND | StatusCode::FORBIDDEN));
@@ -306,17 +391,6 @@ impl<T: Resource> Follower<T> {
         {
             self.version = None;
         }
-        // The token, the certificates or the server's address may have been replaced.
-        if let Ok(client) = Client::new(&self.context.config).await {
-            self.context.client = client;
-        }
         None
-    }
-
-    fn path(&self, parameters: &[(&str, &str)]) -> String {
-        let mut query = form_urlencoded::Serializer::new(String::new());
-        query.extend_pairs(T::selector(&self.context.config));
-        query.extend_pairs(parameters.iter().filter(|(_, value)| !value.is_empty()));
-        format!("{}/{}?{}", T::API, T::PLURAL, query.finish())
     }
 }

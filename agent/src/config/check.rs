@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -21,11 +22,11 @@ pub fn check(
     hostname: &str,
 ) -> Result<Config, Invalid> {
     let gate = |name| document.feature_gates.get(name).copied().unwrap_or(true);
-    let kubeconfig = &document.client_connection.kubeconfig;
     Ok(Config {
         node_name: node_name(&document.hostname_override, hostname)?,
-        kubeconfig: (!kubeconfig.is_empty()).then(|| kubeconfig.into()),
+        kubeconfig: kubeconfig(&document.client_connection.kubeconfig)?,
         master: arguments.master.clone(),
+        config_sync_period: period("configSyncPeriod", document.config_sync_period)?,
         bind_address: bind_address(&document.bind_address)?,
         bind_address_hard_fail: document.bind_address_hard_fail,
         healthz_address: listener("healthzBindAddress", &document.healthz_bind_address, 10256)?,
@@ -82,6 +83,19 @@ fn node_name(given: &str, hostname: &str) -> Result<String, Invalid> {
         name,
         "give this node's name as `kubectl get nodes` shows it",
     ))
+}
+
+/// The path is shown in the log and in `/configz`, so it must not be the file's content or a URL.
+fn kubeconfig(text: &str) -> Result<Option<PathBuf>, Invalid> {
+    const NAME_MAX: usize = 255;
+    let is_content = text.starts_with('{') || text.contains('\n') || text.contains("://");
+    if is_content || text.split('/').any(|name| name.len() > NAME_MAX) {
+        return Err(Invalid {
+            field: "clientConnection.kubeconfig".to_owned(),
+            problem: "give the path of a kubeconfig, and not its content or a URL".to_owned(),
+        });
+    }
+    Ok((!text.is_empty()).then(|| text.into()))
 }
 
 fn bind_address(text: &str) -> Result<Option<IpAddr>, Invalid> {
@@ -203,11 +217,15 @@ fn node_port_addresses(entries: &[String]) -> Result<NodePortAddresses, Invalid>
 }
 
 fn sync_period(document: &Document) -> Result<Duration, Invalid> {
-    let (field, period) = match document.mode {
+    let (field, written) = match document.mode {
         Mode::Iptables => ("iptables.syncPeriod", document.iptables.sync_period),
         Mode::Ipvs => ("ipvs.syncPeriod", document.ipvs.sync_period),
         Mode::Nftables => ("nftables.syncPeriod", document.nftables.sync_period),
     };
+    period(field, written)
+}
+
+fn period(field: &str, period: GoDuration) -> Result<Duration, Invalid> {
     if period.0.is_zero() {
         return Err(invalid(
             field,

@@ -5,13 +5,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use http::Uri;
 use serde_json::Value;
 
 use super::duration::GoDuration;
 use super::flags::{self, Flag, Kind};
-use super::{Action, Probe};
+use super::{Action, Probe, server};
 
 const ABOUT: &str = "\
 Sluice routes Kubernetes Services on this node with nftables. It replaces kube-proxy,
@@ -33,7 +34,7 @@ const ADMIN: SocketAddr =
 pub struct Arguments {
     pub action: Action,
     pub config: Option<PathBuf>,
-    pub master: Option<String>,
+    pub master: Option<Uri>,
     pub masquerade_priority: i32,
     pub admin_address: Option<SocketAddr>,
     pub probe_socket: Option<PathBuf>,
@@ -52,7 +53,8 @@ impl Arguments {
     pub fn parse(line: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, clap::Error> {
         let mut command = command();
         let matches = command
-            .try_get_matches_from_mut(line.into_iter().map(|word| hyphenate(word.into())))?;
+            .try_get_matches_from_mut(line.into_iter().map(|word| hyphenate(word.into())))
+            .map_err(hide_secrets)?;
         if matches
             .get_one::<String>("version")
             .is_some_and(|form| form != "false")
@@ -67,11 +69,11 @@ impl Arguments {
                 "give only one of --check, --cleanup, --init-only, --probe and --write-config-to",
             )
         })?;
-        let master = matches.get_one::<String>("master");
+        let master = matches.get_one::<Option<Uri>>("master");
         Ok(Self {
             action,
             config: path(&matches, "config"),
-            master: master.filter(|url| !url.is_empty()).cloned(),
+            master: master.cloned().flatten(),
             masquerade_priority: *matches.get_one("masquerade-priority").unwrap_or(&99),
             admin_address: *matches
                 .get_one("admin-bind-address")
@@ -153,7 +155,7 @@ fn command() -> Command {
         .arg(file("config", "A KubeProxyConfiguration in YAML or JSON. It replaces kube-proxy's flags, \
             except\n--hostname-override, --master and those for logging. Sluice restarts when it changes"))
         .args(table(flags::CLUSTER))
-        .arg(option("master", "Address of the API server, in place of the kubeconfig's").value_name("URL").value_parser(server))
+        .arg(option("master", "Address of the API server, in place of the kubeconfig's").value_name("URL").value_parser(optional_server))
         .next_help_heading("Instead of running")
         .arg(typed("check", Kind::Switch, "Report what would break on this node, and change nothing"))
         .arg(typed("cleanup", Kind::Switch, "Remove Sluice's nftables tables"))
@@ -210,19 +212,25 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     parsed.ok_or("give a duration such as 45s")
 }
 
-/// A bare `host:port` stands for HTTPS.
-fn server(text: &str) -> Result<String, &'static str> {
-    let url = match text {
-        "" => return Ok(String::new()),
-        _ if text.contains("://") => text.to_owned(),
-        _ => format!("https://{text}"),
-    };
-    let parsed = url.parse::<http::Uri>().ok();
-    parsed
-        .filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
-        .filter(|uri| uri.host().is_some_and(|host| !host.is_empty()))
-        .map(|_| url)
-        .ok_or("give a URL such as https://192.168.0.1:6443")
+fn optional_server(text: &str) -> Result<Option<Uri>, &'static str> {
+    (!text.is_empty()).then(|| server::parse(text)).transpose()
+}
+
+/// clap quotes the word that it refuses, and a URL may have a password.
+fn hide_secrets(mut error: clap::Error) -> clap::Error {
+    let text = |error: &clap::Error, kind| error.get(kind).map(ToString::to_string);
+    let is_master =
+        text(&error, ContextKind::InvalidArg).is_some_and(|arg| arg == "--master <URL>");
+    for kind in [ContextKind::InvalidArg, ContextKind::InvalidValue] {
+        let Some(word) = text(&error, kind) else {
+            continue;
+        };
+        let is_url = word.contains('@') || word.contains("://");
+        if is_url || is_master && kind == ContextKind::InvalidValue {
+            error.insert(kind, ContextValue::String("...".to_owned()));
+        }
+    }
+    error
 }
 
 fn inert_help() -> String {

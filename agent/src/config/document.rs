@@ -21,7 +21,7 @@ pub struct Document {
     pub client_connection: ClientConnection,
     #[serde(rename = "clusterCIDR")]
     pub cluster_cidr: String,
-    config_sync_period: GoDuration,
+    pub config_sync_period: GoDuration,
     pub conntrack: Conntrack,
     pub detect_local: DetectLocal,
     pub detect_local_mode: String,

@@ -1,7 +1,7 @@
 //! The configuration file: reading it, and noticing that it changed.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
@@ -10,12 +10,9 @@ use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 use tokio::sync::oneshot;
 
-use super::Error;
 use super::document::{API_VERSION, KIND};
 use super::notes::Note;
-
-/// 1 MiB, which is also the most that a ConfigMap holds.
-const SIZE_LIMIT: u64 = 1 << 20;
+use super::{Error, bounded, yaml};
 
 /// Reading by path sees writes, renames and swapped symlinks alike, and uses
 /// none of the inotify instances that a busy node runs out of.
@@ -31,7 +28,7 @@ pub struct ConfigFile {
 impl ConfigFile {
     pub(super) fn read(path: &Path) -> Result<Self, Error> {
         let path = path.to_owned();
-        match read_bounded(&path) {
+        match bounded::read_file(&path) {
             Ok(content) => Ok(Self { path, content }),
             Err(source) => Err(Error::Read { path, source }),
         }
@@ -90,7 +87,7 @@ impl ConfigFile {
             serde_saphyr::options! { duplicate_keys: duplicate_keys, with_snippet: false };
         serde_saphyr::read_with_options(&mut self.content.as_slice(), options)
             .collect::<Result<_, _>>()
-            .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+            .map_err(|error| yaml::describe(&error))
     }
 }
 
@@ -127,24 +124,10 @@ fn select(documents: Vec<Value>) -> Result<Value, String> {
     }
 }
 
-fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    let mut content = Vec::new();
-    File::open(path)?
-        .take(SIZE_LIMIT + 1)
-        .read_to_end(&mut content)?;
-    if content.len() as u64 > SIZE_LIMIT {
-        return Err(io::Error::new(
-            io::ErrorKind::FileTooLarge,
-            "it is larger than the limit of 1 MiB",
-        ));
-    }
-    Ok(content)
-}
-
 /// A pipe can be read only once, and opening it again may block.
 fn read_again(path: &Path) -> Option<Vec<u8>> {
     fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
-    read_bounded(path)
+    bounded::read_file(path)
         .ok()
         .filter(|content| !content.is_empty())
 }
@@ -207,18 +190,6 @@ mod tests {
                 patience
             )
             .await
-        );
-    }
-
-    #[test]
-    fn the_size_limit_is_exact() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        file.as_file().set_len(SIZE_LIMIT).unwrap();
-        assert!(read_bounded(file.path()).is_ok());
-        file.as_file().set_len(SIZE_LIMIT + 1).unwrap();
-        assert_eq!(
-            read_bounded(file.path()).unwrap_err().kind(),
-            io::ErrorKind::FileTooLarge
         );
     }
 }

@@ -44,6 +44,8 @@ pub const CLUSTER: &[Flag] = &[
         "Address and credentials of the API server [default: the pod's service account]"),
     flag("cluster-cidr", "clusterCIDR", Text("CIDR[,CIDR]"),
         "Pod addresses, one range per family; other clients of a cluster IP are masqueraded"),
+    flag("config-sync-period", "configSyncPeriod", Duration,
+        "How often to compare the watched objects with a list; longer in a large cluster [default: 15m]"),
 ];
 
 #[rustfmt::skip]
@@ -126,7 +128,6 @@ pub const INERT: &[Flag] = &[
     flag("ipvs-tcp-timeout", "ipvs.tcpTimeout", Duration, NO_IPVS),
     flag("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout", Duration, NO_IPVS),
     flag("ipvs-udp-timeout", "ipvs.udpTimeout", Duration, NO_IPVS),
-    flag("config-sync-period", "configSyncPeriod", Duration, "Sluice follows watches and replays nothing"),
     flag("kube-api-burst", "clientConnection.burst", Number, FEW_REQUESTS),
     flag("kube-api-qps", "clientConnection.qps", Number, FEW_REQUESTS),
     flag("kube-api-content-type", "clientConnection.contentType", Text("TYPE"), PROTOBUF),

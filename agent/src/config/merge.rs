@@ -100,7 +100,7 @@ fn overlay(
     let Value::Object(written) = written else {
         return Err(Invalid {
             field: prefix.trim_end_matches('.').to_owned(),
-            problem: format!("cannot use {written}; write `name: value` lines, indented under it"),
+            problem: "write `name: value` lines, indented under it".to_owned(),
         });
     };
     for (key, value) in written {
@@ -129,6 +129,9 @@ fn is_unset(key: &str, value: &Value) -> bool {
 fn apply(tree: &mut Value, flag: &'static Flag, value: &Value, sources: &mut Sources) {
     // An empty value asks for the default, except that it switches a server off.
     if flag.field.is_empty() || value == "" && !flag.field.ends_with("BindAddress") {
+        return;
+    }
+    if flag.field == "configSyncPeriod" && is_unset(flag.field, value) {
         return;
     }
     // The nftables section has no flags of its own, and borrows these.
@@ -167,9 +170,11 @@ fn deserialize(tree: Value) -> Result<Document, Invalid> {
         let message = error.inner().to_string();
         let problem = match message.rsplit_once(", expected ") {
             Some((found, expected)) => {
-                let found = found
-                    .trim_start_matches("invalid type: ")
-                    .trim_start_matches("invalid value: ");
+                // Text in the wrong place may be a secret.
+                let found = match found.trim_start_matches("invalid type: ") {
+                    text if text.starts_with("string ") => "text",
+                    other => other.trim_start_matches("invalid value: "),
+                };
                 let found = found.trim_start_matches("unknown variant ");
                 format!("cannot use {found}; give {}", in_plain_words(expected))
             }

@@ -32,6 +32,7 @@ fn defaults() -> Config {
         node_name: "host-1".into(),
         kubeconfig: None,
         master: None,
+        config_sync_period: Duration::from_mins(15),
         bind_address: None,
         bind_address_hard_fail: false,
         healthz_address: "0.0.0.0:10256".parse().ok(),
@@ -71,6 +72,8 @@ fn changed(change: Change) -> Config {
 const TWINS: &[(&str, &str, Change)] = &[
     ("--hostname-override Node-2", "hostnameOverride: ' Node-2 '", |c| c.node_name = "node-2".into()),
     ("--kubeconfig=/k", "clientConnection: {kubeconfig: /k}", |c| c.kubeconfig = Some("/k".into())),
+    ("--config-sync-period=1h", "configSyncPeriod: 1h", |c| c.config_sync_period = Duration::from_hours(1)),
+    ("--config-sync-period=0", "configSyncPeriod: 0s", |_| {}),
     ("--bind-address=10.0.0.1", "bindAddress: 010.0.0.1", |c| c.bind_address = "10.0.0.1".parse().ok()),
     ("--bind-address=::", "bindAddress: '::'", |c| {
         c.healthz_address = "[::]:10256".parse().ok();
@@ -148,7 +151,7 @@ fn a_file_replaces_most_flags() {
             format: LogFormat::Json,
             verbosity: 4,
         };
-        c.master = Some("https://10.0.0.1:6443".into());
+        c.master = "https://10.0.0.1:6443".parse().ok();
         c.masquerade_priority = 101;
     });
     assert_eq!(invoke(line, fields).unwrap().config, expected);
@@ -294,6 +297,29 @@ fn a_bad_value_is_named_with_its_fix() {
             message.contains(name) && message.contains(fix),
             "{line}{fields}: {message}"
         );
+    }
+}
+
+#[test]
+fn a_misplaced_secret_is_not_quoted() {
+    for (line, fields, place) in [
+        ("--master=ftp://me:hush@api", "", "--master"),
+        ("--master=me:hush", "", "--master"),
+        ("--master= https://me:hush@api", "", "unexpected argument"),
+        ("--kubeconfig={token:hush}", "", "--kubeconfig"),
+        ("", "clientConnection: 'token: hush'", "clientConnection"),
+        ("", "clientConnection: {qps: hush}", "clientConnection.qps"),
+        (
+            "",
+            "clientConnection: {kubeconfig: \"a: b\\ntoken: hush\"}",
+            "the path",
+        ),
+        ("", "user:\n\ttoken: hush", "line 4"),
+        ("", "token: *hush", "line 3"),
+    ] {
+        let message = invoke(line, fields).unwrap_err();
+        assert!(message.contains(place), "{line}{fields}: {message}");
+        assert!(!message.contains("hush"), "{line}{fields}: {message}");
     }
 }
 

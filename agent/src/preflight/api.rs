@@ -8,7 +8,6 @@ use super::Finding;
 use crate::address::parse_ip;
 use crate::cluster::{Client, Error, Resource, read_whole};
 use crate::config::Config;
-use crate::report::describe;
 use crate::routing::{self, Node, ServiceCidr, Slice};
 
 const BIND_ROLE: &str = "bind the agent's user to the ClusterRole system:node-proxier";
@@ -20,21 +19,9 @@ pub enum Depth {
     Silent,
 }
 
-pub async fn check(config: &Config, depth: Depth) -> Vec<Finding> {
+pub async fn check(config: &Config, client: &Client, depth: Depth) -> Result<Vec<Finding>, Error> {
     let mut findings = Vec::new();
-    let outcome = examine(config, depth, &mut findings).await;
-    if let (Err(error), Depth::Everything) = (outcome, depth) {
-        findings.push(Finding::error(
-            "cannot use the API server",
-            describe(&error),
-        ));
-    }
-    findings
-}
-
-async fn examine(config: &Config, depth: Depth, findings: &mut Vec<Finding>) -> Result<(), Error> {
-    let client = Client::new(config).await?;
-    if !is_allowed(&client, "create", "events.k8s.io", "events").await? {
+    if !is_allowed(client, "create", "events.k8s.io", "events").await? {
         findings.push(Finding::warning(
             "the agent may not create events",
             BIND_ROLE,
@@ -42,12 +29,12 @@ async fn examine(config: &Config, depth: Depth, findings: &mut Vec<Finding>) -> 
     }
     let mut allowed = true;
     if depth == Depth::Everything {
-        allowed &= may_follow::<routing::Service>(&client, findings).await?;
-        allowed &= may_follow::<Slice>(&client, findings).await?;
-        allowed &= may_follow::<Node>(&client, findings).await?;
-        may_follow::<ServiceCidr>(&client, findings).await?;
+        allowed &= may_follow::<routing::Service>(client, &mut findings).await?;
+        allowed &= may_follow::<Slice>(client, &mut findings).await?;
+        allowed &= may_follow::<Node>(client, &mut findings).await?;
+        may_follow::<ServiceCidr>(client, &mut findings).await?;
         let name = &config.node_name;
-        if allowed && named(&client, "/api/v1/nodes", name).await?.is_none() {
+        if allowed && named(client, "/api/v1/nodes", name).await?.is_none() {
             let problem = format!("there is no Node named {name:?}");
             findings.push(Finding::error(
                 problem,
@@ -55,7 +42,7 @@ async fn examine(config: &Config, depth: Depth, findings: &mut Vec<Finding>) -> 
             ));
         }
     }
-    if allowed && is_reached_through_service(&client).await? {
+    if allowed && is_reached_through_service(client).await? {
         findings.push(Finding::error(
             format!(
                 "{} is the cluster IP of the kubernetes Service, so after a reboot the agent \
@@ -65,7 +52,7 @@ async fn examine(config: &Config, depth: Depth, findings: &mut Vec<Finding>) -> 
             "give the server's own address with --master, or in the kubeconfig",
         ));
     }
-    Ok(())
+    Ok(findings)
 }
 
 async fn may_follow<T: Resource>(

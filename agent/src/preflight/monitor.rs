@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use tokio::task::spawn_blocking;
 
 use super::{api, neighbours};
+use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::{Error, Socket};
 use crate::report::{ProblemKind, Problems, Report};
@@ -19,12 +20,12 @@ const PAUSE: u32 = 50;
 const API_PERIOD: Duration = Duration::from_secs(300);
 
 /// The findings count as problems for as long as they last.
-pub async fn run(config: &Config, report: &Report) -> Result<Infallible, Error> {
+pub async fn run(config: &Config, client: &Client, report: &Report) -> Result<Infallible, Error> {
     let socket = Socket::open()?;
     report.health.start_is_over().await;
     tokio::select! {
         never = follow_node(socket, report) => Ok(never),
-        never = follow_api(config, report) => Ok(never),
+        never = follow_api(config, client, report) => Ok(never),
     }
 }
 
@@ -45,11 +46,13 @@ async fn follow_node(mut socket: Socket, report: &Report) -> Infallible {
     }
 }
 
-async fn follow_api(config: &Config, report: &Report) -> Infallible {
+async fn follow_api(config: &Config, client: &Client, report: &Report) -> Infallible {
     let mut problems = Problems::new(&report.metrics, ProblemKind::Preflight);
     loop {
-        let findings = api::check(config, api::Depth::Silent).await;
-        problems.set(&(), findings.iter().map(ToString::to_string));
+        // The watches report a server that cannot be used.
+        if let Ok(findings) = api::check(config, client, api::Depth::Silent).await {
+            problems.set(&(), findings.iter().map(ToString::to_string));
+        }
         tokio::time::sleep(API_PERIOD).await;
     }
 }

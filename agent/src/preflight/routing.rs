@@ -1,10 +1,5 @@
 //! Whether the settings fit this node, and which Services would turn away a whole family.
 
-use std::time::Duration;
-
-use anyhow::Context;
-use http_body_util::BodyExt;
-use sluice_proto::kubernetes::ListDecoder;
 use sluice_proto::netlink::Family;
 
 use super::Finding;
@@ -14,24 +9,12 @@ use crate::kernel;
 use crate::report::ip_family;
 use crate::routing::{Change, Node, ObjectName, Routing, Service, Settings, Update};
 
-const PAGE_SIZE: &str = "500";
-const PATIENCE: Duration = Duration::from_secs(75);
-
 /// For a node whose agent can list its objects.
-pub async fn check(config: &Config) -> Vec<Finding> {
+pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Finding>> {
     let mut findings = Vec::new();
-    if let Err(error) = examine(config, &mut findings).await {
-        let problem = "cannot compare the settings with this node and the Services";
-        findings.push(Finding::error(problem, format!("{error:#}")));
-    }
-    findings
-}
-
-async fn examine(config: &Config, findings: &mut Vec<Finding>) -> anyhow::Result<()> {
-    let client = Client::new(config).await?;
     let mut routing = Routing::new(Settings::new(config, kernel::families()));
     routing.apply(Update::Addresses(kernel::addresses::all()?));
-    list(&client, config, |name, node: Node| {
+    list(client, config, |name, node: Node| {
         routing.apply(Update::Node(Change::Put(name, node)));
     })
     .await?;
@@ -42,13 +25,14 @@ async fn examine(config: &Config, findings: &mut Vec<Finding>) -> anyhow::Result
         });
     }
     findings.extend(unnamed_family(config, &routing));
-    list(&client, config, |name, service: Service| {
+    list(client, config, |name, service: Service| {
         for closed in service.closed_ips() {
             let problem = format!("Service {name}: {closed}");
             findings.push(Finding::warning(problem, closed.fix()));
         }
     })
-    .await
+    .await?;
+    Ok(findings)
 }
 
 /// A list that names one family leaves the other open, as it does for kube-proxy.
@@ -75,32 +59,13 @@ async fn list<T: Resource>(
     config: &Config,
     mut each: impl FnMut(ObjectName, T),
 ) -> anyhow::Result<()> {
-    let mut token = String::new();
-    loop {
-        let query = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(T::selector(config))
-            .append_pair("limit", PAGE_SIZE)
-            .append_pair("continue", &token)
-            .finish();
-        let path = format!("{}/{}?{query}", T::API, T::PLURAL);
-        let mut body = client.get(&path).await?;
-        let mut decoder = ListDecoder::default();
-        while let Some(frame) = tokio::time::timeout(PATIENCE, body.frame())
-            .await
-            .context("the API server has fallen silent")?
+    let take = |encoded| {
+        if let Ok(reading) = cluster::read::<T>(encoded, config)
+            && let Ok(Some(object)) = reading.object
         {
-            decoder.push(&frame?.into_data().unwrap_or_default());
-            while let Some(item) = decoder.next_item()? {
-                if let Ok(reading) = cluster::read::<T>(item, config)
-                    && let Ok(Some(object)) = reading.object
-                {
-                    each(reading.name, object);
-                }
-            }
+            each(reading.name, object);
         }
-        token = decoder.finish()?.continue_token;
-        if token.is_empty() {
-            return Ok(());
-        }
-    }
+    };
+    cluster::list::all::<T>(client, config, take).await?;
+    Ok(())
 }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tracing::debug;
 
 use super::{Health, describe};
-use crate::cluster::{Client, Error};
+use crate::cluster::Client;
 use crate::config::Config;
 use crate::routing::ObjectName;
 
@@ -37,12 +37,12 @@ pub struct Recorder(mpsc::Sender<Event>);
 
 impl Recorder {
     /// Records that the agent is starting.
-    pub fn start(config: Arc<Config>, health: Arc<Health>) -> Self {
+    pub fn start(client: Client, config: Arc<Config>, health: Arc<Health>) -> Self {
         let (sender, mut events) = mpsc::channel::<Event>(BACKLOG);
         tokio::spawn(async move {
             health.start_is_over().await;
             while let Some(event) = events.recv().await {
-                deliver(&event, &config).await;
+                deliver(&event, &client, &config).await;
             }
         });
         let recorder = Self(sender);
@@ -75,12 +75,11 @@ impl Recorder {
     }
 }
 
-async fn deliver(event: &Event, config: &Config) {
+async fn deliver(event: &Event, client: &Client, config: &Config) {
     let (namespace, object) = event.object(&config.node_name);
     let path = format!("/apis/events.k8s.io/v1/namespaces/{namespace}/events");
     for attempt in 0..ATTEMPTS {
-        let post = async { Client::new(config).await?.post(&path, &object).await };
-        let Err(error): Result<_, Error> = post.await else {
+        let Err(error) = client.post(&path, &object).await else {
             return;
         };
         debug!(

@@ -277,7 +277,7 @@ impl Feeds {
             lists: registry.counters("sluice_api_lists_total", "Lists that were begun.", labels),
             age: registry.seconds(
                 "sluice_data_age_seconds",
-                "Time since the API server last spoke. Under 150 s on a quiet watch.",
+                "Time since a list or a watch showed the data to be current. Under 150 s on a quiet watch.",
                 labels,
             ),
             heard: Mutex::default(),

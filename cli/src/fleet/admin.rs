@@ -164,7 +164,7 @@ impl Admin {
     }
 }
 
-pub(super) fn broken(error: &dyn std::error::Error) -> Error {
+pub(super) fn broken(error: &(dyn std::error::Error + 'static)) -> Error {
     Error::Agent(format!("the port-forward broke: {}", describe(error)))
 }
 

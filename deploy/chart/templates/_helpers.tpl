@@ -19,6 +19,13 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- printf "%s:%s" $repository (required "set image.tag" .Values.image.tag) -}}
 {{- end -}}
 
+{{- define "sluice.apiServer" -}}
+{{- if contains "@" .Values.apiServer -}}
+  {{- fail "take the user and password out of apiServer: they are not used, and whoever can read the pod would see them" -}}
+{{- end -}}
+{{- required "set apiServer to the API server's own address, such as https://10.0.0.1:6443" .Values.apiServer -}}
+{{- end -}}
+
 {{/* The operator's KubeProxyConfiguration, less what cannot work in this pod. */}}
 {{- define "sluice.config" -}}
 {{- $config := .Values.config | default dict -}}
@@ -28,9 +35,18 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
     {{- fail (printf "config is not a YAML map: %s" .) -}}
   {{- end -}}
 {{- end -}}
+{{- $isFile := hasKey $config "kind" -}}
 {{- $config = merge (deepCopy $config) (dict "apiVersion" "kubeproxy.config.k8s.io/v1alpha1" "kind" "KubeProxyConfiguration") -}}
 {{- if ne $config.kind "KubeProxyConfiguration" -}}
   {{- fail (printf "config is a %s; give the KubeProxyConfiguration alone" $config.kind) -}}
+{{- end -}}
+
+{{- /* Otherwise pods count as outside clients. With an existing file they did under kube-proxy too. */ -}}
+{{- $names := $config.detectLocal | default dict -}}
+{{- $detectors := dict "ClusterCIDR" $config.clusterCIDR "NodeCIDR" "the Node's" "BridgeInterface" $names.bridgeInterface "InterfaceNamePrefix" $names.interfaceNamePrefix -}}
+{{- $detector := get $detectors ($config.detectLocalMode | default "ClusterCIDR" | toString) | default "" | toString | trim -}}
+{{- if not (or $isFile $detector) -}}
+  {{- fail "config gives no way to recognise pods: set config.clusterCIDR to the pods' range, such as 10.244.0.0/16; or config.detectLocalMode to NodeCIDR, to BridgeInterface with config.detectLocal.bridgeInterface, or to InterfaceNamePrefix with config.detectLocal.interfaceNamePrefix; or give kube-proxy's file with --set-file config=config.conf" -}}
 {{- end -}}
 
 {{- /* The pod has its own service account and knows its node. */ -}}

@@ -85,7 +85,7 @@ spec:
           {{- end }}
           env:
             - name: API_SERVER
-              value: {{ required "set apiServer to the API server's own address, such as https://10.0.0.1:6443" .Values.apiServer | quote }}
+              value: {{ include "sluice.apiServer" . | quote }}
             - name: NODE_NAME
               valueFrom:
                 fieldRef:

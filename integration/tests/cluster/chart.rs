@@ -10,7 +10,19 @@ use sluice_integration::sandbox;
 /// The placeholders of the plain manifests.
 const REQUIRED: &str = "image.repository=registry.invalid/sluice,image.tag=unset,apiServer=https://api-server.invalid:6443";
 
+/// The agent refuses it, so the plain manifests cannot run unedited.
+const POD_CIDR: &str = "--set=config.clusterCIDR=SET-THE-POD-CIDR";
+
+/// Adds the placeholder, unless the flags have a `config`.
 fn template(flags: &[&str]) -> Command {
+    let mut helm = bare_template(flags);
+    if !flags.iter().any(|flag| flag.contains("config")) {
+        helm.arg(POD_CIDR);
+    }
+    helm
+}
+
+fn bare_template(flags: &[&str]) -> Command {
     let mut helm = sandbox::command(&sandbox::program("helm"));
     helm.args(["template", "sluice", "--namespace=kube-system"]);
     helm.arg(deploy_path("chart")).args(["--set", REQUIRED]);
@@ -90,12 +102,48 @@ pub fn an_existing_configuration_keeps_all_that_can_work() {
     );
 }
 
+pub fn pods_must_be_recognisable_unless_the_file_exists_already() {
+    let kubeadm = deploy_path("../agent/src/config/kubeadm.yaml");
+    let kubeadm = format!("--set-file=config={}", kubeadm.display());
+    let bridge = "--set=config.detectLocalMode=BridgeInterface";
+    let prefix = "--set=config.detectLocalMode=InterfaceNamePrefix";
+    for (flags, installs) in [
+        (&[][..], false),
+        (&["--set=config="], false),
+        (&["--set=config.clusterCIDR="], false),
+        (&["--set=config.mode=nftables"], false),
+        (&["--set=config.clusterCidr=10.244.0.0/16"], false),
+        (&["--set=config.detectLocalMode=ClusterCIDR"], false),
+        (&["--set-literal=config=mode: nftables"], false),
+        (&[bridge], false),
+        (&[prefix, "--set=config.clusterCIDR=10.244.0.0/16"], false),
+        (&["--set=config.clusterCIDR=10.244.0.0/16"], true),
+        (&["--set=config.detectLocalMode=NodeCIDR"], true),
+        (
+            &[bridge, "--set=config.detectLocal.bridgeInterface=cni0"],
+            true,
+        ),
+        (
+            &[prefix, "--set=config.detectLocal.interfaceNamePrefix=cali"],
+            true,
+        ),
+        (&[&kubeadm], true),
+    ] {
+        let output = bare_template(flags).output().expect("run helm");
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.success(), installs, "{flags:?}: {errors}");
+        let has_fix = errors.contains("set config.clusterCIDR");
+        assert_eq!(has_fix, !installs, "{flags:?}: {errors}");
+    }
+}
+
 pub fn mistaken_values_are_refused() {
     for (value, complaint) in [
         ("image.repository=", "set image.repository"),
         ("image.tag=", "set image.tag"),
         ("apiServer=", "set apiServer"),
         ("apiServer=http://plain.invalid", "apiServer"),
+        ("apiServer=https://me:pw@api.invalid", "password out of"),
         ("rollout.maxSurge=0", "maxSurge"),
         ("nodeSelectors.a=b", "nodeSelectors"),
         ("config=config.conf", "config is not a YAML map"),

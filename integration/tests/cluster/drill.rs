@@ -151,6 +151,23 @@ pub fn a_sample_that_drains_passes(cluster: &Cluster) {
     );
 }
 
+/// Another application stands in for a proxy that answers a path itself.
+pub fn a_url_passes_only_if_it_leads_to_the_deployment(cluster: &Cluster) {
+    let ground = Ground::new(cluster, "drill-url");
+    let [web, proxy] = ["web", "proxy"].map(|name| {
+        let app = sample(name, "drain").replicas(1).pre_stop_sleep(3);
+        let port = ground.deploy(&app.service_type("NodePort")).node_port;
+        let port = port.expect("a node port");
+        format!("deploy/web --url=http://{}:{port}", cluster.nodes[0].ip)
+    });
+    let verdict = |receipt: Value| json!([receipt["passed"], receipt["inconclusive"]]);
+    assert_eq!(verdict(ground.drill(&proxy, 1)), json!([false, true]));
+
+    ground.wait_for_rollout("web");
+    let receipt = ground.drill(&format!("{web} --pod-header=X-Pod"), 0);
+    assert_eq!(verdict(receipt), json!([true, null]));
+}
+
 /// With the chart's roles alone, which cover a twin too.
 pub fn ignoring_the_signal_shows_a_forced_exit(cluster: &Cluster) {
     let ground = Ground::new(cluster, "drill-ignore");

@@ -26,6 +26,7 @@ const OFFLINE: &[(&str, fn())] = &named![chart:
     the_plain_manifests_are_the_chart_with_its_defaults,
     the_agent_has_one_capability_and_no_host_port,
     an_existing_configuration_keeps_all_that_can_work,
+    pods_must_be_recognisable_unless_the_file_exists_already,
     mistaken_values_are_refused,
 ];
 
@@ -57,6 +58,7 @@ const DRILL: &[Test] = &named![drill:
     exiting_at_once_fails_and_the_advised_delay_leaves_only_cut_requests,
     ctrl_c_and_a_crash_leave_the_deployment_as_it_was,
     a_sample_that_drains_passes,
+    a_url_passes_only_if_it_leads_to_the_deployment,
     ignoring_the_signal_shows_a_forced_exit,
     slow_routing_makes_a_short_delay_fail,
     one_replica_without_surge_has_no_endpoint,

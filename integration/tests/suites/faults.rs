@@ -1,6 +1,7 @@
 //! What must hold when things go wrong.
 
 mod crashes;
+mod credentials;
 mod hand_over;
 mod http;
 mod injection;
@@ -30,6 +31,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
         // First, because one of them takes a minute.
         lease::tests(),
         crashes::tests(),
+        credentials::tests(),
         hand_over::tests(),
         http::tests(),
         leftovers::tests(),

@@ -45,6 +45,7 @@ impl Brief {
         let limits = record::reduced(workload).filter(|_| settings.reduced_capacity);
         let usual = workload.surge_and_unavailable();
         let outage = workload.may_lose_every_pod(limits.as_ref().or(usual.as_ref()));
+        let is_blind = settings.url.is_some() && outset.options.pod_header.is_none();
         let steps = [
             sample.then(|| format!("make the namespace {namespace}, with a sample application")),
             settings.slow_routing_seconds.map(|lag| {
@@ -88,6 +89,10 @@ impl Brief {
                 false => {
                     "remove what it made, and put back the settings that it changed".to_owned()
                 }
+            }),
+            is_blind.then(|| {
+                "END INCONCLUSIVE at best: with --url, only --pod-header tells that a pod answered"
+                    .to_owned()
             }),
             Some(format!("write the receipt to {files}")),
         ];

@@ -66,12 +66,10 @@ pub fn receipt(heading: Heading, seen: Seen, clean_up: Vec<String>) -> Receipt {
         &heading.settings,
         seen.started,
     );
-    let blind = operations
-        .iter()
-        .all(|o| o.pod.is_none() || o.traffic == Traffic::Direct);
-    caveats.extend(blind.then(|| {
-        "no request is known to have reached the Deployment: --pod-header would tell".to_owned()
-    }));
+    if !receipt::reached_the_deployment(&operations, &pods) {
+        let caveat = "no request is known to have reached the Deployment: --pod-header would tell";
+        caveats.push(caveat.to_owned());
+    }
     caveats.extend(shortfall(&operations, heading.settings.rate));
     let advice = advice::advise(&Evidence {
         lanes: &pods,
@@ -83,11 +81,12 @@ pub fn receipt(heading: Heading, seen: Seen, clean_up: Vec<String>) -> Receipt {
     });
     let spoiled =
         operations.iter().any(Operation::counts_as_failure) || pods.iter().any(Lane::was_forced);
-    Receipt {
+    let mut receipt = Receipt {
         kind: receipt::KIND.to_owned(),
         version: receipt::VERSION,
         drill: heading.drill,
         passed: ending == Ending::Completed && !spoiled,
+        inconclusive: false,
         started: seen.started,
         ended: seen.ended,
         subject: heading.subject,
@@ -109,7 +108,9 @@ pub fn receipt(heading: Heading, seen: Seen, clean_up: Vec<String>) -> Receipt {
         caveats,
         pods,
         operations,
-    }
+    };
+    receipt.withhold_an_unproven_pass();
+    receipt
 }
 
 /// The kubelet's stamp leaves a second open. A process that accepted a request in it still ran.

@@ -64,14 +64,14 @@ pub struct Options {
         help_heading = "Traffic")]
     pub slow_patience: Duration,
     /// A header for each request, which no receipt shows; may be repeated
-    #[arg(short = 'H', long, value_name = "NAME: VALUE", value_parser = header,
+    #[arg(short = 'H', long, value_name = "NAME: VALUE", value_parser = options::Unquoted(header),
         help_heading = "Traffic")]
     pub header: Vec<(String, String)>,
     /// Send through this ingress or load balancer, instead of the Service
-    #[arg(long, value_parser = url, conflicts_with_all = ["path", "slow_routing"],
-        help_heading = "Traffic")]
+    #[arg(long, value_parser = options::Unquoted(url),
+        conflicts_with_all = ["path", "slow_routing"], help_heading = "Traffic")]
     pub url: Option<Uri>,
-    /// The response header that gives the pod's name or address
+    /// The response header that gives the pod's name or address. With --url, a drill needs it to pass
     #[arg(long, value_name = "NAME", help_heading = "Traffic")]
     pub pod_header: Option<HeaderName>,
     /// The authorities, in PEM, to trust for --url in place of the public ones
@@ -196,18 +196,20 @@ mod tests {
             ("web --rate 201", "not in 1..=200"),
             ("web --path slow", "begins with /"),
             ("web --url shop.example", "give http://"),
-            ("web --url http://a:b@shop.example", "credentials"),
+            ("web --url http://a:hush@shop.example", "credentials"),
             ("web --url http://shop.example:65536", "between 1 and 65535"),
             (
                 "web --url http://a --slow-routing 2s",
                 "cannot be used with",
             ),
             ("web --slow-routing 2m", "a minute or less"),
-            ("web -H token", "NAME: VALUE"),
+            ("web -H hush", "NAME: VALUE"),
         ] {
             let error = Options::parse(line).err().map(|error| error.to_string());
             assert_eq!(error.is_none(), complaint.is_empty(), "{line}: {error:?}");
-            assert!(error.unwrap_or_default().contains(complaint), "{line}");
+            let error = error.unwrap_or_default();
+            assert!(error.contains(complaint), "{line}");
+            assert!(!error.contains("hush"), "{error}");
         }
     }
 }

@@ -28,6 +28,9 @@ pub struct Receipt {
     /// As in each request's `X-Sluice-Drill` header.
     pub drill: String,
     pub passed: bool,
+    /// Nothing failed, but no request is known to have reached the Deployment. It has not passed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inconclusive: bool,
     pub started: Timestamp,
     pub ended: Timestamp,
     pub subject: Subject,
@@ -331,7 +334,21 @@ impl Listing {
     }
 }
 
+/// Whether any request that counts is known to have reached one of the Deployment's pods.
+pub fn reached_the_deployment(operations: &[Operation], pods: &[Lane]) -> bool {
+    let mut own = pods.iter().filter(|lane| lane.role != Role::Other);
+    own.any(|lane| operations.iter().any(|one| one.was_routed_to(lane)))
+}
+
 impl Receipt {
+    /// Traffic that something else answers would pass any rollout.
+    pub fn withhold_an_unproven_pass(&mut self) {
+        if self.passed && !reached_the_deployment(&self.operations, &self.pods) {
+            self.passed = false;
+            self.inconclusive = true;
+        }
+    }
+
     fn lane(&self, uid: Option<&str>) -> Option<&Lane> {
         self.pods.iter().find(|lane| Some(&*lane.pod.uid) == uid)
     }

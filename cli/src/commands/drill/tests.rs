@@ -237,7 +237,11 @@ fn a_forced_exit_fails_the_drill_and_a_direct_request_does_not() {
     for (story, request, passed) in [
         (ABRUPT, "100 short 1 accepted 101", true),
         (ABRUPT, "5050 persistent 1 retried 5051 opened=1", true),
-        (ABRUPT, "5150 direct 1 refused 5151", true),
+        (
+            ABRUPT,
+            "100 short 1 accepted 101\n5150 direct 1 refused 5151",
+            true,
+        ),
         (ABRUPT, "5150 short 1 refused 5151", false),
         (STUBBORN, "100 short 1 accepted 101", false),
     ] {
@@ -247,6 +251,46 @@ fn a_forced_exit_fails_the_drill_and_a_direct_request_does_not() {
             "{request}"
         );
     }
+}
+
+#[test]
+fn a_drill_passes_only_if_a_request_is_known_to_have_reached_the_deployment() {
+    for (request, verdict) in [
+        ("100 short ? accepted 101 header=web-1", "PASSED"),
+        ("100 short ? accepted 101", "INCONCLUSIVE"),
+        ("100 short ? accepted 101 header=ingress-1", "INCONCLUSIVE"),
+        (
+            "100 short ? accepted 101\n200 direct 1 accepted 201",
+            "INCONCLUSIVE",
+        ),
+        ("", "INCONCLUSIVE"),
+        ("100 short ? refused 101", "FAILED"),
+    ] {
+        let receipt = receipt("1, 2", &[ABRUPT, request]);
+        let stored = json!(receipt);
+        assert_eq!(stored["passed"], verdict == "PASSED", "{request}");
+        let is_inconclusive = stored["inconclusive"] == true;
+        assert_eq!(is_inconclusive, verdict == "INCONCLUSIVE", "{request}");
+        assert!(receipt.page().to_string().starts_with(verdict), "{request}");
+
+        let folder = tempfile::tempdir().unwrap();
+        let prefix = folder.path().join("out");
+        Files::at(&prefix).unwrap().write(&receipt).unwrap();
+        let page = fs::read_to_string(prefix.with_extension("html")).unwrap();
+        assert!(page.contains(&format!(">{verdict}</span>")), "{request}");
+    }
+}
+
+#[test]
+fn a_stored_pass_that_reached_no_pod_of_the_deployment_opens_as_inconclusive() {
+    let mut stored: Value = serde_json::from_str(VERSION_1).unwrap();
+    stored["passed"] = true.into();
+    assert!(file::parse(&stored.to_string()).unwrap().passed);
+    for pod in stored["pods"].as_array_mut().unwrap() {
+        pod["role"] = "other".into();
+    }
+    let receipt = file::parse(&stored.to_string()).unwrap();
+    assert!(receipt.inconclusive && !receipt.passed);
 }
 
 #[test]

@@ -11,7 +11,8 @@ pub fn install_roles(cluster: &Cluster) {
         let api = &cluster.api;
         let chart = deploy_path("chart").display().to_string();
         let values =
-            "--set=image.repository=r,image.tag=t,apiServer=https://a,pluginRole.enabled=true";
+            "--set=image.repository=r,image.tag=t,apiServer=https://a,pluginRole.enabled=true,\
+             config.clusterCIDR=10.244.0.0/16";
         let only = "--show-only=templates/plugin-role.yaml";
         let roles = tempfile::NamedTempFile::new().expect("a file");
         fs::write(

@@ -11,11 +11,13 @@ use sluice_integration::{
     Bed, Process, Protocol, Proxy, Service, Slice, eventually, sandbox, wait_for, wait_within,
 };
 
+use super::relay::{Fault, Relay};
 use super::scene::{Scene, sluice};
 
 tests![
     a_frozen_then_restarted_server_with_new_tokens_is_caught_up_with,
     a_restored_etcd_wins,
+    a_restored_etcd_that_has_passed_the_agents_version_wins,
     a_watch_that_dies_silently_is_replaced_within_15_seconds,
 ];
 
@@ -144,6 +146,53 @@ fn a_restored_etcd_wins() {
     scene.write_change();
     scene.assert_follows_changes();
     scene.stop_traffic();
+}
+
+/// Node a's agent finds its watches broken. Node b's is behind a relay, and notices nothing.
+fn a_restored_etcd_that_has_passed_the_agents_version_wins() {
+    const VERSIONS: usize = 100;
+    let backup = sandbox::directory();
+    let mut bed = Bed::around(Lease::private(&[]));
+    let relay = Relay::start(&bed.api, &bed.b);
+    let hasty = sluice().config(json!({"configSyncPeriod": "1s"}));
+    let away = bed.start_proxy(&bed.a, &sluice());
+    let unaware = bed.start_proxy(&bed.b, &relay.launch(hasty));
+    let [old, new] = bed.a.pods(["old", "new"]);
+    let web = bed.serve(&Service::new("web"), [old.endpoint()]);
+    let mut etcd = back_up(&bed.control, backup.path());
+
+    // The restored server must start before the agents' versions, or it would answer 410.
+    for _ in 0..VERSIONS {
+        bed.control.store("/elsewhere", b"lost");
+    }
+    bed.set_endpoints(&web, [new.endpoint()]);
+    bed.serve(&Service::new("late"), [new.endpoint()]);
+
+    away.signal(Signal::SIGSTOP);
+    relay.set(Fault::Hiding);
+    let control = &mut bed.control;
+    control.api_server.kill();
+    control.etcd.kill();
+    control.etcd = Process::spawn("restored etcd", &control.netns, &mut etcd);
+    control.restart_api_server();
+    for _ in 0..2 * VERSIONS {
+        control.store("/elsewhere", b"news");
+    }
+    away.signal(Signal::SIGCONT);
+    relay.set(Fault::None);
+
+    let targets = web.cluster_ip().protocol(Protocol::Tcp);
+    for (node, agent) in [(&bed.a, &away), (&bed.b, &unaware)] {
+        for target in &targets {
+            eventually("the old endpoint", || {
+                node.answer(target).backend == old.name
+            });
+        }
+        agent.wait_for_line(&["endpointslices differ from those watched"]);
+        agent.wait_for_line(&["services differ from those watched"]);
+        assert_eq!(agent.metric(LISTS), 2.0);
+    }
+    assert_eq!(unaware.metric(ERRORS), 0.0);
 }
 
 /// The local ports of the node's connections to the API server.

@@ -8,8 +8,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::Instant;
 
+use prost::Message;
 use sluice_integration::cluster::Api;
 use sluice_integration::{Host, Ips, Launch};
+use sluice_proto::kubernetes::Status;
 use socket2::SockRef;
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
@@ -32,6 +34,42 @@ pub enum Fault {
     LosingPages,
     /// A replica whose cache is stuck at this version. Consistent lists pass the cache by.
     Lagging(u64),
+    /// Answers each watch with 200 and then this, and closes it.
+    EndingWatches(Ending),
+    /// Keeps watches open whatever happens to the server, and stalls other requests.
+    Hiding,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Nothing,
+    Garbage,
+    ErrorEvent(u32),
+}
+
+impl Ending {
+    fn bytes(self) -> Vec<u8> {
+        let frame = match self {
+            Self::Nothing => return Vec::new(),
+            Self::Garbage => b"garbage".to_vec(),
+            Self::ErrorEvent(code) => {
+                let status = Status {
+                    code,
+                    ..Status::default()
+                };
+                let object = [b"k8s\0".to_vec(), field(2, &status.encode_to_vec())].concat();
+                [field(1, b"ERROR"), field(2, &field(1, &object))].concat()
+            }
+        };
+        let length = u32::try_from(frame.len()).expect("a short frame");
+        [&length.to_be_bytes(), &frame[..]].concat()
+    }
+}
+
+fn field(number: u32, value: &[u8]) -> Vec<u8> {
+    let mut encoded = Vec::new();
+    prost::encoding::bytes::encode(number, &value.to_vec(), &mut encoded);
+    encoded
 }
 
 #[derive(Clone, Debug)]
@@ -101,12 +139,12 @@ impl Relay {
         launch.flag(&format!("--master=http://{}", self.address))
     }
 
-    /// A fault begins by ending all watches. Its end leaves them alone.
+    /// Any fault but `Hiding` begins by ending all watches. Its end leaves them alone.
     pub fn set(&self, fault: Fault) {
         let mut state = self.shared.state();
         state.fault = fault;
         state.requests.clear();
-        if fault != Fault::None {
+        if !matches!(fault, Fault::None | Fault::Hiding) {
             for watch in state.watches.drain(..) {
                 let _ = watch.shutdown(Shutdown::Both);
             }
@@ -141,7 +179,12 @@ impl Shared {
         };
         let (path, watch) = (&request.path, request.is_watch());
         match self.admit(&request, stream)? {
-            Fault::None | Fault::Stalling => self.forward(path, stream),
+            Fault::EndingWatches(ending) if watch => {
+                stream.write_all(&[OK, &ending.bytes()].concat())
+            }
+            Fault::None | Fault::Stalling | Fault::Hiding | Fault::EndingWatches(_) => {
+                self.forward(path, stream)
+            }
             Fault::Down => Ok(()),
             Fault::Throttling => refuse(stream, 429),
             Fault::CuttingLists | Fault::LosingPages if watch => refuse(stream, 410),
@@ -181,7 +224,7 @@ impl Shared {
     fn admit(&self, request: &Request, stream: &TcpStream) -> io::Result<Fault> {
         let mut state = self.state();
         state.requests.push(request.clone());
-        let stalling = |state: &mut State| state.fault == Fault::Stalling;
+        let stalling = |state: &mut State| matches!(state.fault, Fault::Stalling | Fault::Hiding);
         let mut state = self
             .changed
             .wait_while(state, stalling)
@@ -198,6 +241,10 @@ impl Shared {
         let copied = stream
             .write_all(OK)
             .and_then(|()| io::copy(&mut body, &mut stream));
+        if self.state().fault == Fault::Hiding && path.contains("watch=") {
+            // The copy in `watches` keeps it open.
+            return Ok(());
+        }
         stream.shutdown(Shutdown::Both).and(copied.map(drop))
     }
 }

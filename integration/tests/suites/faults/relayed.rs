@@ -1,11 +1,12 @@
 //! An API server that throttles, stalls, lags, or breaks off its lists.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use serde_json::{Value, json};
 use sluice_integration::network::Commits;
-use sluice_integration::{Bed, Resource, eventually, wait_within};
+use sluice_integration::{Bed, Proxy, Resource, Service, eventually, wait_within};
 
-use super::relay::{Fault, Relay, Request};
+use super::relay::{Ending, Fault, Relay, Request};
 use super::scene::{Scene, sluice};
 
 tests![
@@ -14,6 +15,11 @@ tests![
     a_list_cut_short_deletes_nothing,
     a_list_that_loses_a_page_deletes_nothing,
     a_lagging_replica_takes_nothing_back,
+    watches_that_end_in_an_error_event_leave_the_data_stale,
+    watches_that_end_in_410_leave_the_data_stale,
+    watches_that_end_in_garbage_leave_the_data_stale,
+    watches_that_end_at_once_leave_the_data_stale,
+    comparisons_find_nothing_in_a_cluster_that_changes,
 ];
 
 const RESOURCES: [&str; 2] = ["services", "endpointslices"];
@@ -126,4 +132,78 @@ fn a_lagging_replica_takes_nothing_back() {
     relay.set(Fault::None);
     scene.assert_follows_changes();
     scene.stop_traffic();
+}
+
+fn watches_that_end_in_an_error_event_leave_the_data_stale() {
+    assert_stale(Ending::ErrorEvent(500));
+}
+
+fn watches_that_end_in_410_leave_the_data_stale() {
+    assert_stale(Ending::ErrorEvent(410));
+}
+
+fn watches_that_end_in_garbage_leave_the_data_stale() {
+    assert_stale(Ending::Garbage);
+}
+
+fn watches_that_end_at_once_leave_the_data_stale() {
+    assert_stale(Ending::Nothing);
+}
+
+fn is_watched(agent: &Proxy, resource: &str) -> bool {
+    let status = agent.get(sluice_proto::admin::PORT, "/v1/status");
+    let status: Value = serde_json::from_str(&status.body).expect("JSON");
+    let unwatched = status["unwatched"].as_array().expect("a list");
+    !unwatched.contains(&resource.into())
+}
+
+fn assert_stale(ending: Ending) {
+    let bed = Bed::without_proxies();
+    let relay = Relay::start(&bed.api, &bed.a);
+    let agent = bed.start_proxy(&bed.a, &relay.launch(sluice()));
+    let age = |resource| {
+        agent.metric(&format!(
+            r#"sluice_data_age_seconds{{resource="{resource}"}}"#
+        ))
+    };
+    relay.set(Fault::EndingWatches(ending));
+    wait_for_requests(&relay, 2, Request::is_watch);
+    let since = Instant::now();
+    wait_for_requests(&relay, 4, Request::is_watch);
+    for resource in RESOURCES {
+        let least = since.elapsed().as_secs_f64();
+        assert!(age(resource) >= least, "{resource}: under {least} s");
+        assert!(!is_watched(&agent, resource), "{resource}");
+    }
+
+    // Nothing changes, so only a watch that stays open can show the recovery.
+    let mended = Instant::now();
+    relay.set(Fault::None);
+    for resource in RESOURCES {
+        eventually("the watch to count", || is_watched(&agent, resource));
+        let most = mended.elapsed().as_secs_f64();
+        assert!(age(resource) < most + 1.0, "{resource}");
+    }
+}
+
+fn comparisons_find_nothing_in_a_cluster_that_changes() {
+    let bed = Bed::without_proxies();
+    let relay = Relay::start(&bed.api, &bed.a);
+    let launch = relay.launch(sluice().config(json!({"configSyncPeriod": "1s"})));
+    let scene = Scene::on(bed, &launch);
+    let gone = scene.bed.set_service(&Service::new("gone"));
+    scene.bed.api.delete(&gone.path());
+    // The second has begun only once the first has been judged.
+    relay.set(Fault::None);
+    for resource in RESOURCES {
+        eventually("two comparisons", || {
+            scene.assert_follows_changes();
+            relay.requests(resource).len() >= 2
+        });
+    }
+    let log = scene.agent().log();
+    assert!(!log.contains("differ from those watched"), "{log}");
+    for resource in RESOURCES {
+        assert!(!relay.requests(resource).iter().any(Request::is_watch));
+    }
 }

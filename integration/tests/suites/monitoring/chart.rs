@@ -27,6 +27,7 @@ fn helm(settings: &[&str]) -> Finished {
         .args(["template", "sluice"])
         .arg(sources::path(CHART))
         .arg("--set=image.repository=sluice,image.tag=test,apiServer=https://192.0.2.1:6443")
+        .arg("--set=config.clusterCIDR=10.244.0.0/16")
         .args(settings.iter().map(|one| format!("--set=monitoring.{one}")));
     Process::spawn("helm", &Netns::create(), &mut command).wait()
 }

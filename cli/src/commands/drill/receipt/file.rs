@@ -79,7 +79,10 @@ pub fn parse(text: &str) -> Result<Receipt, String> {
         serde_json::from_str(text).map_err(|e| format!("it is no receipt in JSON: {e}"))?;
     match (cover.kind.as_deref(), cover.version) {
         (Some(KIND), Some(VERSION)) => {
-            serde_json::from_str(text).map_err(|error| error.to_string())
+            let mut receipt: Receipt = serde_json::from_str(text).map_err(|e| e.to_string())?;
+            // The stored verdict may rest on no request.
+            receipt.withhold_an_unproven_pass();
+            Ok(receipt)
         }
         (Some(KIND), Some(other)) => Err(format!(
             "it has version {other}, and this plugin knows up to {VERSION}"

@@ -36,7 +36,7 @@ pub fn render(receipt: &Receipt) -> String {
             }
             body {
                 p.faint { "Sluice drill receipt" }
-                h1 { span.verdict.passed[receipt.passed] { (verdict) } " " (headline) }
+                h1 { span.verdict.passed[receipt.passed].inconclusive[receipt.inconclusive] { (verdict) } " " (headline) }
                 (pairs(&receipt.results()))
                 h2 { "Timeline" }
                 div.wide { (lanes::draw(receipt)) }

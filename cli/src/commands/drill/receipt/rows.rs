@@ -35,7 +35,7 @@ pub const RETIRED_HEADER: [&str; 8] = [
 ];
 
 impl Receipt {
-    /// What follows PASSED or FAILED.
+    /// What follows the verdict.
     pub(super) fn headline(&self) -> String {
         let counted = self
             .traffic
@@ -49,6 +49,12 @@ impl Receipt {
             .count();
         let forced = self.pods.iter().filter(|lane| lane.was_forced()).count();
         let subject = &self.subject;
+        if self.inconclusive {
+            return format!(
+                "none of {sent} is known to have reached {}/{}",
+                subject.namespace, subject.deployment
+            );
+        }
         let unfinished = match self.rollout.ending {
             Ending::Completed => "",
             _ => ", and the rollout was not seen to complete",
@@ -64,7 +70,11 @@ impl Receipt {
     }
 
     pub(super) fn verdict(&self) -> &'static str {
-        if self.passed { "PASSED" } else { "FAILED" }
+        match (self.passed, self.inconclusive) {
+            (true, _) => "PASSED",
+            (false, true) => "INCONCLUSIVE",
+            (false, false) => "FAILED",
+        }
     }
 
     /// Since the rollout began.

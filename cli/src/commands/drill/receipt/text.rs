@@ -10,7 +10,11 @@ use crate::terminal::{Page, Report, Span, Tone};
 impl Report for Receipt {
     fn page(&self) -> Page {
         let mut page = Page::default();
-        let tone = if self.passed { Tone::Good } else { Tone::Bad };
+        let tone = match (self.passed, self.inconclusive) {
+            (true, _) => Tone::Good,
+            (false, true) => Tone::Warning,
+            (false, false) => Tone::Bad,
+        };
         let verdict = tone.on(format!("{}: {}", self.verdict(), self.headline()));
         page.line(verdict.clone());
         pairs(&mut page, &[self.results(), self.circumstances()].concat());
