@@ -103,7 +103,7 @@ pub fn without_effect(document: &Document, sources: &Sources) -> Vec<Note> {
     {
         let name = sources.name("nodePortAddresses");
         notes.push(Note::Warning(format!(
-            "{name}: localhost has no effect: {}",
+            "{name}: localhost opens no NodePort: {}",
             flags::NO_LOCALHOST
         )));
     }

@@ -234,7 +234,7 @@ const NOTES: &[(&str, &str, &str)] = &[
     ("--pod-bridge-interface=br0", "", "info --pod-bridge-interface has no effect"),
     ("--feature-gates=WatchList=true", "", "info feature gate WatchList has no effect"),
     ("--proxy-mode=ipvs", "", "info mode ipvs only selects"),
-    ("--nodeport-addresses=primary,localhost", "", "warning --nodeport-addresses: localhost has no effect"),
+    ("--nodeport-addresses=primary,localhost", "", "warning --nodeport-addresses: localhost opens no NodePort"),
     ("--cluster-cidr=10.0.0.0/8", "mode: ''", "warning --cluster-cidr has no effect beside --config"),
     ("", "nftables: {minSyncPeriod: 5s}", "info nftables.minSyncPeriod in \"f\" has no effect"),
     ("", "winkernel: {enableDSR: true}", "info winkernel in \"f\" has no effect"),

@@ -11,18 +11,12 @@ use std::io::ErrorKind;
 
 use sluice_integration::{Family, plan};
 
-use crate::model::{Backend, Kind, Workload};
+use crate::model::{Kind, Workload};
 
 /// Sluice refuses TCP with a reset, and kube-proxy with an ICMP error. A client
 /// gets the same error for both, so that alone is compared.
 pub fn is_refusal(error: ErrorKind) -> bool {
     error == ErrorKind::ConnectionRefused
-}
-
-/// kube-proxy 1.34 masquerades any endpoint that reaches itself. Later versions,
-/// and Sluice, do so for local endpoints only. So clients always name their node.
-pub fn may_lack_node_name(backend: Backend) -> bool {
-    !backend.is_client()
 }
 
 /// Where a Service has source ranges, Sluice closes a family that has none, and kube-proxy

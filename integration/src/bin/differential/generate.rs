@@ -4,7 +4,6 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use sluice_integration::{Family, Node, plan};
 
-use crate::exceptions;
 use crate::model::{Backend, Client, Cluster, Entry, Kind, Listing, Spec, Workload};
 use crate::model::{NODES, TARGET_PORTS};
 
@@ -147,7 +146,7 @@ fn entries(rng: &mut Rng) -> [Entry; 8] {
     let (zoned, noded) = (pick(rng, [0, 85, 100]), pick(rng, [0, 0, 85, 100]));
     Backend::ALL.map(|backend| {
         let mut entry = Entry {
-            lacks_node_name: chance(rng, 10) && exceptions::may_lack_node_name(backend),
+            lacks_node_name: chance(rng, 10),
             for_zone: chance(rng, zoned).then(|| pick(rng, ["zone-a", "zone-b"])),
             for_node: chance(rng, noded).then(|| pick(rng, NODES)),
             ..Entry::default()

@@ -35,14 +35,6 @@ impl Backend {
         Self::RemoteHostNetwork,
     ];
 
-    /// Whether probes also come from it, which makes for hairpins.
-    pub fn is_client(self) -> bool {
-        matches!(
-            self,
-            Self::RoutedClient | Self::BridgedClient | Self::HostNetwork
-        )
-    }
-
     pub fn node(self) -> &'static str {
         NODES[usize::from(self >= Self::Remote1)]
     }
