@@ -16,6 +16,6 @@ mod text;
 mod unsent;
 mod view;
 
-pub use journal::{Draft, Journal, Origin};
+pub use journal::{Draft, Journal};
 pub use question::Question;
 pub use server::Admin;

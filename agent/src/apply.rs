@@ -34,13 +34,17 @@ use standby::Standby;
 pub use start::start;
 use writer::{Blame, Committer};
 
-use crate::admin::{Origin, Question};
+use crate::admin::Question;
 use crate::config::Config;
-use crate::kernel::{self, Alarm, Monitor};
+use crate::kernel::{self, Monitor};
 use crate::kube_proxy::Activity;
-use crate::report::{Extent, Problems, Report, Stamp};
-use crate::routing::{PortId, Routing, Update};
-use crate::table::{Found, Pool, Scope, Table};
+use crate::report::{Extent, Report};
+use sluice_engine::event::Origin;
+use sluice_engine::event::Stamp;
+use sluice_engine::kernel::Alarm;
+use sluice_engine::problems::Problems;
+use sluice_engine::routing::{PortId, Routing, Update};
+use sluice_engine::table::{Found, Pool, Scope, Table};
 
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly all are updates")]

@@ -21,7 +21,7 @@ pub use convert::{Resource, read};
 use crate::apply::Queue;
 use crate::config::Config;
 use crate::report::Metrics;
-use crate::routing::{Node, Service, ServiceCidr, Slice};
+use sluice_engine::routing::{Node, Service, ServiceCidr, Slice};
 
 /// Starts tasks that no answer of the API server ends: one for each kind, so that an event polls no other.
 pub fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Metrics>) {

@@ -5,6 +5,8 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, bail, ensure};
+use sluice_engine::problems::describe;
+use sluice_engine::routing::Update;
 use sluice_proto::netlink::Family;
 use tokio::net::UnixListener;
 use tokio::runtime::{Builder, Runtime};
@@ -21,8 +23,7 @@ use crate::kernel::lock::Lock;
 use crate::kernel::{self, Socket};
 use crate::kube_proxy::Activity;
 use crate::preflight::{self, Severity};
-use crate::report::{CheckUpdate, Health, Report, describe, probe};
-use crate::routing::Update;
+use crate::report::{CheckUpdate, Health, Report, probe};
 use crate::{logging, process};
 
 /// Held until the process ends.

@@ -22,8 +22,9 @@ use std::time::Duration;
 use std::{fs, io};
 
 use http::Uri;
-use ipnet::IpNet;
 use serde_json::{Value, json};
+use sluice_engine::routing::{DetectLocal, NodePortAddresses, Settings};
+use sluice_proto::netlink::Family;
 
 use self::command::Arguments;
 use self::document::Document;
@@ -93,22 +94,24 @@ pub struct Config {
     pub hand_over: Duration,
 }
 
-/// How to tell that a packet comes from a pod.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum DetectLocal {
-    /// At most one CIDR of each family. A family without one has no detector.
-    ClusterCidr(Vec<IpNet>),
-    NodeCidr,
-    BridgeInterface(String),
-    InterfaceNamePrefix(String),
-}
-
-/// The addresses of the node on which NodePorts answer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum NodePortAddresses {
-    Primary,
-    /// A family without a CIDR answers on every address.
-    Cidrs(Vec<IpNet>),
+impl Config {
+    /// `families` are those that the kernel has.
+    pub fn routing(&self, families: Vec<Family>) -> Settings {
+        let listeners = [
+            self.healthz_address,
+            self.metrics_address,
+            self.admin_address,
+        ];
+        Settings {
+            families,
+            bind_address: self.bind_address,
+            detect_local: self.detect_local.clone(),
+            node_port_addresses: self.node_port_addresses.clone(),
+            masquerade_all: self.masquerade_all,
+            masquerade_priority: self.masquerade_priority,
+            listeners: listeners.into_iter().flatten().collect(),
+        }
+    }
 }
 
 /// Conntrack sysctls. A zero leaves the kernel's value alone.

@@ -10,15 +10,15 @@ mod health;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use tracing::debug;
-
 use evidence::{Evidence, FamilyEvidence, Verdict};
+use sluice_engine::problems::describe;
+use tracing::debug;
 
 use crate::config::Config;
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Socket};
 use crate::kube_proxy::{Activity, presence, rules};
-use crate::report::{Health, describe};
+use crate::report::Health;
 
 const POLL: Duration = Duration::from_millis(250);
 

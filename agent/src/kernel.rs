@@ -15,8 +15,7 @@ mod teardown;
 
 use sluice_proto::netlink::Family;
 
-pub use commit::{CommitError, Rejection};
-pub use monitor::{Alarm, Culprit, Monitor};
+pub use monitor::Monitor;
 pub use socket::{Error, Socket};
 
 /// The families that this node can carry.

@@ -13,8 +13,6 @@ mod logging;
 mod preflight;
 mod process;
 mod report;
-mod routing;
-mod table;
 mod tuning;
 
 use config::Action;
@@ -27,7 +25,10 @@ fn main() {
     let invocation = match config::load() {
         Ok(invocation) => invocation,
         Err(error) => {
-            logging::print(&format!("sluice: {}", report::describe(&error)));
+            logging::print(&format!(
+                "sluice: {}",
+                sluice_engine::problems::describe(&error)
+            ));
             process::exit(1);
         }
     };

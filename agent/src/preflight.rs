@@ -8,10 +8,11 @@ mod routing;
 
 use std::fmt;
 
+use sluice_engine::problems::describe;
+
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::Socket;
-use crate::report::describe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {

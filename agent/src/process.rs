@@ -24,7 +24,7 @@ pub fn exit(code: i32) -> ! {
 
 /// Logs why the process cannot go on, and ends it.
 pub fn fail(error: &anyhow::Error) -> ! {
-    error!("{}", crate::report::describe(&**error));
+    error!("{}", sluice_engine::problems::describe(&**error));
     exit(1)
 }
 

@@ -11,10 +11,8 @@ mod latency;
 mod metrics;
 mod port;
 pub mod probe;
-mod problems;
 mod routes;
 
-use std::error::Error;
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
@@ -23,9 +21,7 @@ pub use checks::CheckUpdate;
 pub use compatible::{Extent, ip_family};
 pub use health::Health;
 pub use http::SERVER_NAME;
-pub use latency::{Sample, Stamp};
 pub use metrics::{Feed, Metrics};
-pub use problems::{ProblemKind, Problems};
 
 use crate::admin::{Admin, Journal};
 use crate::cluster::Client;
@@ -70,17 +66,4 @@ impl Report {
         }
         routes::serve(servers, &config, self.metrics, self.health, configz).await
     }
-}
-
-/// An error and its causes, on one line.
-pub fn describe(error: &dyn Error) -> String {
-    let mut causes = std::iter::successors(Some(error), |&error| error.source());
-    let mut line = causes.next().map(ToString::to_string).unwrap_or_default();
-    for cause in causes.map(ToString::to_string) {
-        // Some libraries already quote their source.
-        if !line.contains(&cause) {
-            line = format!("{line}: {cause}");
-        }
-    }
-    line
 }

@@ -7,6 +7,8 @@ use std::time::Instant;
 
 use http::StatusCode;
 use serde::Serialize;
+use sluice_engine::problems::describe;
+use sluice_engine::routing::{ObjectName, Snapshot};
 use sluice_proto::admin as api;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, mpsc, oneshot};
@@ -20,8 +22,6 @@ use crate::apply::{Event, Queue};
 use crate::kernel::flows::Conntrack;
 use crate::kernel::{self, Socket};
 use crate::process::spawn_vital;
-use crate::report::describe;
-use crate::routing::{ObjectName, Snapshot};
 
 /// Including the one whose answer is being built.
 const MOST_REQUESTS: usize = 32;

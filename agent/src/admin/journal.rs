@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use jiff::Timestamp;
+use sluice_engine::event::Origin;
+use sluice_engine::routing::{ObjectName, Policy, PortChange, PortId, Routing, Target};
 use sluice_proto::admin::{self as api, Reason};
 use tokio::sync::Notify;
 
 use super::view;
-use crate::routing::{ObjectName, Policy, PortChange, PortId, Routing, Target};
 
 const MOST_MOVES: usize = 100;
 
@@ -20,15 +21,6 @@ const CAPACITY: usize = 8192;
 /// What a reader takes at once, by weight. That is all that it keeps alive if it stalls.
 const PORTION: usize = 128;
 const _: () = assert!(PORTION >= 4 + MOST_MOVES, "a portion holds any entry");
-
-/// The object of a watch event.
-#[derive(Clone, Debug)]
-pub struct Origin {
-    pub kind: &'static str,
-    pub name: ObjectName,
-    pub version: String,
-    pub deleted: bool,
-}
 
 #[derive(Debug)]
 struct Move {
@@ -252,7 +244,7 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routing::fixtures::*;
+    use sluice_engine::routing::fixtures::*;
 
     fn draft(before: &str, after: &str) -> Draft {
         let mut routing = routing();

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use http::{StatusCode, Uri};
-
-use crate::routing::ObjectName;
+use sluice_engine::routing::ObjectName;
 
 #[derive(Debug, PartialEq)]
 pub enum Query {

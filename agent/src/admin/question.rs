@@ -3,9 +3,8 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use sluice_engine::routing::{ObjectName, Routing, Snapshot, Target};
 use tokio::sync::oneshot;
-
-use crate::routing::{ObjectName, Routing, Snapshot, Target};
 
 /// The loop stops one past it, and the answer is refused.
 pub const MOST_PORTS: usize = 10_000;

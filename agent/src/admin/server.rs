@@ -12,6 +12,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use jiff::Timestamp;
 use serde::Serialize;
+use sluice_engine::problems::describe;
 use sluice_proto::admin as api;
 use socket2::SockRef;
 use tokio::net::TcpStream;
@@ -24,8 +25,8 @@ use super::query::{Query, Refusal};
 use super::{flows, reader};
 use crate::apply::Queue;
 use crate::process;
+use crate::report::Report;
 use crate::report::http::{Connections, Servers, Shares, Site, answer_once, http1};
-use crate::report::{Report, describe};
 
 /// They are counted apart, so that they take no room from clients that are answered.
 const REFUSED_CONNECTIONS: usize = 16;

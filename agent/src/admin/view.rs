@@ -1,10 +1,10 @@
 //! Routing's state, in the admin API's terms.
 
+use sluice_engine::routing::{Exposure, Frontend, Policy, PortId, Route, Snapshot, Target};
 use sluice_proto::admin as api;
 use sluice_proto::netlink::Protocol;
 
 use crate::report::ip_family;
-use crate::routing::{Exposure, Frontend, Policy, PortId, Route, Snapshot, Target};
 
 /// Without the kernel's side. The frontends are in the order of the route's.
 pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {

@@ -15,9 +15,10 @@ pub use flows::Lookup;
 
 use super::Queue;
 use crate::kernel::Socket;
-use crate::report::{Metrics, Sample};
-use crate::routing::{Frontend, ObjectName, PortChange, Routing, Serving, Suspects};
-use crate::table::Pool;
+use crate::report::Metrics;
+use sluice_engine::event::Sample;
+use sluice_engine::routing::{Frontend, ObjectName, PortChange, Routing, Serving, Suspects};
+use sluice_engine::table::Pool;
 
 pub struct Aftercare {
     sweeper: Sender<pins::Sweep>,

@@ -7,14 +7,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use sluice_engine::problems::{ProblemKind, Problems, describe};
+use sluice_engine::routing::{Routing, Shape, Snapshot};
+use sluice_engine::table::{Scope, Table, Unit};
 use sluice_proto::nftables::Operation;
 
 use super::pace::Pace;
 use super::{Event, Queue};
 use crate::kernel::{Error, Socket};
-use crate::report::{Metrics, ProblemKind, Problems, describe};
-use crate::routing::{Routing, Shape, Snapshot};
-use crate::table::{Scope, Table, Unit};
+use crate::report::Metrics;
 
 /// Five minutes, by default.
 const SYNC_PERIODS: u32 = 10;
@@ -48,7 +49,7 @@ impl Auditor {
             running: None,
             pace: Pace::default(),
             queue,
-            problems: Problems::new(&metrics, ProblemKind::Kernel),
+            problems: Problems::new(&metrics.board, ProblemKind::Kernel),
             metrics,
         }
     }

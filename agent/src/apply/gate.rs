@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::config::{Config, DetectLocal};
-use crate::routing::{Node, Update};
+use sluice_engine::routing::{DetectLocal, Node, Update};
+
+use crate::config::Config;
 
 /// How long to wait for the Node, its IPs, the ServiceCIDRs and the API server's address, once all else is there.
 const NODE_PATIENCE: Duration = Duration::from_secs(30);
@@ -123,7 +124,7 @@ pub fn node_problem(config: &Config, node: Option<&Node>) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routing::Change;
+    use sluice_engine::routing::Change;
 
     fn listed(mut gate: Gate) -> Gate {
         gate.note(&Update::Services(Change::Replace(Vec::new())));

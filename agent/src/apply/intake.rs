@@ -2,13 +2,13 @@
 
 use std::time::Instant;
 
+use sluice_engine::event::{Origin, Sample, Stamp};
+use sluice_engine::routing::{Change, Mismatch, PortChange, Update};
+use sluice_engine::table::{Diff, Found};
 use sluice_proto::admin::Omission;
 
 use super::{Applier, gate};
-use crate::admin::{Draft, Origin};
-use crate::report::{Sample, Stamp};
-use crate::routing::{Change, Mismatch, PortChange, Update};
-use crate::table::{Diff, Found};
+use crate::admin::Draft;
 
 impl Applier {
     pub(super) fn update(&mut self, update: Update, event: Option<(Origin, Stamp)>) {

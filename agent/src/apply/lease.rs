@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use sluice_engine::problems::{ProblemKind, Problems};
+use sluice_engine::table::{self, Table};
+
 use crate::kernel::Socket;
-use crate::report::{Metrics, ProblemKind, Problems};
-use crate::table::{self, Table};
+use crate::report::Metrics;
 
 /// A fifth of the lease, so that neither a long repair nor a restart lets it run out.
 const PERIOD: Duration = Duration::from_secs(table::sets::LEASE.as_secs() / 5);
@@ -21,7 +23,7 @@ impl Lease {
         Self {
             socket,
             due: Instant::now(),
-            problems: Problems::new(metrics, ProblemKind::Kernel),
+            problems: Problems::new(&metrics.board, ProblemKind::Kernel),
         }
     }
 

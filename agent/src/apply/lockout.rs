@@ -4,14 +4,14 @@
 
 use std::time::{Duration, Instant};
 
+use sluice_engine::routing::Frontend;
+use sluice_engine::table::sets::{SetId, frontend_key};
+use sluice_engine::table::{Scope, Unit};
 use sluice_proto::nftables::{Element, Operation};
 use tracing::warn;
 
 use super::Applier;
 use crate::kernel::Socket;
-use crate::routing::Frontend;
-use crate::table::sets::{SetId, frontend_key};
-use crate::table::{Scope, Unit};
 
 const RETRY: Duration = Duration::from_secs(5);
 

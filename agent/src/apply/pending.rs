@@ -2,12 +2,13 @@
 
 use std::collections::{HashSet, VecDeque};
 
+use sluice_engine::event::Sample;
+use sluice_engine::routing::{ObjectName, PortChange, Routing, Suspects};
+use sluice_engine::table::Diff;
 use sluice_proto::netlink::Family;
 
 use crate::admin::Draft;
-use crate::report::{CheckUpdate, Sample};
-use crate::routing::{ObjectName, PortChange, Routing, Suspects};
-use crate::table::Diff;
+use crate::report::CheckUpdate;
 
 /// While commits fail, the oldest samples are kept: they are the ones that tell.
 const MOST_SAMPLES: usize = 16_384;

@@ -5,12 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
+use sluice_engine::event::{Origin, Stamp};
+use sluice_engine::routing::Update;
 use tokio::sync::mpsc;
 
 use super::{Applier, Event};
-use crate::admin::Origin;
-use crate::report::Stamp;
-use crate::routing::Update;
 
 /// A full queue makes the watches wait, which bounds memory under any burst.
 const LENGTH: usize = 256;

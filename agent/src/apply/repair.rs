@@ -2,19 +2,21 @@
 
 use std::time::{Duration, Instant};
 
+use sluice_engine::kernel::CommitError;
+use sluice_engine::problems::{ProblemKind, Problems, describe};
+use sluice_engine::table::{Found, Table};
 use tracing::{info, warn};
 
 use super::Applier;
 use super::pace::Pace;
 use super::writer::{Blame, Written};
-use crate::kernel::{self, CommitError, Culprit};
-use crate::report::{Extent, Metrics, ProblemKind, Problems, describe};
-use crate::table::{Found, Table};
+use crate::kernel::{self};
+use crate::report::{Extent, Metrics};
 
 #[derive(Clone, Debug)]
 pub enum Cause {
     Start,
-    Tampered(Culprit),
+    Tampered(String),
     Rejected,
     Audit,
     SetAside,
@@ -60,7 +62,7 @@ impl Repairs {
             next: Some((Instant::now(), Cause::Start)),
             pace: Pace::default(),
             last_failed: false,
-            problems: Problems::new(metrics, ProblemKind::Kernel),
+            problems: Problems::new(&metrics.board, ProblemKind::Kernel),
         }
     }
 

@@ -6,10 +6,12 @@
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
+use sluice_engine::problems::{ProblemKind, Problems};
+use sluice_engine::routing::Shape;
+use sluice_engine::table;
+
 use crate::kernel::Socket;
-use crate::report::{Health, Metrics, ProblemKind, Problems};
-use crate::routing::Shape;
-use crate::table;
+use crate::report::{Health, Metrics};
 
 const RETRY: Duration = Duration::from_secs(5);
 
@@ -26,7 +28,7 @@ impl Standby {
         Self {
             due: Some(Instant::now()),
             rehearsed,
-            problems: Problems::new(metrics, ProblemKind::Kernel),
+            problems: Problems::new(&metrics.board, ProblemKind::Kernel),
         }
     }
 

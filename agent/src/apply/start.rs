@@ -4,6 +4,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
+use sluice_engine::problems::{ProblemKind, Problems};
+use sluice_engine::routing::Routing;
 use tracing::info;
 
 use super::{
@@ -14,8 +16,7 @@ use crate::kernel::lock::Lock;
 use crate::kernel::{self, Monitor, Socket};
 use crate::kube_proxy::{self, Activity};
 use crate::process::spawn_vital;
-use crate::report::{ProblemKind, Problems, Report};
-use crate::routing::{Routing, Settings};
+use crate::report::Report;
 
 /// Fails if the kernel will not let the agent work. Nothing is written yet.
 pub async fn start(
@@ -51,7 +52,7 @@ pub async fn start(
     kube_proxy::remove_leftovers(remover, config.clone(), activity.clone(), report.clone())?;
 
     let applier = Applier {
-        routing: Routing::new(Settings::new(&config, families)),
+        routing: Routing::new(config.routing(families)),
         tables: None,
         found: None,
         pending: Pending::default(),
@@ -66,9 +67,9 @@ pub async fn start(
         repairs: Repairs::new(metrics),
         auditor: Auditor::new(config.sync_period, queue.clone(), metrics.clone()),
         aftercare: Aftercare::start(sweeper, queue.clone(), metrics)?,
-        conflicts: Problems::new(metrics, ProblemKind::Conflict),
-        overflows: Problems::new(metrics, ProblemKind::Value),
-        node_problems: Problems::new(metrics, ProblemKind::Preflight),
+        conflicts: Problems::new(&metrics.board, ProblemKind::Conflict),
+        overflows: Problems::new(&metrics.board, ProblemKind::Value),
+        node_problems: Problems::new(&metrics.board, ProblemKind::Preflight),
         report,
         config,
     };

@@ -4,10 +4,9 @@
 //! names its message, and so its Service.
 
 use rustix::io::Errno;
-
-use crate::kernel::Rejection;
-use crate::routing::ObjectName;
-use crate::table::Scope;
+use sluice_engine::kernel::Rejection;
+use sluice_engine::routing::ObjectName;
+use sluice_engine::table::Scope;
 
 /// Who is at fault when something is missing, or is there already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +56,7 @@ pub fn triage(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::routing::fixtures::{frontend, name};
+    use sluice_engine::routing::fixtures::{frontend, name};
 
     /// Each error is in the Service that is named, or else in the rules.
     fn check(errors: &[(Option<u16>, Errno)], blame: Blame) -> Remedy {

@@ -9,10 +9,12 @@ use tracing::trace;
 
 pub use super::triage::Blame;
 use super::triage::{Remedy, triage};
-use crate::kernel::{CommitError, Socket};
-use crate::report::{Metrics, ProblemKind, Problems};
-use crate::routing::{ObjectName, Routing};
-use crate::table::{Scope, Unit};
+use crate::kernel::Socket;
+use crate::report::Metrics;
+use sluice_engine::kernel::CommitError;
+use sluice_engine::problems::{ProblemKind, Problems};
+use sluice_engine::routing::{ObjectName, Routing};
+use sluice_engine::table::{Scope, Unit};
 
 /// A large load is committed while it is being planned, so that it is never in memory whole.
 const BUFFERED_ELEMENTS: usize = 2048;
@@ -33,7 +35,7 @@ impl Committer {
         Self {
             socket,
             aside: HashSet::new(),
-            problems: Problems::new(&metrics, ProblemKind::SetAside),
+            problems: Problems::new(&metrics.board, ProblemKind::SetAside),
             noted: None,
             metrics,
         }

@@ -15,12 +15,12 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use ipnet::IpNet;
 use prost::Message;
+use sluice_engine::routing::{Change, ObjectName, PortName, Update};
 use sluice_proto::kubernetes::{Error, Object, ObjectMeta, decode};
 use sluice_proto::netlink::Protocol;
 
 use crate::address::{parse_cidr, parse_ip};
 use crate::config::Config;
-use crate::routing::{Change, ObjectName, PortName, Update};
 
 /// A kind of object that the agent follows.
 pub trait Resource: Sized {

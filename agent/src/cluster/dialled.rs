@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use http::Uri;
+use sluice_engine::routing::Update;
 use tracing::debug;
 
 use super::Client;
 use crate::apply::Queue;
-use crate::routing::Update;
 
 const REFRESH: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);

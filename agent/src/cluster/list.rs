@@ -1,13 +1,13 @@
 //! Lists one kind of object, in pages. Each list is a consistent one, never a cache's.
 
 use bytes::Bytes;
+use sluice_engine::routing::ObjectName;
 use sluice_proto::kubernetes::{self, ListDecoder, ListMeta, Object};
 
 use super::client::{PATIENCE, next_chunk};
 use super::compare::Comparison;
 use super::{Client, Error, Resource};
 use crate::config::Config;
-use crate::routing::ObjectName;
 
 const PAGE_SIZE: u32 = 500;
 

@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use http::StatusCode;
+use sluice_engine::event::{Origin, Stamp};
+use sluice_engine::problems::{ProblemKind, Problems, describe};
+use sluice_engine::routing::{Change, ObjectName};
 use sluice_proto::kubernetes::{self, Object, WatchDecoder, WatchEvent};
 use tokio::time::sleep_until;
 use tracing::{debug, info, warn};
@@ -20,11 +23,9 @@ use super::compare::{Comparison, Digests, Schedule, is_older};
 use super::convert::{Reading, Resource, read};
 use super::probation::{HEALTHY, Outcome, Probation};
 use super::{Client, Error, list};
-use crate::admin::Origin;
 use crate::apply::Queue;
 use crate::config::Config;
-use crate::report::{Feed, Metrics, ProblemKind, Problems, Stamp, describe};
-use crate::routing::{Change, ObjectName};
+use crate::report::{Feed, Metrics};
 
 /// How long the server is asked to keep a watch open, in seconds.
 ///
@@ -71,8 +72,8 @@ struct Follower<T> {
 pub async fn follow<T: Resource>(context: Context) {
     let mut follower = Follower::<T> {
         feed: context.metrics.feed(T::PLURAL),
-        unreadable: Problems::new(&context.metrics, ProblemKind::Unreadable),
-        remarks: Problems::new(&context.metrics, ProblemKind::Value),
+        unreadable: Problems::new(&context.metrics.board, ProblemKind::Unreadable),
+        remarks: Problems::new(&context.metrics.board, ProblemKind::Value),
         schedule: Schedule::new(context.config.config_sync_period, Instant::now()),
         context,
         version: None,
@@ -105,6 +106,14 @@ pub async fn follow<T: Resource>(context: Context) {
         if error.code() != Some(StatusCode::GONE) {
             follower.context.client.reload().await;
         }
+    }
+}
+
+fn stamp(received: Instant, trigger: Option<std::time::SystemTime>) -> Stamp {
+    Stamp {
+        received,
+        decoded: Instant::now(),
+        trigger,
     }
 }
 
@@ -292,8 +301,7 @@ impl<T: Resource> Follower<T> {
                 self.unreadable.set(&name, []);
                 self.remarks.set(&name, []);
                 self.digests.remove(&name);
-                self.send_event(name, None, Stamp::new(received, None))
-                    .await;
+                self.send_event(name, None, stamp(received, None)).await;
             }
             WatchEvent::Added(encoded) | WatchEvent::Modified(encoded) => {
                 let Some(reading) = self.read(encoded.clone()) else {
@@ -303,7 +311,7 @@ impl<T: Resource> Follower<T> {
                 // Otherwise the last version that made sense stays in force.
                 if let Ok(object) = reading.object {
                     let trigger = reading.trigger.filter(|_| object.is_some());
-                    let stamp = Stamp::new(received, trigger);
+                    let stamp = stamp(received, trigger);
                     self.send_event(reading.name.clone(), object, stamp).await;
                 }
                 // Last, so that the change does not wait for the hash.

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use sluice_engine::routing::{DetectLocal, NodePortAddresses};
 
 use super::command::Arguments;
 use super::document::{self, Document, Mode};
 use super::duration::GoDuration;
-use super::{Config, Conntrack, DetectLocal, Invalid, LogFormat, Logging, NodePortAddresses};
+use super::{Config, Conntrack, Invalid, LogFormat, Logging};
 use crate::address::{parse_cidr, parse_ip};
 
 pub const NODE_HINTS_GATE: &str = "PreferSameTrafficDistribution";

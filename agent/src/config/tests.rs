@@ -1,6 +1,7 @@
 //! Command lines and files in; settings, notes and messages out.
 
 use super::*;
+use ipnet::IpNet;
 
 const HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 const KUBEADM: &str = include_str!("kubeadm.yaml");

@@ -1,63 +1,16 @@
 //! Sends a batch, and finds out what became of it.
 
-use std::fmt;
-
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
+use sluice_engine::kernel::{CommitError, Rejection};
+use sluice_engine::table::{self, Scope, Unit};
 use sluice_proto::netlink::{Body, Family};
 use sluice_proto::nftables::{Batch, Name, Operation};
 
 use super::Socket;
-use crate::table::{self, Scope, Unit};
 
 /// A load larger than this goes in several batches, which bounds memory on both sides.
 const BATCH_BYTES: usize = 1 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub enum CommitError {
-    /// Nothing was applied. There is at least one rejection.
-    #[error("{}", .0[0])]
-    Rejected(Vec<Rejection>),
-    /// The outcome is unknown until the table is read back.
-    #[error("the kernel's reply to a batch was lost")]
-    Unconfirmed,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rejection {
-    pub scope: Scope,
-    pub operation: String,
-    pub errno: Errno,
-}
-
-impl Rejection {
-    fn new(unit: &Unit, operation: &Operation, errno: Errno) -> Self {
-        let text = operation.display(unit.family).to_string();
-        Self {
-            scope: unit.scope.clone(),
-            operation: text.lines().next().unwrap_or_default().to_owned(),
-            errno,
-        }
-    }
-
-    fn of_batch(errno: Errno) -> Self {
-        Self {
-            scope: Scope::Table,
-            operation: "commit".to_owned(),
-            errno,
-        }
-    }
-}
-
-impl fmt::Display for Rejection {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "the kernel rejected `{}`: {}",
-            self.operation, self.errno
-        )
-    }
-}
 
 /// The operation that each run of messages came from, by the number of the message after it.
 type Origins<'a> = Vec<(u32, &'a Unit, &'a Operation)>;

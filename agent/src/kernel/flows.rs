@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 use rustix::io::Errno;
+use sluice_engine::routing::Frontend;
 use sluice_proto::conntrack::{Filter, Flow};
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::{Error, Socket};
-use crate::routing::Frontend;
 
 /// What became of one dump's stale flows.
 #[derive(Debug, Default)]

@@ -1,38 +1,17 @@
 //! Hears of other programs' commits.
 
-use std::fmt;
 use std::io;
 use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
+use sluice_engine::kernel::Alarm;
+use sluice_engine::table::NAME;
 use sluice_proto::netlink::Body;
-use sluice_proto::nftables::{Change, NOTIFICATIONS, Name, Notification};
+use sluice_proto::nftables::{Change, NOTIFICATIONS, Notification};
 use socket2::{SockFilter, SockRef};
 
 use super::{Error, Socket};
-use crate::table::NAME;
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Alarm {
-    /// Another program has changed one of Sluice's tables.
-    Tampered(Culprit),
-    /// Notifications were lost, so one may have.
-    Overrun,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Culprit {
-    process: Name,
-    /// In the machine's first PID namespace.
-    pid: u32,
-}
-
-impl fmt::Display for Culprit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} (pid {})", self.process, self.pid)
-    }
-}
 
 /// Switches the listening on and off. It starts off.
 #[derive(Debug)]
@@ -112,7 +91,8 @@ impl Listener {
                     }
                     Ok(Some(Notification::Committed { process, pid, .. })) if touched => {
                         touched = false;
-                        raise(Alarm::Tampered(Culprit { process, pid }));
+                        // The number is that of the machine's first PID namespace.
+                        raise(Alarm::Tampered(format!("{process} (pid {pid})")));
                     }
                     Ok(_) => {}
                     Err(_) => overrun = true,

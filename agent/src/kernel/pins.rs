@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::io;
 
+use sluice_engine::kernel::CommitError;
+use sluice_engine::table::{Pool, Scope, Unit};
 use sluice_proto::nftables::{Concat, Element, Operation};
 
-use super::{CommitError, Error, Socket};
-use crate::table::{Pool, Scope, Unit};
+use super::{Error, Socket};
 
 /// A pin that expires meanwhile fails its batch, so batches are small and passes repeat.
 const PINS_PER_BATCH: usize = 256;

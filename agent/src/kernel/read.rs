@@ -1,14 +1,14 @@
 //! Reads tables back.
 
 use rustix::io::Errno;
+use sluice_engine::routing::{Frontend, Target};
+use sluice_engine::table::sets::{Lane, SetId, frontend_key, read_target};
+use sluice_engine::table::{Found, NAME};
 use sluice_proto::netlink::{Family, Request};
 use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Query, Reply};
 
 use super::socket::Dump;
 use super::{Error, Socket};
-use crate::routing::{Frontend, Target};
-use crate::table::sets::{Lane, SetId, frontend_key, read_target};
-use crate::table::{Found, NAME};
 
 /// How often a dump is tried before a doubtful one is used.
 ///

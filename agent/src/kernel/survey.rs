@@ -4,13 +4,13 @@
 //! Their keys follow from the classes, though, and can be looked up. If that finds as many
 //! as the kernel counts, there are no others.
 
+use sluice_engine::routing::Frontend;
+use sluice_engine::table::sets::{Lane, SetId, frontend_key};
+use sluice_engine::table::{Found, NAME};
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Concat, Element, Name, Query, Reply};
 
 use super::{Error, Socket};
-use crate::routing::Frontend;
-use crate::table::sets::{Lane, SetId, frontend_key};
-use crate::table::{Found, NAME};
 
 /// Fewer slots are dumped sooner than they are looked up.
 const MANY: u32 = 20_000;

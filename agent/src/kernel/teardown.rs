@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use sluice_engine::kernel::CommitError;
+use sluice_engine::table::{self, Scope, Unit};
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::Operation;
 use tracing::info;
 
-use super::{CommitError, Socket};
-use crate::table::{self, Scope, Unit};
+use super::Socket;
 
 /// Long enough for any packet that is inside the table to leave it.
 const DRAIN: Duration = Duration::from_millis(100);

@@ -7,6 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use sluice_engine::problems::{ProblemKind, Problems, describe};
 use sluice_proto::netlink::Family;
 use tracing::info;
 
@@ -16,7 +17,7 @@ use super::{Activity, presence};
 use crate::config::Config;
 use crate::kernel::{self, Socket};
 use crate::process::spawn_vital;
-use crate::report::{ProblemKind, Problems, Report, describe};
+use crate::report::Report;
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -30,7 +31,7 @@ pub fn remove_leftovers(
     activity: Arc<Activity>,
     report: Report,
 ) -> io::Result<()> {
-    let mut problems = Problems::new(&report.metrics, ProblemKind::Kernel);
+    let mut problems = Problems::new(&report.metrics.board, ProblemKind::Kernel);
     let mut remover = Remover {
         socket,
         absence: Absence::new(config.sync_period),

@@ -2,13 +2,13 @@
 
 use prost::Message;
 use serde_json::{Value, json};
+use sluice_engine::routing::{self, Node, ServiceCidr, Slice};
 use sluice_proto::kubernetes::{ListDecoder, Service};
 
 use super::Finding;
 use crate::address::parse_ip;
 use crate::cluster::{Client, Error, Resource, read_whole};
 use crate::config::Config;
-use crate::routing::{self, Node, ServiceCidr, Slice};
 
 const BIND_ROLE: &str = "bind the agent's user to the ClusterRole system:node-proxier";
 

@@ -1,15 +1,15 @@
 //! Whether the kernel can do what Sluice will ask of it.
 
 use ipnet::IpNet;
+use sluice_engine::problems::describe;
+use sluice_engine::routing::{Detector, Shape};
+use sluice_engine::table;
 use sluice_proto::netlink::Family;
 
 use super::Finding;
 use crate::config::Config;
 use crate::kernel::flows::Conntrack;
 use crate::kernel::{self, Socket};
-use crate::report::describe;
-use crate::routing::{Detector, Shape};
-use crate::table;
 
 pub fn check(config: &Config) -> Vec<Finding> {
     let opened = Socket::open().and_then(|mut socket| socket.generation().and(Ok(socket)));

@@ -3,13 +3,14 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
+use sluice_engine::problems::{ProblemKind, Problems};
 use tokio::task::spawn_blocking;
 
 use super::{api, neighbours};
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::{Error, Socket};
-use crate::report::{ProblemKind, Problems, Report};
+use crate::report::Report;
 
 const NODE_PERIOD: Duration = Duration::from_secs(2);
 
@@ -30,7 +31,7 @@ pub async fn run(config: &Config, client: &Client, report: &Report) -> Result<In
 }
 
 async fn follow_node(mut socket: Socket, report: &Report) -> Infallible {
-    let mut problems = Problems::new(&report.metrics, ProblemKind::Preflight);
+    let mut problems = Problems::new(&report.metrics.board, ProblemKind::Preflight);
     loop {
         let began = Instant::now();
         let look = move || (neighbours::check(&mut socket), socket);
@@ -47,7 +48,7 @@ async fn follow_node(mut socket: Socket, report: &Report) -> Infallible {
 }
 
 async fn follow_api(config: &Config, client: &Client, report: &Report) -> Infallible {
-    let mut problems = Problems::new(&report.metrics, ProblemKind::Preflight);
+    let mut problems = Problems::new(&report.metrics.board, ProblemKind::Preflight);
     loop {
         // The watches report a server that cannot be used.
         if let Ok(findings) = api::check(config, client, api::Depth::Silent).await {

@@ -1,18 +1,20 @@
 //! Whether the settings fit this node, and which Services would turn away a whole family.
 
+use sluice_engine::routing::{
+    Change, Node, NodePortAddresses, ObjectName, Routing, Service, Settings, Update,
+};
 use sluice_proto::netlink::Family;
 
 use super::Finding;
 use crate::cluster::{self, Client, Resource};
-use crate::config::{Config, NodePortAddresses};
+use crate::config::Config;
 use crate::kernel;
 use crate::report::ip_family;
-use crate::routing::{Change, Node, ObjectName, Routing, Service, Settings, Update};
 
 /// For a node whose agent can list its objects.
 pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Finding>> {
     let mut findings = Vec::new();
-    let mut routing = Routing::new(Settings::new(config, kernel::families()));
+    let mut routing = Routing::new(config.routing(kernel::families()));
     routing.apply(Update::Addresses(kernel::addresses::all()?));
     list(client, config, |name, node: Node| {
         routing.apply(Update::Node(Change::Put(name, node)));

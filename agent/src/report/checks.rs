@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use serde_json::json;
+use sluice_engine::routing::{Addresses, HealthCheck, ObjectName};
 use sluice_proto::netlink::Family;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
@@ -13,7 +14,6 @@ use tokio::task::JoinHandle;
 use super::Health;
 use super::events::Subject;
 use super::http::{BindError, Response, Servers, Site, verdict};
-use crate::routing::{Addresses, HealthCheck, ObjectName};
 
 /// Sent after a commit: a load balancer must not hear of an endpoint before the kernel has.
 #[derive(Debug)]

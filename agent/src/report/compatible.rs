@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use prometheus::{Gauge, Histogram, IntCounter, IntCounterVec, IntGauge};
+use sluice_engine::routing::{Change, Sizes, Update};
 use sluice_proto::netlink::Family;
 
 use super::metrics::Registry;
-use crate::routing::{Change, Sizes, Update};
 
 pub fn ip_family(family: Family) -> &'static str {
     match family {

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use sluice_engine::problems::describe;
+use sluice_engine::routing::ObjectName;
 use tokio::sync::mpsc;
 use tracing::debug;
 
-use super::{Health, describe};
+use super::Health;
 use crate::cluster::Client;
 use crate::config::Config;
-use crate::routing::ObjectName;
 
 const BACKLOG: usize = 64;
 const ATTEMPTS: u32 = 6;

@@ -24,8 +24,9 @@ pub use descriptors::Shares;
 use descriptors::{CheckPort, CheckPorts};
 use listener::Listener;
 
+use super::Metrics;
 use super::events::{Recorder, Subject};
-use super::{Metrics, ProblemKind, Problems, describe};
+use sluice_engine::problems::{ProblemKind, Problems, describe};
 
 /// The request line and headers.
 const HEAD_BYTES: usize = 16 << 10;
@@ -132,7 +133,7 @@ impl Servers {
         site: &Site,
         bind: impl Fn() -> io::Result<T>,
     ) -> Result<T, BindError> {
-        let mut problems = Problems::new(&self.metrics, ProblemKind::Bind);
+        let mut problems = Problems::new(&self.metrics.board, ProblemKind::Bind);
         let mut has_failed = false;
         loop {
             let error = match bind() {

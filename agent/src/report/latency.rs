@@ -3,7 +3,7 @@
 use std::time::{Instant, SystemTime};
 
 use prometheus::Histogram;
-use sluice_proto::netlink::Family;
+use sluice_engine::event::Sample;
 
 use super::Metrics;
 use super::metrics::Registry;
@@ -12,37 +12,6 @@ const BUCKETS: &[f64] = &[
     25e-6, 50e-6, 75e-6, 100e-6, 150e-6, 200e-6, 300e-6, 500e-6, 750e-6, 1e-3, 2.5e-3, 5e-3, 10e-3,
     25e-3, 50e-3, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0,
 ];
-
-/// The times of one watch event, up to the queue.
-#[derive(Clone, Copy, Debug)]
-pub struct Stamp {
-    pub received: Instant,
-    decoded: Instant,
-    /// The slice's trigger-time annotation.
-    pub trigger: Option<SystemTime>,
-}
-
-impl Stamp {
-    /// For an event that has just been decoded.
-    pub fn new(received: Instant, trigger: Option<SystemTime>) -> Self {
-        Self {
-            received,
-            decoded: Instant::now(),
-            trigger,
-        }
-    }
-}
-
-/// One event on its way to the kernel. Each is a sample, even when several share a batch.
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
-    pub stamp: Stamp,
-    pub taken: Instant,
-    /// Events that change no element are counted apart, so that they cannot flatter the figure.
-    pub effective: bool,
-    /// The family of the slice, if the event changed one.
-    pub slice: Option<Family>,
-}
 
 pub(super) struct Latency {
     total: Histogram,

@@ -8,13 +8,13 @@ use prometheus::core::Collector;
 use prometheus::process_collector::ProcessCollector;
 use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec};
 use prometheus::{IntGauge, IntGaugeVec, Opts, TextEncoder};
+use sluice_engine::problems::{Board, ProblemKind};
+use sluice_engine::routing::Sizes;
 use sluice_proto::admin;
 
 use super::compatible::Compatible;
 use super::latency::Latency;
-use super::problems::Board;
 use crate::logging;
-use crate::routing::Sizes;
 
 /// Creates metrics and registers them. Their names are constants, so neither can fail.
 #[derive(Default)]
@@ -73,6 +73,7 @@ pub struct Metrics {
     repairs: IntCounterVec,
     log_lines_dropped: IntCounter,
     pub board: Arc<Board>,
+    problems: IntGaugeVec,
     sizes: SizeGauges,
     feeds: Feeds,
 }
@@ -117,7 +118,12 @@ impl Metrics {
                 "sluice_log_lines_dropped_total",
                 "Log lines that stderr did not take.",
             ),
-            board: Arc::new(Board::new(&registry)),
+            board: Arc::default(),
+            problems: registry.gauges(
+                "sluice_problems",
+                "Problems that are going on. The log names each.",
+                &["kind"],
+            ),
             sizes: SizeGauges::new(&registry),
             feeds: Feeds::new(&registry),
             registry,
@@ -208,6 +214,10 @@ impl Metrics {
     pub(super) fn render(&self) -> prometheus::Result<String> {
         for (resource, age) in self.data_ages() {
             self.feeds.age.with_label_values(&[resource]).set(age);
+        }
+        for kind in ProblemKind::ALL {
+            let gauge = self.problems.with_label_values(&[kind.label()]);
+            gauge.set(self.board.count(kind));
         }
         let uncounted = logging::dropped_lines().saturating_sub(self.log_lines_dropped.get());
         self.log_lines_dropped.inc_by(uncounted);

@@ -8,6 +8,8 @@ use std::sync::mpsc::{self, Receiver, RecvError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use sluice_engine::problems::{ProblemKind, Problems, describe};
+use sluice_engine::routing::{Frontend, PortChange, Routing, Serving, Suspects, Target};
 use sluice_proto::conntrack::Filter;
 use tracing::debug;
 
@@ -15,8 +17,7 @@ use super::{Failures, long_pause};
 use crate::apply::{Event, Queue};
 use crate::kernel::flows::Conntrack;
 use crate::process::spawn_vital;
-use crate::report::{Metrics, ProblemKind, Problems, describe};
-use crate::routing::{Frontend, PortChange, Routing, Serving, Suspects, Target};
+use crate::report::Metrics;
 
 /// The pause after a pass, as a multiple of its time.
 const REST: u32 = 4;
@@ -110,7 +111,7 @@ pub fn start(
         deferred_until: Instant::now(),
         queue,
         failures,
-        problems: Problems::new(&metrics, ProblemKind::Kernel),
+        problems: Problems::new(&metrics.board, ProblemKind::Kernel),
         metrics,
     };
     spawn_vital("conntrack", move || cleaner.run())?;

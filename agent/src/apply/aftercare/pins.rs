@@ -5,12 +5,15 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use sluice_engine::event::Sample;
+use sluice_engine::problems::{ProblemKind, Problems, describe};
+use sluice_engine::routing::Suspects;
+use sluice_engine::table::Pool;
+
 use super::{Failures, flows, long_pause};
 use crate::kernel::{Socket, pins};
 use crate::process::spawn_vital;
-use crate::report::{Metrics, ProblemKind, Problems, Sample, describe};
-use crate::routing::Suspects;
-use crate::table::Pool;
+use crate::report::Metrics;
 
 /// While sweeps fail, the samples of the oldest commits are kept: they are the ones that tell.
 const MOST_WAITING: usize = 4096;
@@ -54,7 +57,7 @@ pub fn start(
         socket,
         cleaner,
         failures,
-        problems: Problems::new(&metrics, ProblemKind::Kernel),
+        problems: Problems::new(&metrics.board, ProblemKind::Kernel),
         metrics,
         failed: BTreeSet::new(),
         retry: None,

@@ -1,10 +1,10 @@
 //! This node's Node.
 
+use sluice_engine::routing::{Change, Node, Update};
 use sluice_proto::kubernetes::{self as wire, ObjectMeta};
 
 use super::{Remarks, Resource};
 use crate::config::Config;
-use crate::routing::{Change, Node, Update};
 
 impl Resource for Node {
     type Wire = wire::Node;

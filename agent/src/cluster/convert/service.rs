@@ -4,13 +4,13 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use itertools::Itertools;
+use sluice_engine::routing::{Change, Policy, Service, ServiceCidr, ServicePort, Update};
 use sluice_proto::kubernetes::{self as wire, ObjectMeta};
 use sluice_proto::netlink::Family;
 
 use super::{Remarks, Resource, is_label, port_number};
 use crate::address::parse_ip;
 use crate::config::Config;
-use crate::routing::{Change, Policy, Service, ServiceCidr, ServicePort, Update};
 
 impl Resource for Service {
     type Wire = wire::Service;

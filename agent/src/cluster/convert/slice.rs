@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use sluice_engine::routing::{Change, Endpoint, Hint, Location, ObjectName, Slice, State, Update};
 use sluice_proto::kubernetes::{self as wire, ObjectMeta};
 use sluice_proto::netlink::Family;
 
 use super::{Remarks, Resource};
 use crate::address::parse_ip;
 use crate::config::Config;
-use crate::routing::{Change, Endpoint, Hint, Location, ObjectName, Slice, State, Update};
 
 impl Resource for Slice {
     type Wire = wire::EndpointSlice;

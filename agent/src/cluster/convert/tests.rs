@@ -1,11 +1,11 @@
 //! Values that today's API server would refuse, but that etcd may still hold.
 
 use expect_test::expect;
+use sluice_engine::routing::fixtures::{ip, name};
+use sluice_engine::routing::{Service, Slice};
 use sluice_proto::kubernetes as wire;
 
 use super::*;
-use crate::routing::fixtures::{ip, name};
-use crate::routing::{Service, Slice};
 
 fn reading<T: Resource>(object: &T::Wire) -> Reading<T> {
     read(object.encode_to_vec().into(), &Config::for_node("node")).unwrap()

@@ -5,7 +5,7 @@
 
 mod claims;
 mod endpoints;
-#[cfg(test)]
+#[cfg(any(test, feature = "fake"))]
 pub mod fixtures;
 mod flows;
 mod host;
@@ -27,7 +27,7 @@ use sluice_proto::netlink::Family;
 
 use claims::{Claimant, Claims};
 pub use flows::{Serving, Suspects};
-pub use host::{Addresses, Detector, Settings, Shape};
+pub use host::{Addresses, DetectLocal, Detector, NodePortAddresses, Settings, Shape};
 pub use mismatch::Mismatch;
 pub use objects::{
     Change, Endpoint, Hint, Location, Node, ObjectName, Policy, PortName, Service, ServiceCidr,
@@ -38,8 +38,6 @@ pub use ports::Snapshot;
 use reserved::Reserved;
 pub use route::{Exposure, Frontend, PortChange, PortId, Route, Standing, Target};
 pub use sizes::Sizes;
-
-use crate::config::NodePortAddresses;
 
 /// What a `healthCheckNodePort` reports in one family.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

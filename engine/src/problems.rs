@@ -1,15 +1,13 @@
 //! Problems that last: each is logged when it begins, and counted until it ends.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::error::Error;
 use std::hash::Hash;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use prometheus::IntGaugeVec;
 use sluice_proto::admin::Problem;
 use tracing::warn;
-
-use super::Metrics;
-use super::metrics::Registry;
 
 #[derive(Clone, Copy, Debug)]
 pub enum ProblemKind {
@@ -30,7 +28,7 @@ pub enum ProblemKind {
 }
 
 impl ProblemKind {
-    const ALL: [Self; 7] = [
+    pub const ALL: [Self; 7] = [
         Self::Unreadable,
         Self::Value,
         Self::Conflict,
@@ -40,7 +38,7 @@ impl ProblemKind {
         Self::Kernel,
     ];
 
-    fn label(self) -> &'static str {
+    pub fn label(self) -> &'static str {
         match self {
             Self::Unreadable => "unreadable",
             Self::Value => "value",
@@ -54,25 +52,16 @@ impl ProblemKind {
 }
 
 /// Every problem that is going on.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Board {
-    gauges: IntGaugeVec,
+    counts: [AtomicI64; ProblemKind::ALL.len()],
     /// Several parts of the agent may report the same.
     open: Mutex<BTreeMap<Problem, u32>>,
 }
 
 impl Board {
-    pub(super) fn new(registry: &Registry) -> Self {
-        let help = "Problems that are going on. The log names each.";
-        let gauges = registry.gauges("sluice_problems", help, &["kind"]);
-        // A series that appears only with its first event is lost to `increase`.
-        for kind in ProblemKind::ALL {
-            gauges.with_label_values(&[kind.label()]);
-        }
-        Self {
-            gauges,
-            open: Mutex::default(),
-        }
+    pub fn count(&self, kind: ProblemKind) -> i64 {
+        self.counts[kind as usize].load(Ordering::SeqCst)
     }
 
     /// At most 100. The kinds take turns, so that many of one kind hide no other.
@@ -96,17 +85,17 @@ impl Board {
         listed.into_iter().map(shorten).collect()
     }
 
-    fn count(&self, kind: ProblemKind, message: String, by: i32) {
-        self.gauges
-            .with_label_values(&[kind.label()])
-            .add(by.into());
+    fn add(&self, kind: ProblemKind, message: String, by: i32) {
         let problem = Problem {
             kind: kind.label().to_owned(),
             message,
         };
         let mut open = self.open.lock().unwrap();
         let reporters = open.remove(&problem).unwrap_or(0).saturating_add_signed(by);
-        open.extend((reporters > 0).then_some((problem, reporters)));
+        if reporters > 0 {
+            open.insert(problem, reporters);
+        }
+        self.counts[kind as usize].fetch_add(by.into(), Ordering::SeqCst);
     }
 }
 
@@ -129,10 +118,10 @@ pub struct Problems<K> {
 }
 
 impl<K: Clone + Eq + Hash> Problems<K> {
-    pub fn new(metrics: &Metrics, kind: ProblemKind) -> Self {
+    pub fn new(board: &Arc<Board>, kind: ProblemKind) -> Self {
         Self {
             kind,
-            board: metrics.board.clone(),
+            board: board.clone(),
             open: HashMap::new(),
         }
     }
@@ -146,10 +135,10 @@ impl<K: Clone + Eq + Hash> Problems<K> {
         let old = self.open.remove(subject).unwrap_or_default();
         for begun in messages.difference(&old) {
             warn!(problem = self.kind.label(), "{begun}");
-            self.board.count(self.kind, begun.clone(), 1);
+            self.board.add(self.kind, begun.clone(), 1);
         }
         for ended in old.difference(&messages) {
-            self.board.count(self.kind, ended.clone(), -1);
+            self.board.add(self.kind, ended.clone(), -1);
         }
         let any_new = !messages.is_subset(&old);
         if !messages.is_empty() {
@@ -163,7 +152,7 @@ impl<K> Problems<K> {
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) {
         let ended = self.open.extract_if(|subject, _| !keep(subject));
         for message in ended.flat_map(|(_, messages)| messages) {
-            self.board.count(self.kind, message, -1);
+            self.board.add(self.kind, message, -1);
         }
     }
 }
@@ -174,19 +163,32 @@ impl<K> Drop for Problems<K> {
     }
 }
 
+/// An error and its causes, on one line.
+pub fn describe(error: &dyn Error) -> String {
+    let mut causes = std::iter::successors(Some(error), |&error| error.source());
+    let mut line = causes.next().map(ToString::to_string).unwrap_or_default();
+    for cause in causes.map(ToString::to_string) {
+        // Some libraries already quote their source.
+        if !line.contains(&cause) {
+            line = format!("{line}: {cause}");
+        }
+    }
+    line
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn many_problems_of_one_kind_hide_no_other_and_long_ones_are_cut() {
-        let metrics = Metrics::new();
-        let mut ports = Problems::new(&metrics, ProblemKind::Bind);
+        let board = Arc::default();
+        let mut ports = Problems::new(&board, ProblemKind::Bind);
         ports.set(&(), (0..300).map(|port| format!("port {port}")));
-        let mut values = Problems::new(&metrics, ProblemKind::Value);
+        let mut values = Problems::new(&board, ProblemKind::Value);
         values.set(&(), ["€".repeat(1000)]);
 
-        let listed = metrics.board.list();
+        let listed = board.list();
         assert_eq!(listed.len(), 100);
         assert_eq!(listed[99].message, "€".repeat(333));
     }

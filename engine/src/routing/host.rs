@@ -6,7 +6,6 @@ use ipnet::IpNet;
 use sluice_proto::netlink::Family;
 
 use super::Node;
-use crate::config::{Config, DetectLocal, NodePortAddresses};
 
 /// The settings that routing depends on.
 #[derive(Clone, Debug)]
@@ -22,23 +21,22 @@ pub struct Settings {
     pub listeners: Vec<SocketAddr>,
 }
 
-impl Settings {
-    pub fn new(config: &Config, families: Vec<Family>) -> Self {
-        let listeners = [
-            config.healthz_address,
-            config.metrics_address,
-            config.admin_address,
-        ];
-        Self {
-            families,
-            bind_address: config.bind_address,
-            detect_local: config.detect_local.clone(),
-            node_port_addresses: config.node_port_addresses.clone(),
-            masquerade_all: config.masquerade_all,
-            masquerade_priority: config.masquerade_priority,
-            listeners: listeners.into_iter().flatten().collect(),
-        }
-    }
+/// How to tell that a packet comes from a pod.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DetectLocal {
+    /// At most one CIDR of each family. A family without one has no detector.
+    ClusterCidr(Vec<IpNet>),
+    NodeCidr,
+    BridgeInterface(String),
+    InterfaceNamePrefix(String),
+}
+
+/// The addresses of the node on which NodePorts answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NodePortAddresses {
+    Primary,
+    /// A family without a CIDR answers on every address.
+    Cidrs(Vec<IpNet>),
 }
 
 /// How a packet from a pod is recognised.

@@ -1,7 +1,7 @@
 //! A Node that is late, bare or gone, and settings that do not fit it.
 
 use super::*;
-use crate::config::DetectLocal;
+use crate::routing::DetectLocal;
 
 fn put_node(ips: &[&str], pod_cidrs: &[&str]) -> Update {
     let node = Node {

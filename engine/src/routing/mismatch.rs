@@ -8,7 +8,7 @@ use sluice_proto::netlink::Family;
 
 use super::host::of_family;
 use super::{Addresses, Node, Settings};
-use crate::config::{DetectLocal, NodePortAddresses};
+use super::{DetectLocal, NodePortAddresses};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Mismatch {

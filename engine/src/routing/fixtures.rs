@@ -8,7 +8,6 @@ use fastrand::Rng;
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::*;
-use crate::config::{DetectLocal, NodePortAddresses};
 
 pub fn name(name: &str) -> ObjectName {
     ObjectName::new("default", name)

@@ -1,0 +1,10 @@
+//! Everything that Sluice decides. `ARCHITECTURE.md` is the map of this crate.
+//!
+//! Nothing here opens a socket, starts a thread or reads a clock. So the same code
+//! runs in the agent and, against fakes, in the simulation.
+
+pub mod event;
+pub mod kernel;
+pub mod problems;
+pub mod routing;
+pub mod table;
