@@ -144,7 +144,7 @@ fn listing(rng: &mut Rng) -> Option<Listing> {
 fn entries(rng: &mut Rng) -> [Entry; 8] {
     let ready = pick(rng, [0, 40, 70, 100]);
     let (zoned, noded) = (pick(rng, [0, 85, 100]), pick(rng, [0, 0, 85, 100]));
-    Backend::ALL.map(|backend| {
+    Backend::ALL.map(|_| {
         let mut entry = Entry {
             lacks_node_name: chance(rng, 10),
             for_zone: chance(rng, zoned).then(|| pick(rng, ["zone-a", "zone-b"])),
