@@ -18,9 +18,9 @@ use std::sync::Arc;
 pub use client::{Client, Error, read_whole};
 pub use convert::{Resource, read};
 
-use crate::apply::Queue;
 use crate::config::Config;
-use crate::report::Metrics;
+use crate::observe::Metrics;
+use crate::queue::Queue;
 use sluice_engine::routing::{Node, Service, ServiceCidr, Slice};
 
 /// Starts tasks that no answer of the API server ends: one for each kind, so that an event polls no other.

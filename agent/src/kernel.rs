@@ -5,9 +5,9 @@ mod commit;
 pub mod flows;
 pub mod lock;
 mod monitor;
+mod netfilter;
 pub mod new_flows;
 pub mod peers;
-pub mod pins;
 mod read;
 mod socket;
 mod survey;
@@ -16,6 +16,7 @@ mod teardown;
 use sluice_proto::netlink::Family;
 
 pub use monitor::Monitor;
+pub use netfilter::Netfilter;
 pub use socket::{Error, Socket};
 
 /// The families that this node can carry.

@@ -1,18 +1,18 @@
 //! `sluice`, a Kubernetes Service proxy. `ARCHITECTURE.md` is the map of this crate.
 
 mod address;
-mod admin;
-mod apply;
 mod cluster;
 mod commands;
 mod config;
-mod hand_over;
 mod kernel;
 mod kube_proxy;
 mod logging;
+mod observe;
 mod preflight;
 mod process;
-mod report;
+mod queue;
+mod run;
+mod serve;
 mod tuning;
 
 use config::Action;
@@ -36,14 +36,14 @@ fn main() {
     process::exit_on_panic();
     invocation.log_notes();
     let outcome = match &invocation.action {
-        Action::Run => commands::run(&invocation),
+        Action::Run => run::run(&invocation),
         Action::Check => commands::check(&invocation.config),
         Action::Cleanup => commands::cleanup(),
         Action::InitOnly => {
             tuning::apply(&invocation.config);
             Ok(())
         }
-        Action::Probe(probe, socket) => report::probe::ask(socket, *probe).map_err(Into::into),
+        Action::Probe(probe, socket) => serve::probe::ask(socket, *probe).map_err(Into::into),
         Action::WriteConfig(path) => invocation.write_config(path).map_err(Into::into),
     };
     match outcome {

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
 use tracing::error;
 
 use crate::logging;
@@ -51,6 +52,11 @@ pub fn spawn_vital(
         }
     };
     thread.spawn(work).map(drop)
+}
+
+/// Each thread that needs one has a runtime of its own.
+pub fn runtime() -> io::Result<Runtime> {
+    Builder::new_current_thread().enable_all().build()
 }
 
 /// Each health check port takes a descriptor for each address.

@@ -1,12 +1,15 @@
 //! All that the engine asks of the kernel, and how the kernel can fail.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::time::Instant;
 
 use rustix::io::Errno;
+use sluice_proto::conntrack::{Filter, Flow};
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Element, Name, Operation};
 
+use crate::routing::Frontend;
 use crate::table::{Found, Scope, Unit};
 
 /// Why a read failed. The engine only reports it, and tries again.
@@ -46,6 +49,27 @@ pub trait Kernel {
 
     /// Switches [`Alarm`]s on or off. They start off.
     fn listen(&mut self, on: bool) -> Result<(), ReadError>;
+}
+
+/// The kernel's table of flows.
+pub trait Conntrack {
+    fn now(&self) -> Instant;
+
+    /// Deletes the flows that pass the filter and the test, going on past any that resists.
+    fn delete(&mut self, filter: Filter, is_stale: &mut dyn FnMut(&Flow<'_>) -> bool) -> Cleared;
+}
+
+/// What became of one dump's stale flows.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Cleared {
+    pub deleted: u64,
+    /// The destinations of the flows that the kernel would not delete.
+    pub undeleted: HashSet<Frontend>,
+    /// The last of those refusals.
+    pub delete_error: Option<ReadError>,
+    /// Why the dump broke off, if it did.
+    pub dump_error: Option<ReadError>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

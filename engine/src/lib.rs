@@ -4,7 +4,12 @@
 //! runs in the agent and, against fakes, in the simulation.
 
 pub mod event;
+pub mod flows;
+pub mod journal;
 pub mod kernel;
+mod pace;
+pub mod pins;
 pub mod problems;
 pub mod routing;
+pub mod sync;
 pub mod table;

@@ -7,7 +7,6 @@ mod claims;
 mod endpoints;
 #[cfg(any(test, feature = "fake"))]
 pub mod fixtures;
-mod flows;
 mod host;
 mod mismatch;
 mod objects;
@@ -26,7 +25,6 @@ use sluice_proto::admin::Reason;
 use sluice_proto::netlink::Family;
 
 use claims::{Claimant, Claims};
-pub use flows::{Serving, Suspects};
 pub use host::{Addresses, DetectLocal, Detector, NodePortAddresses, Settings, Shape};
 pub use mismatch::Mismatch;
 pub use objects::{
@@ -36,7 +34,7 @@ pub use objects::{
 use ports::Ports;
 pub use ports::Snapshot;
 use reserved::Reserved;
-pub use route::{Exposure, Frontend, PortChange, PortId, Route, Standing, Target};
+pub use route::{Exposure, Frontend, Membership, PortChange, PortId, Route, Target};
 pub use sizes::Sizes;
 
 /// What a `healthCheckNodePort` reports in one family.
@@ -119,8 +117,20 @@ impl Routing {
                 let affected = self.reserved.set_dialled(&addresses);
                 self.reconsider(&affected);
             }
-            Update::Inherited(frontends) => self.inherit_node_ips(&frontends),
         }
+        self.publish()
+    }
+
+    /// Takes the Node's IPs from where an earlier run served NodePorts, until the Node tells.
+    pub fn inherit(&mut self, frontends: impl Iterator<Item = Frontend>) -> Vec<PortChange> {
+        let is_primary = self.settings.node_port_addresses == NodePortAddresses::Primary;
+        if is_primary && self.node.ips.is_empty() {
+            self.inherit_node_ips(&Vec::from_iter(frontends));
+        }
+        self.publish()
+    }
+
+    fn publish(&mut self) -> Vec<PortChange> {
         self.ports.publish(|id| {
             let service = self.services.get(&id.service)?;
             let claimant = Claimant::find(id, service, &self.addresses)?;
@@ -138,6 +148,14 @@ impl Routing {
         self.ports.snapshots()
     }
 
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn families(&self) -> impl Iterator<Item = Family> {
+        self.settings.families.iter().copied()
+    }
+
     /// One for each family that is served.
     pub fn shapes(&self) -> &[Shape] {
         &self.shapes
@@ -152,14 +170,9 @@ impl Routing {
         self.listed_node.as_ref()
     }
 
-    /// Whether the Node is about to be deleted, or has been.
+    /// Whether the Node is about to be deleted, or does not exist.
     pub fn is_leaving(&self) -> bool {
         self.node.leaving
-    }
-
-    /// Whether NodePorts depend on IPs of the Node, and none has been seen yet.
-    pub fn lacks_node_ips(&self) -> bool {
-        self.settings.node_port_addresses == NodePortAddresses::Primary && self.node.ips.is_empty()
     }
 
     pub fn mismatches(&self) -> Vec<Mismatch> {
@@ -171,19 +184,17 @@ impl Routing {
         self.reserved.dialled()
     }
 
-    /// Whether a frontend exists, and has this endpoint among those that serve.
-    pub fn serves(&self, frontend: Frontend, target: Target) -> bool {
-        let Some(id) = self.claims.winner(frontend) else {
-            return false;
-        };
-        let mut routed = self
-            .ports
-            .route(id)
-            .into_iter()
-            .flat_map(|route| &route.frontends);
+    /// `None` if nothing is served there.
+    pub fn route_of(&self, frontend: Frontend) -> Option<(&PortId, &Route, Exposure)> {
+        let id = self.claims.winner(frontend)?;
+        let route = self.ports.route(id)?;
+        let &(_, exposure) = route.frontends.iter().find(|(own, _)| *own == frontend)?;
+        Some((id, route, exposure))
+    }
+
+    pub fn is_serving(&self, id: &PortId, target: Target) -> bool {
         let endpoints = self.ports.endpoints(id);
-        routed.any(|(own, _)| *own == frontend)
-            && endpoints.is_some_and(|all| all.is_serving(target))
+        endpoints.is_some_and(|all| all.is_serving(target))
     }
 
     pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
@@ -198,6 +209,11 @@ impl Routing {
         let claimants = service.flat_map(|service| Claimant::all(name, service, &self.addresses));
         claimants
             .filter_map(|claimant| Some((claimant.id.clone(), self.ports.route(&claimant.id)?)))
+    }
+
+    pub fn frontends_of<'a>(&'a self, name: &'a ObjectName) -> impl Iterator<Item = Frontend> {
+        let frontends = self.routes_of(name).flat_map(|(_, route)| &route.frontends);
+        frontends.map(|&(frontend, _)| frontend)
     }
 
     pub fn snapshot(&self, id: &PortId) -> Option<Snapshot> {
@@ -230,7 +246,13 @@ impl Routing {
         }
     }
 
-    pub fn health_check(&self, name: &ObjectName, family: Family) -> Option<HealthCheck> {
+    /// The endpoints at the `unwritten` addresses do not count.
+    pub fn health_check(
+        &self,
+        name: &ObjectName,
+        family: Family,
+        unwritten: &HashSet<IpAddr>,
+    ) -> Option<HealthCheck> {
         let service = self.services.get(name)?;
         let port = service.health_check_port?;
         let claimants = Claimant::all(name, service, &self.addresses);
@@ -240,7 +262,7 @@ impl Routing {
         let ips = endpoints.flat_map(|endpoints| endpoints.local_ready_ips());
         Some(HealthCheck {
             port,
-            local_endpoints: ips.unique().count(),
+            local_endpoints: ips.filter(|ip| !unwritten.contains(ip)).unique().count(),
         })
     }
 
@@ -291,9 +313,9 @@ impl Routing {
                 listed => listed.and_then(|(_, node)| node),
             },
         };
-        let existed = std::mem::replace(&mut self.listed_node, node.clone()).is_some();
+        self.listed_node.clone_from(&node);
         let Some(mut node) = node else {
-            self.node.leaving |= existed;
+            self.node.leaving = true;
             return;
         };
         // A Node that registers anew gets these later, from other controllers.
@@ -314,11 +336,7 @@ impl Routing {
         self.follow_host();
     }
 
-    /// Takes the Node's IPs from where an earlier run served NodePorts, until the Node tells.
     fn inherit_node_ips(&mut self, frontends: &[Frontend]) {
-        if !self.lacks_node_ips() {
-            return;
-        }
         let ports = self.services.values().flat_map(|service| &service.ports);
         let node_ports: HashSet<_> = ports
             .filter_map(|port| Some((port.name.protocol, port.node_port?)))

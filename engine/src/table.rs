@@ -1,9 +1,10 @@
 //! Decides what the kernel should hold: routes in, elements to write out.
 //!
-//! The rules never change with Services, only set elements do. The one
-//! exception is affinity, which has objects for each pool.
+//! A change of endpoints rewrites set elements, and no rule. Only affinity has
+//! chains and sets for each pool.
 
 mod affinity;
+mod backlog;
 mod diff;
 #[cfg(test)]
 mod fake;
@@ -26,6 +27,7 @@ use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Concat, Element, Name};
 
 pub use affinity::Pool;
+pub use backlog::Backlog;
 use diff::Edit;
 pub use diff::{Diff, Scope, Unit};
 pub use found::Found;
@@ -107,6 +109,10 @@ impl Table {
         Some(format!(
             "Service {service} has more endpoints than slots: only {limit} get traffic"
         ))
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &PortId> {
+        self.ports.keys()
     }
 
     /// Every pool that has affinity.

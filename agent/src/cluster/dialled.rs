@@ -9,7 +9,7 @@ use sluice_engine::routing::Update;
 use tracing::debug;
 
 use super::Client;
-use crate::apply::Queue;
+use crate::queue::Queue;
 
 const REFRESH: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_secs(2);

@@ -23,9 +23,9 @@ use super::compare::{Comparison, Digests, Schedule, is_older};
 use super::convert::{Reading, Resource, read};
 use super::probation::{HEALTHY, Outcome, Probation};
 use super::{Client, Error, list};
-use crate::apply::Queue;
 use crate::config::Config;
-use crate::report::{Feed, Metrics};
+use crate::observe::{Feed, Metrics};
+use crate::queue::Queue;
 
 /// How long the server is asked to keep a watch open, in seconds.
 ///
@@ -71,7 +71,7 @@ struct Follower<T> {
 
 pub async fn follow<T: Resource>(context: Context) {
     let mut follower = Follower::<T> {
-        feed: context.metrics.feed(T::PLURAL),
+        feed: context.metrics.feeds.feed(T::PLURAL),
         unreadable: Problems::new(&context.metrics.board, ProblemKind::Unreadable),
         remarks: Problems::new(&context.metrics.board, ProblemKind::Value),
         schedule: Schedule::new(context.config.config_sync_period, Instant::now()),

@@ -157,7 +157,7 @@ fn command() -> Command {
         .args(table(flags::CLUSTER))
         .arg(option("master", "Address of the API server, in place of the kubeconfig's").value_name("URL").value_parser(optional_server))
         .next_help_heading("Instead of running")
-        .arg(typed("check", Kind::Switch, "Report what would break on this node, and change nothing"))
+        .arg(typed("check", Kind::Switch, "Observer what would break on this node, and change nothing"))
         .arg(typed("cleanup", Kind::Switch, "Remove Sluice's nftables tables"))
         .arg(typed("init-only", Kind::Switch, "Only set the sysctls, which needs full root"))
         .arg(file("write-config-to", "Write the settings in force as a KubeProxyConfiguration"))

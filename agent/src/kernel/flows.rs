@@ -1,26 +1,14 @@
 //! Lists and deletes conntrack entries.
 
-use std::collections::HashSet;
+use std::time::Instant;
 
 use rustix::io::Errno;
+use sluice_engine::kernel::{self, Cleared, Conntrack as _, ReadError};
 use sluice_engine::routing::Frontend;
 use sluice_proto::conntrack::{Filter, Flow};
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::{Error, Socket};
-
-/// What became of one dump's stale flows.
-#[derive(Debug, Default)]
-#[must_use]
-pub struct Cleared {
-    pub deleted: u64,
-    /// The destinations of the flows that the kernel would not delete.
-    pub undeleted: HashSet<Frontend>,
-    /// The last of those refusals.
-    pub delete_error: Option<Error>,
-    /// Why the dump broke off, if it did.
-    pub dump_error: Option<Error>,
-}
 
 /// Two sockets, so that entries are deleted while the dump streams.
 #[derive(Debug)]
@@ -38,14 +26,14 @@ impl Conntrack {
     }
 
     /// Checks that flows can be listed, which also makes the kernel load its modules.
-    pub fn probe() -> Result<(), Error> {
+    pub fn probe() -> Result<(), ReadError> {
         let filter = Filter {
             family: Family::Ip,
             protocol: Protocol::Udp,
             port: Some(0),
             unreplied_only: false,
         };
-        let cleared = Self::open()?.delete(filter, |_| false);
+        let cleared = Self::open()?.delete(filter, &mut |_| false);
         cleared.dump_error.map_or(Ok(()), Err)
     }
 
@@ -67,16 +55,17 @@ impl Conntrack {
         }
         Ok(())
     }
+}
 
-    /// Deletes the flows that pass the filter and the test, going on past any that resists.
-    pub fn delete(
-        &mut self,
-        filter: Filter,
-        mut is_stale: impl FnMut(&Flow<'_>) -> bool,
-    ) -> Cleared {
+impl kernel::Conntrack for Conntrack {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn delete(&mut self, filter: Filter, is_stale: &mut dyn FnMut(&Flow<'_>) -> bool) -> Cleared {
         let mut cleared = Cleared::default();
         let dump = self.reader.ask(&filter.request(), |data| {
-            let Some(flow) = Flow::read(data)?.filter(&mut is_stale) else {
+            let Some(flow) = Flow::read(data)?.filter(|flow| is_stale(flow)) else {
                 return Ok(());
             };
             match self.writer.ask(&flow.delete(), |_| Ok(())) {
@@ -84,12 +73,12 @@ impl Conntrack {
                 Err(Error::Failed(Errno::NOENT)) => {}
                 Err(error) => {
                     cleared.undeleted.insert(Frontend::of(&flow));
-                    cleared.delete_error = Some(error);
+                    cleared.delete_error = Some(error.into());
                 }
             }
             Ok(())
         });
-        cleared.dump_error = dump.err().map(Error::or_unsupported);
+        cleared.dump_error = dump.err().map(|error| error.or_unsupported().into());
         cleared
     }
 }

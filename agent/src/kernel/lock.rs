@@ -8,9 +8,9 @@ mod abstract_socket;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use rustix::process::geteuid;
 use sluice_proto::nflog;
 
+pub use self::abstract_socket::is_trusted;
 use self::abstract_socket::{AbstractSocket, Attempt};
 use super::{Error, Socket};
 
@@ -19,11 +19,6 @@ const WRITER: u16 = 0x51ce;
 const STANDBY: u16 = WRITER + 1;
 
 const RETRY: Duration = Duration::from_millis(20);
-
-/// Whether a user may speak for an agent, or for kube-proxy.
-pub fn is_trusted(user: u32) -> bool {
-    user == 0 || user == geteuid().as_raw()
-}
 
 #[derive(Debug)]
 pub struct Lock {
@@ -44,6 +39,11 @@ impl Lock {
             Attempt::Taken(name) => Some(Self::new(socket, name)),
             Attempt::HeldByAgent(_) => None,
         })
+    }
+
+    /// A look that neither disturbs the holder nor counts as a standby's.
+    pub fn seems_free() -> bool {
+        AbstractSocket::is_free()
     }
 
     /// Waits for the holder to exit, and lets it know that it may.

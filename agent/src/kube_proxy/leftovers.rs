@@ -16,8 +16,9 @@ use super::rules::{self, Mode};
 use super::{Activity, presence};
 use crate::config::Config;
 use crate::kernel::{self, Socket};
+use crate::observe::Observer;
 use crate::process::spawn_vital;
-use crate::report::Report;
+use crate::serve::Port;
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -29,15 +30,17 @@ pub fn remove_leftovers(
     socket: Socket,
     config: Arc<Config>,
     activity: Arc<Activity>,
-    report: Report,
+    observer: Observer,
+    metrics_port: Port,
 ) -> io::Result<()> {
-    let mut problems = Problems::new(&report.metrics.board, ProblemKind::Kernel);
+    let mut problems = Problems::new(&observer.board, ProblemKind::Kernel);
     let mut remover = Remover {
         socket,
         absence: Absence::new(config.sync_period),
         config,
         activity,
-        report,
+        observer,
+        metrics_port,
     };
     spawn_vital("leftovers", move || {
         loop {
@@ -60,15 +63,15 @@ struct Remover {
     absence: Absence,
     config: Arc<Config>,
     activity: Arc<Activity>,
-    report: Report,
+    observer: Observer,
+    metrics_port: Port,
 }
 
 impl Remover {
     fn turn(&mut self) -> anyhow::Result<()> {
         let found = self.look();
         let step = found.as_ref().map_or(Step::Wait, |(step, _)| *step);
-        let port = &self.report.health.metrics_port;
-        port.set_free(step == Step::OfferPort);
+        self.metrics_port.set_free(step == Step::OfferPort);
         let (_, rules) = found?;
         if step == Step::RemoveRules {
             for (family, mode) in rules {
@@ -82,8 +85,8 @@ impl Remover {
         // An offer that an error interrupts begins again.
         let mut absence =
             std::mem::replace(&mut self.absence, Absence::new(self.config.sync_period));
-        let status = self.report.health.status(Instant::now());
-        let is_serving = status.live && status.last_updated.is_some();
+        let health = &self.observer.health;
+        let is_serving = health.is_live() && health.last_updated().is_some();
         let mut found = Vec::new();
         if is_serving {
             for family in kernel::families() {

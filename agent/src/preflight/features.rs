@@ -29,7 +29,7 @@ pub fn check(config: &Config) -> Vec<Finding> {
     }
     if let Err(error) = Conntrack::probe() {
         let problem = "cannot list conntrack entries, so UDP flows would stick to dead endpoints";
-        findings.push(Finding::error(problem, describe(&error)));
+        findings.push(Finding::error(problem, describe(&*error)));
     }
     findings
 }

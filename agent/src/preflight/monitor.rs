@@ -10,7 +10,7 @@ use super::{api, neighbours};
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::{Error, Socket};
-use crate::report::Report;
+use crate::observe::Observer;
 
 const NODE_PERIOD: Duration = Duration::from_secs(2);
 
@@ -21,17 +21,21 @@ const PAUSE: u32 = 50;
 const API_PERIOD: Duration = Duration::from_secs(300);
 
 /// The findings count as problems for as long as they last.
-pub async fn run(config: &Config, client: &Client, report: &Report) -> Result<Infallible, Error> {
+pub async fn run(
+    config: &Config,
+    client: &Client,
+    observer: &Observer,
+) -> Result<Infallible, Error> {
     let socket = Socket::open()?;
-    report.health.start_is_over().await;
+    observer.health.start_is_over().await;
     tokio::select! {
-        never = follow_node(socket, report) => Ok(never),
-        never = follow_api(config, client, report) => Ok(never),
+        never = follow_node(socket, observer) => Ok(never),
+        never = follow_api(config, client, observer) => Ok(never),
     }
 }
 
-async fn follow_node(mut socket: Socket, report: &Report) -> Infallible {
-    let mut problems = Problems::new(&report.metrics.board, ProblemKind::Preflight);
+async fn follow_node(mut socket: Socket, observer: &Observer) -> Infallible {
+    let mut problems = Problems::new(&observer.board, ProblemKind::Preflight);
     loop {
         let began = Instant::now();
         let look = move || (neighbours::check(&mut socket), socket);
@@ -47,8 +51,8 @@ async fn follow_node(mut socket: Socket, report: &Report) -> Infallible {
     }
 }
 
-async fn follow_api(config: &Config, client: &Client, report: &Report) -> Infallible {
-    let mut problems = Problems::new(&report.metrics.board, ProblemKind::Preflight);
+async fn follow_api(config: &Config, client: &Client, observer: &Observer) -> Infallible {
+    let mut problems = Problems::new(&observer.board, ProblemKind::Preflight);
     loop {
         // The watches report a server that cannot be used.
         if let Ok(findings) = api::check(config, client, api::Depth::Silent).await {

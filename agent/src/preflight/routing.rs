@@ -9,7 +9,7 @@ use super::Finding;
 use crate::cluster::{self, Client, Resource};
 use crate::config::Config;
 use crate::kernel;
-use crate::report::ip_family;
+use crate::observe::ip_family;
 
 /// For a node whose agent can list its objects.
 pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Finding>> {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use sluice_proto::admin::Reason;
 
-use super::{Endpoint, Hint, Location, Policy, Standing, State, Target};
+use super::{Endpoint, Hint, Location, Membership, Policy, State, Target};
 
 /// What one slice says about an endpoint. Of several listings, the least wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,7 +66,7 @@ impl Choice {
 
 impl Selection {
     fn reason(self, listing: Listing, pool: Policy) -> Reason {
-        let taken = self.standing(listing).is_in(pool);
+        let taken = self.membership(listing).is_in(pool);
         match (listing.state, taken) {
             (State::Ready, true) => Reason::Ready,
             (_, true) => Reason::Fallback,
@@ -79,8 +79,8 @@ impl Selection {
         }
     }
 
-    pub fn standing(self, listing: Listing) -> Standing {
-        Standing {
+    pub fn membership(self, listing: Listing) -> Membership {
+        Membership {
             in_cluster_pool: self.cluster.takes(listing),
             in_local_pool: listing.location == Location::Here && self.local.takes(listing),
             serving: !matches!(listing.state, State::Unready | State::Stopped),
@@ -122,14 +122,14 @@ impl Hints {
     }
 }
 
-/// The standing of each endpoint of a port at one moment. Taking it copies nothing.
+/// The membership of each endpoint of a port at one moment. Taking it copies nothing.
 #[derive(Debug)]
-pub struct Standings {
+pub struct Memberships {
     listings: Arc<Vec<(Target, Listing)>>,
     selection: Selection,
 }
 
-impl Standings {
+impl Memberships {
     pub fn targets(&self) -> impl Iterator<Item = Target> {
         self.listings.iter().map(|&(target, _)| target).dedup()
     }
@@ -142,10 +142,10 @@ impl Standings {
         }
     }
 
-    pub fn list(&self) -> Vec<(Target, Standing)> {
+    pub fn list(&self) -> Vec<(Target, Membership)> {
         let winners = self.listings.iter().dedup_by(|a, b| a.0 == b.0);
         let mut list = Vec::with_capacity(self.listings.len());
-        list.extend(winners.map(|&(target, listing)| (target, self.selection.standing(listing))));
+        list.extend(winners.map(|&(target, listing)| (target, self.selection.membership(listing))));
         list
     }
 }
@@ -153,7 +153,7 @@ impl Standings {
 /// The endpoints of one port, from all of its slices.
 #[derive(Debug, Default)]
 pub struct Endpoints {
-    /// Sorted, with repeats. A tree would take twice the memory. Shared with any [`Standings`].
+    /// Sorted, with repeats. A tree would take twice the memory. Shared with any [`Memberships`].
     listings: Arc<Vec<(Target, Listing)>>,
     local_ready: BTreeSet<Target>,
     tally: Tally,
@@ -220,9 +220,9 @@ impl Endpoints {
     }
 
     pub fn is_serving(&self, target: Target) -> bool {
-        let standing = |listing| self.selection().standing(listing);
+        let membership = |listing| self.selection().membership(listing);
         self.winner(target)
-            .is_some_and(|listing| standing(listing).serving)
+            .is_some_and(|listing| membership(listing).serving)
     }
 
     /// The endpoints at one address.
@@ -238,8 +238,8 @@ impl Endpoints {
         self.listings.iter().map(|&(target, _)| target).dedup()
     }
 
-    pub fn standings(&self) -> Standings {
-        Standings {
+    pub fn memberships(&self) -> Memberships {
+        Memberships {
             listings: self.listings.clone(),
             selection: self.selection(),
         }

@@ -8,8 +8,6 @@ use std::time::Duration;
 use ipnet::IpNet;
 use sluice_proto::netlink::{Family, Protocol};
 
-use super::Frontend;
-
 /// `namespace/name`, or the name alone for an object without a namespace.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectName(Arc<str>);
@@ -235,6 +233,4 @@ pub enum Update {
     Addresses(Vec<IpAddr>),
     /// Every address at which this agent dials the API server.
     ApiServer(Vec<SocketAddr>),
-    /// The frontends in an earlier run's table.
-    Inherited(Vec<Frontend>),
 }

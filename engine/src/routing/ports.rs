@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
 
-use super::endpoints::{Endpoints, Listing, Selection, Standings, Tally};
-use super::{Endpoint, PortChange, PortId, Route, Sizes, Slice, Standing, Target};
+use super::endpoints::{Endpoints, Listing, Memberships, Selection, Tally};
+use super::{Endpoint, Membership, PortChange, PortId, Route, Sizes, Slice, Target};
 
 /// A port exists as soon as its Service or one of its slices does.
 #[derive(Debug, Default)]
@@ -34,7 +34,7 @@ struct Dirty {
 pub struct Snapshot {
     pub port: PortId,
     pub route: Arc<Route>,
-    pub standings: Standings,
+    pub memberships: Memberships,
 }
 
 impl Snapshot {
@@ -44,7 +44,7 @@ impl Snapshot {
             port: self.port,
             route: Some(self.route),
             previous: None,
-            endpoints: self.standings.list(),
+            endpoints: self.memberships.list(),
             before: Vec::new(),
         }
     }
@@ -131,7 +131,7 @@ impl Ports {
                     self.sizes.count(id.family, route, *tally, by);
                 }
             }
-            let (endpoints, standings) = port.news(before.as_ref(), dirty.targets);
+            let (endpoints, memberships) = port.news(before.as_ref(), dirty.targets);
             if route.is_none() && port.endpoints.is_empty() {
                 self.ports.remove(&id);
             }
@@ -140,7 +140,7 @@ impl Ports {
                 route,
                 previous: before.map(|before| before.route),
                 endpoints,
-                before: standings,
+                before: memberships,
             };
             if change.is_rerouted() || !change.endpoints.is_empty() {
                 changes.push(change);
@@ -154,7 +154,7 @@ impl Ports {
             Some(Snapshot {
                 port: id.clone(),
                 route: port.published.as_ref()?.route.clone(),
-                standings: port.endpoints.standings(),
+                memberships: port.endpoints.memberships(),
             })
         })
     }
@@ -164,7 +164,7 @@ impl Ports {
         Some(Snapshot {
             port: id.clone(),
             route: port.published.as_ref()?.route.clone(),
-            standings: port.endpoints.standings(),
+            memberships: port.endpoints.memberships(),
         })
     }
 
@@ -187,17 +187,17 @@ impl Ports {
 }
 
 impl Port {
-    /// The standings that may have changed, and what each was.
+    /// The memberships that may have changed, and what each was.
     fn news(
         &self,
         before: Option<&Published>,
         mut targets: Vec<(Target, Option<Listing>)>,
-    ) -> (Vec<(Target, Standing)>, Vec<Standing>) {
+    ) -> (Vec<(Target, Membership)>, Vec<Membership>) {
         let (endpoints, Some(now)) = (&self.endpoints, &self.published) else {
             return Default::default();
         };
         let Some(before) = before else {
-            return (endpoints.standings().list(), Vec::new());
+            return (endpoints.memberships().list(), Vec::new());
         };
         if before.selection != now.selection {
             let all = endpoints.targets();
@@ -208,7 +208,7 @@ impl Port {
         targets.dedup_by_key(|(target, _)| *target);
         let under = |published: &Published, listing: Option<Listing>| {
             listing
-                .map(|listing| published.selection.standing(listing))
+                .map(|listing| published.selection.membership(listing))
                 .unwrap_or_default()
         };
         let both = |(target, old)| {

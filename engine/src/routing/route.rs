@@ -129,14 +129,14 @@ impl Route {
 
 /// What an endpoint is good for. The default is an endpoint that is not listed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct Membership {
     pub in_cluster_pool: bool,
     pub in_local_pool: bool,
     /// It may keep its UDP flows, and the attempts that it has yet to answer.
     pub serving: bool,
 }
 
-impl Standing {
+impl Membership {
     pub fn is_in(self, pool: Policy) -> bool {
         match pool {
             Policy::Cluster => self.in_cluster_pool,
@@ -153,15 +153,21 @@ pub struct PortChange {
     pub route: Option<Arc<Route>>,
     /// `None` if the port is new.
     pub previous: Option<Arc<Route>>,
-    /// The endpoints whose standing may have changed. For a new port, all.
-    pub endpoints: Vec<(Target, Standing)>,
-    /// The standing that each of `endpoints` had. Empty for a new port.
-    pub before: Vec<Standing>,
+    /// The endpoints whose membership may have changed. For a new port, all.
+    pub endpoints: Vec<(Target, Membership)>,
+    /// The membership that each of `endpoints` had. Empty for a new port.
+    pub before: Vec<Membership>,
 }
 
 impl PortChange {
     pub fn is_rerouted(&self) -> bool {
         self.route != self.previous
+    }
+
+    /// Whether an endpoint has stopped serving.
+    pub fn loses_endpoint(&self) -> bool {
+        let mut both = self.endpoints.iter().zip(&self.before);
+        both.any(|((_, now), before)| before.serving && !now.serving)
     }
 
     /// The endpoints that enter or leave a pool that is in use.
@@ -174,7 +180,7 @@ impl PortChange {
                     .before
                     .iter()
                     .copied()
-                    .chain(std::iter::repeat(Standing::default()));
+                    .chain(std::iter::repeat(Membership::default()));
                 let both = self.endpoints.iter().zip(before);
                 let moved =
                     both.filter(move |((_, now), before)| now.is_in(pool) != before.is_in(pool));

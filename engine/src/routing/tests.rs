@@ -205,7 +205,7 @@ fn one_endpoints_change_mentions_no_other() {
     assert_eq!(changes[0].endpoints.len(), 1);
 }
 
-type Published = BTreeMap<PortId, (Arc<Route>, BTreeMap<Target, Standing>)>;
+type Published = BTreeMap<PortId, (Arc<Route>, BTreeMap<Target, Membership>)>;
 
 fn publish(ports: &mut Published, change: PortChange) {
     let (previous, mut endpoints) = ports.remove(&change.port).unzip();
@@ -215,7 +215,7 @@ fn publish(ports: &mut Published, change: PortChange) {
         assert_eq!(endpoints.get(target).copied().unwrap_or_default(), *before);
     }
     endpoints.extend(change.endpoints);
-    endpoints.retain(|_, standing| *standing != Standing::default());
+    endpoints.retain(|_, membership| *membership != Membership::default());
     ports.extend(
         change
             .route

@@ -120,6 +120,19 @@ impl Pool {
 
 /// Whether a set of this name holds the members of some pool.
 pub fn is_members(set: &Name) -> bool {
-    let name = set.as_bytes();
-    name.starts_with(b"members/") || name.starts_with(b"local-members/")
+    stem(set) == Some(b"members")
+}
+
+/// Whether a set or a chain of this name belongs to some pool.
+pub fn is_of_pool(name: &Name) -> bool {
+    matches!(
+        stem(name),
+        Some(b"pins" | b"pin-ports" | b"members" | b"pinned" | b"pinning")
+    )
+}
+
+fn stem(name: &Name) -> Option<&[u8]> {
+    let name = name.as_bytes();
+    let first = &name[..name.iter().position(|&byte| byte == b'/')?];
+    Some(first.strip_prefix(b"local-").unwrap_or(first))
 }

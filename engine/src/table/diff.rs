@@ -50,6 +50,20 @@ impl Unit {
         })
     }
 
+    pub fn deletes_pool(&self) -> bool {
+        let deletes_set = |operation| matches!(operation, &Operation::DeleteSet(_));
+        matches!(self.scope, Scope::Pool(_)) && self.operations.iter().any(deletes_set)
+    }
+
+    /// The pool that loses a member, and so may have stale pins.
+    pub fn shrunk_pool(&self) -> Option<&Pool> {
+        let deletes = |operation| matches!(operation, &Operation::DeleteElements(..));
+        match &self.scope {
+            Scope::Pool(pool) if self.operations.iter().any(deletes) => Some(pool),
+            _ => None,
+        }
+    }
+
     /// The number of elements that it adds or deletes.
     pub fn elements(&self) -> usize {
         let count = |operation: &Operation| match operation {
@@ -79,7 +93,7 @@ pub enum Edit {
 /// So a batch never names an element more often than it must, however many
 /// events went into it.
 #[derive(Debug)]
-struct Net<T>(BTreeMap<T, Edit>);
+pub(super) struct Net<T>(pub BTreeMap<T, Edit>);
 
 impl<T> Default for Net<T> {
     fn default() -> Self {
@@ -88,7 +102,7 @@ impl<T> Default for Net<T> {
 }
 
 impl<T: Ord> Net<T> {
-    fn record(&mut self, edit: Edit, thing: T) {
+    pub fn record(&mut self, edit: Edit, thing: T) {
         match self.0.entry(thing) {
             Entry::Vacant(entry) => drop(entry.insert(edit)),
             Entry::Occupied(entry) if *entry.get() != edit => drop(entry.remove()),
@@ -141,13 +155,6 @@ impl Diff {
         self.elements.merge(later.elements);
     }
 
-    /// The pools that lose a member, and so may have stale pins.
-    pub fn shrunk_pools(&self) -> impl Iterator<Item = &Pool> {
-        let members = self.members.0.iter();
-        let lost = members.filter(|(_, edit)| **edit == Edit::Delete);
-        lost.map(|((pool, _), _)| pool).dedup()
-    }
-
     /// Hands out the operations, in an order in which they can be written.
     pub fn write(self, family: Family, to: &mut impl FnMut(Unit)) {
         let mut emit = |scope, operations| Unit::new(family, scope, operations).map(&mut *to);
@@ -178,7 +185,7 @@ impl Diff {
 }
 
 /// Deletions come first: they free the keys of the elements that are replaced.
-fn operations<S: Copy + Ord>(
+pub(super) fn operations<S: Ord>(
     edits: impl Iterator<Item = (Edit, S, Element)>,
     set: impl Fn(S) -> Set,
 ) -> Vec<Operation> {

@@ -14,7 +14,7 @@ use super::diff::{Diff, Edit, Scope};
 use super::sets::{Lane, SetId, frontend_key, slot_element};
 use super::slots::Slots;
 use super::{Found, Pool};
-use crate::routing::{Exposure, Frontend, Policy, PortId, Route, Standing, Target};
+use crate::routing::{Exposure, Frontend, Membership, Policy, PortId, Route, Target};
 
 /// A frontend drawing from a pool, in one lane.
 #[derive(Clone, Copy)]
@@ -41,14 +41,14 @@ impl Port {
         Self { route, pools }
     }
 
-    pub fn adopt(route: Arc<Route>, endpoints: &[(Target, Standing)], found: &Found) -> Self {
+    pub fn adopt(route: Arc<Route>, endpoints: &[(Target, Membership)], found: &Found) -> Self {
         let pools = Policy::ALL.map(|pool| {
             let uses = uses(&route).filter(|user| user.pool == pool);
             let slots = uses.map(|user| found.slots(user.frontend, user.lane));
             let slots = slots.max_by_key(|slots| slots.len()).unwrap_or_default();
             let members = endpoints
                 .iter()
-                .filter(|(_, standing)| standing.is_in(pool));
+                .filter(|(_, membership)| membership.is_in(pool));
             Slots::arrange(members.map(|&(target, _)| target).collect(), slots)
         });
         Self { route, pools }
@@ -104,14 +104,14 @@ impl Port {
     }
 
     /// Moves endpoints into and out of the pools, at a cost that ignores the others.
-    pub fn update(&mut self, id: &PortId, endpoints: &[(Target, Standing)], diff: &mut Diff) {
+    pub fn update(&mut self, id: &PortId, endpoints: &[(Target, Membership)], diff: &mut Diff) {
         let classes = self.classes();
         for policy in Policy::ALL {
             let pool = self.pinned(id, policy);
             // Newcomers go first, so that they are what fills the holes.
             for edit in [Edit::Add, Edit::Delete] {
-                for &(target, standing) in endpoints {
-                    let moved = match (edit, standing.is_in(policy)) {
+                for &(target, membership) in endpoints {
+                    let moved = match (edit, membership.is_in(policy)) {
                         (Edit::Add, true) => self.append(policy, target, diff),
                         (Edit::Delete, false) => self.remove(policy, target, diff),
                         _ => false,

@@ -7,15 +7,16 @@ use sluice_proto::nftables::{Chain, Concat, Element, Operation, Set};
 
 use super::diff::{Diff, Edit, Scope, Unit};
 use super::sets::SetId;
-use super::{Found, Pool, Table, lease, record_cluster_ip, rules};
+use super::{Found, Pool, Table, affinity, lease, record_cluster_ip, rules};
 
 impl Table {
     /// Hands out the units that turn `found` into this table.
     ///
-    /// Returns the one that deletes what is left over. It belongs in a later
-    /// batch: a packet can miss both a base chain and its replacement in one.
-    pub fn resync(&self, mut found: Found, to: &mut impl FnMut(Unit)) -> Option<Unit> {
-        let (family, mut chains) = (self.family(), rules::chains(&self.shape));
+    /// What is left over is deleted in a later batch: a packet can miss both a base
+    /// chain and its replacement in one.
+    pub fn resync(&self, mut found: Found, to: &mut impl FnMut(Unit)) -> Leftovers {
+        let family = self.family();
+        let mut chains = rules::chains(&self.shape);
         let unit = |scope, operations| Unit::new(family, scope, operations);
         let mut first = Vec::new();
         if self.clashes_with(&found, &chains) {
@@ -48,7 +49,7 @@ impl Table {
             to(lease::renewal(family));
         }
         unit(Scope::Table, found.claim_chains(chains)).map(&mut *to);
-        unit(Scope::Table, found.leftovers())
+        Leftovers(found)
     }
 
     fn resync_ports(&self, found: &mut Found, to: &mut impl FnMut(Unit)) {
@@ -151,12 +152,26 @@ impl Found {
             diff.element(Edit::Delete, scope.clone(), set, element);
         }
     }
+}
 
-    /// Rules refer to sets and chains, and maps to chains.
-    fn leftovers(self) -> Vec<Operation> {
-        let rules = self.chains.keys().cloned().map(Operation::FlushChain);
-        let sets = self.sets.into_keys().map(Operation::DeleteSet);
-        let chains = self.chains.keys().cloned().map(Operation::DeleteChain);
-        rules.chain(sets).chain(chains).collect()
+/// The sets and chains of a table that its plan does not have.
+pub struct Leftovers(Found);
+
+impl Leftovers {
+    pub fn delete(self, spare_pools: bool) -> Option<Unit> {
+        let Self(mut found) = self;
+        let mut operations = Vec::new();
+        if spare_pools {
+            found.chains.retain(|name, _| !affinity::is_of_pool(name));
+            found.sets.retain(|name, _| !affinity::is_of_pool(name));
+            // A pool that comes back into use must find no members.
+            found.members.retain(|_, members| !members.is_empty());
+            operations.extend(found.members.keys().cloned().map(Operation::FlushSet));
+        }
+        // Rules refer to sets and chains, and maps to chains.
+        operations.extend(found.chains.keys().cloned().map(Operation::FlushChain));
+        operations.extend(found.sets.keys().cloned().map(Operation::DeleteSet));
+        operations.extend(found.chains.keys().cloned().map(Operation::DeleteChain));
+        Unit::new(found.family(), Scope::Table, operations)
     }
 }

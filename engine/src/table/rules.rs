@@ -14,9 +14,6 @@ use sluice_proto::nftables::{Set, Verdict};
 use super::sets::{FRONTEND, Lane, SetId};
 use crate::routing::{Detector, Shape};
 
-/// An empty chain that tells a later release which layout it has found.
-const LAYOUT: &str = "layout-1";
-
 const PREROUTING: Name = Name::fixed("prerouting");
 const OUTPUT: Name = Name::fixed("output");
 const PREROUTING_BEHIND: Name = Name::fixed("prerouting-behind");
@@ -52,8 +49,7 @@ const ORIGINAL: &[Selector] = &[Selector::OriginalDaddr, L4proto, Selector::Orig
 
 pub fn chains(shape: &Shape) -> Vec<Chain> {
     let rules = Rules(shape);
-    let mut chains = vec![chain(Name::fixed(LAYOUT), Vec::new())];
-    chains.extend(rules.entering());
+    let mut chains = Vec::from(rules.entering());
     chains.extend(rules.arriving());
     for lane in Lane::ALL {
         chains.push(rules.pick(lane));

@@ -9,7 +9,7 @@ use sluice_proto::nftables::Operation;
 
 use super::{Found, Table};
 use crate::routing::{
-    Exposure, Frontend, ObjectName, Policy, PortChange, PortId, PortName, Route, Shape, Standing,
+    Exposure, Frontend, Membership, ObjectName, Policy, PortChange, PortId, PortName, Route, Shape,
     Target,
 };
 
@@ -53,7 +53,7 @@ fn port(family: Family) -> PortChange {
         ip: ip(4),
         port: 80,
     };
-    let standing = Standing {
+    let membership = Membership {
         in_cluster_pool: true,
         in_local_pool: true,
         serving: true,
@@ -69,7 +69,7 @@ fn port(family: Family) -> PortChange {
         },
         route: Some(Arc::new(route)),
         previous: None,
-        endpoints: vec![(endpoint, standing)],
+        endpoints: vec![(endpoint, membership)],
         before: Vec::new(),
     }
 }

@@ -13,14 +13,19 @@ use std::time::Duration;
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
+use rustix::process::geteuid;
 use sluice_proto::unix::Listener;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::is_trusted;
 use crate::kernel::{self, Error};
 
 const NAME: &str = "sluice";
 const RETRY: Duration = Duration::from_millis(100);
+
+/// Whether a user may speak for an agent, or for kube-proxy.
+pub fn is_trusted(user: u32) -> bool {
+    user == 0 || user == geteuid().as_raw()
+}
 
 #[derive(Debug)]
 pub struct AbstractSocket {
@@ -61,6 +66,10 @@ impl AbstractSocket {
         let thread = std::thread::Builder::new().name("abstract-socket".to_owned());
         thread.spawn(move || accept(&listener.unwrap_or_else(bind_patiently), &accepted))?;
         Ok(Attempt::Taken(Self { standbys }))
+    }
+
+    pub fn is_free() -> bool {
+        bind().is_ok()
     }
 
     pub fn is_awaited(&self) -> bool {

@@ -90,7 +90,7 @@ fn an_earlier_table_tells_the_primary_address_if_it_names_just_one() {
         routing.apply(interfaces());
         routing.apply(put_service("web", web));
         let frontends = inherited.iter().map(|&(ip, port)| frontend(ip, port));
-        routing.apply(Update::Inherited(frontends.collect()));
+        routing.inherit(frontends);
         assert_eq!(node_port_ips(&routing), expected, "{inherited:?}");
     }
 }

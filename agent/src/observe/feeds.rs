@@ -1,0 +1,119 @@
+//! How current the agent's copy of each kind of object is.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use prometheus::{GaugeVec, IntCounter, IntCounterVec};
+
+use super::registry::Registry;
+
+/// The state of contact about one resource.
+#[derive(Clone, Copy)]
+struct Contact {
+    /// When the API server last spoke. `None` if it has no such resource.
+    heard: Option<Instant>,
+    lost: bool,
+}
+
+type Heard = Arc<Mutex<Contact>>;
+
+pub struct Feeds {
+    errors: IntCounterVec,
+    lists: IntCounterVec,
+    age: GaugeVec,
+    heard: Mutex<Vec<(&'static str, Heard)>>,
+}
+
+impl Feeds {
+    pub(super) fn new(registry: &Registry) -> Self {
+        let labels = &["resource"];
+        Self {
+            errors: registry.counters(
+                "sluice_api_errors_total",
+                "Lists and watches that failed.",
+                labels,
+            ),
+            lists: registry.counters("sluice_api_lists_total", "Lists that were begun.", labels),
+            age: registry.seconds(
+                "sluice_data_age_seconds",
+                "Time since a list or a watch showed the data to be current. Under 150 s on a quiet watch.",
+                labels,
+            ),
+            heard: Mutex::default(),
+        }
+    }
+
+    pub fn feed(&self, resource: &'static str) -> Feed {
+        let feed = Feed {
+            errors: self.errors.with_label_values(&[resource]),
+            lists: self.lists.with_label_values(&[resource]),
+            heard: Arc::new(Mutex::new(Contact {
+                heard: Some(Instant::now()),
+                lost: true,
+            })),
+        };
+        self.heard
+            .lock()
+            .unwrap()
+            .push((resource, feed.heard.clone()));
+        feed
+    }
+
+    /// In seconds, by resource.
+    pub fn data_ages(&self) -> BTreeMap<String, f64> {
+        let age = |contact: &Heard| {
+            let heard = contact.lock().unwrap().heard;
+            heard.map_or(0.0, |at| at.elapsed().as_secs_f64())
+        };
+        let feeds = self.heard.lock().unwrap();
+        feeds
+            .iter()
+            .map(|(resource, heard)| ((*resource).to_owned(), age(heard)))
+            .collect()
+    }
+
+    /// The resources whose list or watch has failed, and has not been resumed.
+    pub fn unwatched(&self) -> Vec<String> {
+        let feeds = self.heard.lock().unwrap();
+        let lost = feeds
+            .iter()
+            .filter(|(_, contact)| contact.lock().unwrap().lost);
+        lost.map(|(resource, _)| (*resource).to_owned()).collect()
+    }
+
+    pub(super) fn refresh(&self) {
+        for (resource, age) in self.data_ages() {
+            self.age.with_label_values(&[resource]).set(age);
+        }
+    }
+}
+
+/// The metrics of one resource's lists and watches.
+pub struct Feed {
+    errors: IntCounter,
+    pub lists: IntCounter,
+    heard: Heard,
+}
+
+impl Feed {
+    pub fn heard(&self) {
+        *self.heard.lock().unwrap() = Contact {
+            heard: Some(Instant::now()),
+            lost: false,
+        };
+    }
+
+    pub fn failed(&self) {
+        self.errors.inc();
+        self.heard.lock().unwrap().lost = true;
+    }
+
+    /// The cluster lacks the resource, so there is no data to grow old.
+    pub fn give_up(&self) {
+        *self.heard.lock().unwrap() = Contact {
+            heard: None,
+            lost: false,
+        };
+    }
+}

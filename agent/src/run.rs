@@ -1,0 +1,160 @@
+//! Starts the agent's threads, wires them together, and stops. Nothing here decides a route.
+
+mod apply;
+mod hand_over;
+mod start;
+mod workers;
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use anyhow::Context;
+use sluice_engine::problems::describe;
+use sluice_engine::routing::Update;
+use sluice_engine::sync::CheckUpdate;
+use sluice_proto::netlink::Family;
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tracing::{info, warn};
+
+use self::hand_over::{Successor, await_successor};
+use self::start::{Agent, LOCK};
+use crate::cluster::{self, Client};
+use crate::config::Invocation;
+use crate::process::{self, runtime};
+use crate::queue::Message;
+use crate::serve::{self, Sources, probe};
+use crate::{kernel, logging, preflight};
+
+/// Serves until a signal comes. The rules stay.
+pub fn run(invocation: &Invocation) -> anyhow::Result<()> {
+    let runtime = runtime()?;
+    let outcome = runtime.block_on(serve(invocation));
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let config = Arc::new(invocation.config.clone());
+    let client = tokio::select! {
+        client = Client::new(&config) => client?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
+    let version = env!("CARGO_PKG_VERSION");
+    info!(node = %config.node_name, api = %client.server(), "Sluice {version} is starting");
+    if !kernel::families().contains(&Family::Ip6) {
+        info!("IPv6 is disabled on this node, so only IPv4 is served");
+    }
+    process::raise_descriptor_limit();
+
+    let (checks, check_updates) = mpsc::unbounded_channel();
+    let agent = start::start(config.clone(), checks).await?;
+    start_servers(invocation, &agent, client.clone(), check_updates)?;
+    let queue = &agent.queue;
+    cluster::follow(
+        client,
+        config,
+        queue.clone(),
+        agent.observer.metrics.clone(),
+    );
+
+    let report_addresses = async |all| queue.update(Update::Addresses(all), None).await;
+    let mut addresses = pin!(kernel::addresses::follow(report_addresses));
+    const NO_ADDRESSES: &str = "cannot follow the addresses of the node's interfaces";
+    let terminated = tokio::select! {
+        // A restart would forget a signal that came with the change.
+        biased;
+        _ = interrupt.recv() => false,
+        _ = terminate.recv() => true,
+        Err(error) = &mut addresses => return Err(error).context(NO_ADDRESSES),
+        changed = file_changed(invocation) => {
+            changed?;
+            return Err(process::restart()).context("cannot restart");
+        }
+    };
+    if terminated {
+        tokio::select! {
+            () = hand_over(&agent) => {}
+            _ = interrupt.recv() => {}
+            Err(error) = addresses => return Err(error).context(NO_ADDRESSES),
+        }
+    }
+    info!("stopping; the rules stay, and give way to any other proxy within a minute");
+    Ok(())
+}
+
+/// Returns when nothing is left to do before a restart.
+async fn file_changed(invocation: &Invocation) -> anyhow::Result<()> {
+    let Some(file) = &invocation.file else {
+        return std::future::pending().await;
+    };
+    let changed = file.changed().await;
+    changed.context("cannot follow the configuration file")?;
+    info!("the configuration file has changed; restarting");
+    // A signal still counts while the log is being written.
+    Ok(tokio::task::spawn_blocking(logging::flush).await?)
+}
+
+/// Starts the thread that answers, which no commit ever holds up.
+fn start_servers(
+    invocation: &Invocation,
+    agent: &Agent,
+    client: Client,
+    checks: UnboundedReceiver<Vec<CheckUpdate>>,
+) -> anyhow::Result<()> {
+    let config = agent.config.clone();
+    let observer = agent.observer.clone();
+    let ports = agent.ports.clone();
+    let listen = |path| probe::listen(path).with_context(|| format!("cannot listen on {path:?}"));
+    let probes = agent
+        .config
+        .probe_socket
+        .as_deref()
+        .map(listen)
+        .transpose()?;
+    let sources = Sources {
+        observer: observer.clone(),
+        queue: agent.queue.clone(),
+        checks,
+        configz: invocation.configz(),
+    };
+    let serve = async move || {
+        if let Some(listener) = probes {
+            let listener = UnixListener::from_std(listener)?;
+            tokio::spawn(probe::answer(listener, observer.health.clone()));
+        }
+        let failure = tokio::select! {
+            Err(error) = preflight::monitor::run(&config, &client, &observer) => return Err(error.into()),
+            failure = serve::all(&config, &client, &ports, sources) => failure,
+        };
+        Err(failure).context("bindAddressHardFail is set")
+    };
+    let work = move || runtime()?.block_on(serve());
+    Ok(process::spawn_vital("report", work)?)
+}
+
+/// Returns when it is time to exit and leave the rules.
+async fn hand_over(agent: &Agent) {
+    let config = &agent.config;
+    let patience = config.hand_over;
+    let Some(lock) = LOCK.get().filter(|_| !patience.is_zero()) else {
+        return;
+    };
+    info!("waiting up to {patience:?} for another agent or proxy to take over");
+    let successor = await_successor(lock, config, &agent.kube_proxy, &agent.ports.health);
+    match tokio::time::timeout(patience, successor).await {
+        Ok(Ok(Successor::Agent)) => info!("another agent is standing by"),
+        Ok(Ok(Successor::KubeProxy)) => {
+            info!("kube-proxy serves this node");
+            agent.queue.send(Message::Retire).await;
+            std::future::pending().await
+        }
+        Ok(Err(error)) => warn!("cannot look for a successor: {}", describe(&error)),
+        Err(_) => warn!("nobody has taken over, so the rules stay and no longer change"),
+    }
+}

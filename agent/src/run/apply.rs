@@ -1,0 +1,108 @@
+//! The thread `apply`: it gives the engine its turns, and passes on what comes out.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use sluice_engine::sync::{Applied, CheckUpdate, Engine, Event, Extent, Output};
+use tokio::sync::mpsc;
+
+use super::workers::Workers;
+use crate::kernel::Netfilter;
+use crate::kube_proxy::Activity;
+use crate::observe::Observer;
+use crate::process;
+use crate::queue::{self, Message};
+
+/// Where the engine's outputs go.
+pub struct Outputs {
+    pub observer: Observer,
+    pub checks: mpsc::UnboundedSender<Vec<CheckUpdate>>,
+    pub workers: Workers,
+    pub kube_proxy: Arc<Activity>,
+    pub rehearsed: Sender<()>,
+}
+
+/// A turn comes whenever messages wait, or the engine's deadline has come.
+pub fn run(
+    mut engine: Engine,
+    mut kernel: Netfilter,
+    mut receiver: mpsc::Receiver<Message>,
+    outputs: &Outputs,
+) -> anyhow::Result<Infallible> {
+    let timer = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()?;
+    let mut messages = Vec::new();
+    loop {
+        let next = receiver.recv_many(&mut messages, queue::LENGTH);
+        timer.block_on(async {
+            match engine.deadline() {
+                Some(deadline) => drop(tokio::time::timeout_at(deadline.into(), next).await),
+                None => drop(next.await),
+            }
+        });
+        let mut events = Vec::new();
+        let mut reads = Vec::new();
+        for message in messages.drain(..) {
+            match message {
+                Message::Event(event) => {
+                    if let Event::Update(update, _) = &event {
+                        outputs.observer.metrics.compatible.taken(update);
+                    }
+                    events.push(event);
+                }
+                Message::Read(read) => reads.push(read),
+                Message::Retire => {
+                    kernel.socket.delete_tables()?;
+                    process::exit(0);
+                }
+            }
+        }
+        engine.turn(events, &mut kernel, &mut |output| outputs.take(output))?;
+        for read in reads {
+            read(&engine);
+        }
+    }
+}
+
+impl Outputs {
+    fn take(&self, output: Output) {
+        let compatible = &self.observer.metrics.compatible;
+        match output {
+            Output::State(state) => {
+                if state.waiting_since.is_some() {
+                    compatible.sync_requested();
+                }
+                self.observer.health.set_state(state);
+            }
+            Output::Synced(synced) => {
+                compatible.synced(&synced);
+                if synced.extent == Extent::Partial {
+                    self.kube_proxy.cluster_changed(synced.family, synced.began);
+                }
+            }
+            Output::Applied(applied) => self.follow_up(applied),
+            Output::Audit(audit) => self.workers.audit(audit),
+            // Nobody listens any more if the lock fell free before.
+            Output::Rehearsed => drop(self.rehearsed.send(())),
+        }
+    }
+
+    fn follow_up(&self, applied: Applied) {
+        let observer = &self.observer;
+        let samples = applied.samples.into_iter();
+        observer
+            .metrics
+            .applied(samples.map(|sample| (sample, applied.sent)));
+        observer.journal.record(applied.journal);
+        self.workers.clear_flows(applied.suspects);
+        self.workers.sweep_pins(applied.sweeps);
+        if !applied.checks.is_empty() {
+            let sent = self.checks.send(applied.checks);
+            sent.expect("the servers never end");
+        }
+        observer.metrics.compatible.in_sync();
+        observer.health.set_updated();
+    }
+}

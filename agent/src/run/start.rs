@@ -1,0 +1,139 @@
+//! Opens the sockets, and starts the loop and the threads around it.
+
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use sluice_engine::sync::{CheckUpdate, Engine, Event, Settings};
+use tokio::sync::mpsc::UnboundedSender;
+use tracing::info;
+
+use super::apply::{self, Outputs};
+use super::workers::Workers;
+use crate::config::Config;
+use crate::kernel::lock::Lock;
+use crate::kernel::{self, Monitor, Netfilter, Socket};
+use crate::kube_proxy::{self, Activity};
+use crate::observe::Observer;
+use crate::process::spawn_vital;
+use crate::queue::{Message, Queue};
+use crate::serve::SharedPorts;
+
+/// A running agent.
+pub struct Agent {
+    pub config: Arc<Config>,
+    pub observer: Observer,
+    pub queue: Queue,
+    pub ports: SharedPorts,
+    pub kube_proxy: Arc<Activity>,
+}
+
+/// Held until the process ends.
+pub static LOCK: OnceLock<Lock> = OnceLock::new();
+
+/// Fails if the kernel will not let the agent work.
+pub async fn start(
+    config: Arc<Config>,
+    checks: UnboundedSender<Vec<CheckUpdate>>,
+) -> anyhow::Result<Agent> {
+    let mut socket = Socket::open()?;
+    socket.generation()?;
+    let families = kernel::families();
+    let mut serving = false;
+    for &family in &families {
+        serving |= socket.outline(family)?.is_serving();
+    }
+    let sweeper = Socket::open()?;
+    let remover = Socket::open()?;
+    let (monitor, listener) = Monitor::open(&[&socket, &sweeper, &remover])?;
+
+    let (queue, receiver) = Queue::new();
+    let observer = Observer::new(config.sync_period);
+    let kube_proxy = Arc::<Activity>::default();
+    let ports = SharedPorts::default();
+
+    let alarms = queue.clone();
+    let activity = kube_proxy.clone();
+    spawn_vital("monitor", move || {
+        let error = listener.run(
+            |change| activity.hear(change),
+            |alarm| alarms.send_blocking(Event::Alarm(alarm)),
+        );
+        Err(error).context("cannot hear of changes to nftables")
+    })?;
+    let (rehearsed, has_rehearsed) = mpsc::channel();
+    take_lock(&queue, has_rehearsed).await?;
+    kube_proxy::remove_leftovers(
+        remover,
+        config.clone(),
+        kube_proxy.clone(),
+        observer.clone(),
+        ports.metrics.clone(),
+    )?;
+
+    let settings = Settings {
+        node_name: config.node_name.clone(),
+        sync_period: config.sync_period,
+        routing: config.routing(families),
+    };
+    let engine = Engine::new(settings, observer.board.clone(), serving, Instant::now());
+    observer.health.set_state(engine.state());
+    let kernel = Netfilter {
+        socket,
+        monitor: Some(monitor),
+    };
+    let outputs = Outputs {
+        observer: observer.clone(),
+        checks,
+        workers: Workers::start(sweeper, &queue, &observer)?,
+        kube_proxy: kube_proxy.clone(),
+        rehearsed,
+    };
+    let tuned = config.clone();
+    spawn_vital("apply", move || {
+        // This thread has nothing else to do until the lists are in.
+        crate::tuning::apply(&tuned);
+        apply::run(engine, kernel, receiver, &outputs).map(|never| match never {})
+    })?;
+    Ok(Agent {
+        config,
+        observer,
+        queue,
+        ports,
+        kube_proxy,
+    })
+}
+
+/// A free lock is announced before any update, so that a lone agent never counts as standing by.
+async fn take_lock(queue: &Queue, has_rehearsed: Receiver<()>) -> anyhow::Result<()> {
+    const FAILURE: &str = "cannot make sure that no other agent runs on this node";
+    if let Some(held) = Lock::try_acquire().context(FAILURE)? {
+        LOCK.get_or_init(|| held);
+        queue.send(Message::Event(Event::Locked)).await;
+        return Ok(());
+    }
+    info!("another agent is writing this node's table; standing by until it exits");
+    let queue = queue.clone();
+    Ok(spawn_vital("lock", move || {
+        let held = await_lock(&has_rehearsed).context(FAILURE)?;
+        LOCK.get_or_init(|| held);
+        info!("the other agent has exited; taking over");
+        queue.send_blocking(Event::Locked);
+        Ok(())
+    })?)
+}
+
+/// Only a standby that has rehearsed lets the writer know that it may go. But any is better
+/// than no writer: it may be the table that keeps it from its lists.
+fn await_lock(has_rehearsed: &Receiver<()>) -> Result<Lock, kernel::Error> {
+    const POLL: Duration = Duration::from_millis(250);
+    while has_rehearsed.recv_timeout(POLL).is_err() {
+        if Lock::seems_free()
+            && let Some(held) = Lock::try_acquire()?
+        {
+            return Ok(held);
+        }
+    }
+    Lock::acquire()
+}

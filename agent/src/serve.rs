@@ -1,0 +1,55 @@
+//! The agent's servers: health ports, metrics, the admin API, and Kubernetes Events.
+//!
+//! They run on threads of their own, so that no commit holds up an answer.
+
+mod admin;
+mod checks;
+mod events;
+mod http;
+mod port;
+pub mod probe;
+mod routes;
+
+use std::sync::Arc;
+
+use sluice_engine::sync::CheckUpdate;
+use tokio::sync::mpsc;
+
+pub use http::SERVER_NAME;
+pub use port::{Port, SharedPorts};
+
+use crate::cluster::Client;
+use crate::config::Config;
+use crate::observe::Observer;
+use crate::queue::Queue;
+
+/// What the servers answer from.
+pub struct Sources {
+    pub observer: Observer,
+    pub queue: Queue,
+    pub checks: mpsc::UnboundedReceiver<Vec<CheckUpdate>>,
+    pub configz: serde_json::Value,
+}
+
+/// Runs every server. It returns only if a port is taken and that is fatal.
+pub async fn all(
+    config: &Arc<Config>,
+    client: &Client,
+    ports: &SharedPorts,
+    sources: Sources,
+) -> http::BindError {
+    let observer = sources.observer;
+    let health = &observer.health;
+    let events = events::Recorder::start(client.clone(), config.clone(), health.clone());
+    let servers = http::Servers::new(observer.board.clone(), events);
+    tokio::spawn(checks::serve(
+        servers.clone(),
+        health.clone(),
+        sources.checks,
+    ));
+    if let Some(address) = config.admin_address {
+        let admin = admin::Admin::new(config.node_name.clone(), observer.clone(), sources.queue);
+        admin.start(servers.clone(), address);
+    }
+    routes::serve(servers, config, ports, observer, sources.configz).await
+}

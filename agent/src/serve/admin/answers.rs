@@ -1,0 +1,243 @@
+//! Builds the answers that can be large: one at a time, on a thread of low priority.
+
+use std::io::Write;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::StatusCode;
+use serde::Serialize;
+use sluice_engine::problems::describe;
+use sluice_engine::routing::{ObjectName, Snapshot};
+use sluice_engine::sync::Engine;
+use sluice_proto::admin as api;
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, mpsc, oneshot};
+
+use super::query::{FlowQuery, Refusal};
+use super::question::{self, MOST_PORTS, Reply};
+use super::text::{MOST_BYTES, Text};
+use super::unsent::{Answer, Unsent};
+use super::{flows, view};
+use crate::kernel::flows::Conntrack;
+use crate::kernel::{self, Socket};
+use crate::process::spawn_vital;
+use crate::queue::Queue;
+
+/// Including the one whose answer is being built.
+const MOST_REQUESTS: usize = 32;
+/// Each port lists its endpoints once, and again for each frontend.
+const MOST_ADDRESSES: usize = 250_000;
+/// The loop is left alone for this many times as long as a question took it.
+const PAUSE: u32 = 19;
+
+pub enum Topic {
+    Service(ObjectName),
+    Endpoint(IpAddr),
+    Flows(FlowQuery),
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error("the agent is busy with other readers: try again")]
+    Busy,
+    #[error(
+        "the answer would have more than {MOST_PORTS} ports, {MOST_ADDRESSES} addresses or {} MiB",
+        MOST_BYTES >> 20
+    )]
+    TooLarge,
+    #[error("the client has hung up")]
+    HungUp,
+    #[error(transparent)]
+    Kernel(#[from] kernel::Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Error::TooLarge => StatusCode::UNPROCESSABLE_ENTITY,
+            Error::HungUp | Error::Kernel(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        (status, describe(&error))
+    }
+}
+
+type Client = oneshot::Sender<Result<Answer, Error>>;
+
+struct Job {
+    topic: Topic,
+    client: Client,
+    /// The turn ends with the work, even if the client has hung up before.
+    _turn: OwnedMutexGuard<()>,
+}
+
+pub struct Answers {
+    places: Semaphore,
+    turn: Arc<Mutex<()>>,
+    jobs: mpsc::UnboundedSender<Job>,
+}
+
+impl Answers {
+    /// Call it on the runtime that serves the connections.
+    pub fn start(queue: Queue) -> std::io::Result<Self> {
+        let (jobs, receiver) = mpsc::unbounded_channel();
+        let builder = Builder {
+            runtime: Handle::current(),
+            queue,
+            next_question: Instant::now(),
+            unsent: Unsent::new(),
+            table: None,
+            conntrack: None,
+        };
+        spawn_vital("answers", move || {
+            builder.run(receiver);
+            Ok(())
+        })?;
+        Ok(Self {
+            places: Semaphore::new(MOST_REQUESTS),
+            turn: Arc::default(),
+            jobs,
+        })
+    }
+
+    pub async fn about(&self, topic: Topic) -> Result<Answer, Refusal> {
+        let _place = self.places.try_acquire().or(Err(Error::Busy))?;
+        let (client, answer) = oneshot::channel();
+        let job = Job {
+            topic,
+            client,
+            _turn: self.turn.clone().lock_owned().await,
+        };
+        self.jobs.send(job).expect("the thread never ends");
+        Ok(answer.await.expect("every job is answered")?)
+    }
+}
+
+struct Builder {
+    runtime: Handle,
+    queue: Queue,
+    next_question: Instant,
+    unsent: Unsent,
+    // Both stay open once they are needed: closing a netfilter socket takes the lock of commits.
+    table: Option<Socket>,
+    conntrack: Option<Conntrack>,
+}
+
+impl Builder {
+    fn run(mut self, mut jobs: mpsc::UnboundedReceiver<Job>) {
+        // On Linux this lowers the priority of the calling thread alone.
+        let _ = rustix::process::nice(10);
+        while let Some(job) = jobs.blocking_recv() {
+            let answer = self.build(job.topic, &job.client);
+            // A client that has gone needs no answer.
+            let _ = job.client.send(answer);
+        }
+    }
+
+    fn build(&mut self, topic: Topic, client: &Client) -> Result<Answer, Error> {
+        let mut text = Text::new().map_err(kernel::Error::from)?;
+        match topic {
+            Topic::Service(name) => self.service(name, client, &mut text)?,
+            Topic::Endpoint(ip) => self.endpoint(ip, &mut text)?,
+            Topic::Flows(query) => {
+                let conntrack = opened(&mut self.conntrack, Conntrack::open)?;
+                write_json(&mut text, &flows::list(conntrack, query)?)?;
+            }
+        }
+        write_raw(&mut text, "\n")?;
+        let answer = self.runtime.block_on(self.unsent.admit(text));
+        answer.ok_or(Error::Busy)
+    }
+
+    /// Writes an [`api::ServiceRouting`].
+    fn service(&mut self, name: ObjectName, client: &Client, text: &mut Text) -> Result<(), Error> {
+        let reply = self.ask(move |engine| question::service(engine, &name))?;
+        if reply.ports.iter().map(addresses).sum::<usize>() > MOST_ADDRESSES {
+            return Err(Error::TooLarge);
+        }
+        let table = opened(&mut self.table, Socket::open)?;
+        let ports = reply.ports.into_iter();
+        let ports = ports.map(|snapshot| read_port(&snapshot, table, client));
+        write_list(text, reply.applied, "ports", ports)
+    }
+
+    /// Writes an [`api::EndpointRouting`].
+    fn endpoint(&mut self, ip: IpAddr, text: &mut Text) -> Result<(), Error> {
+        let reply = self.ask(move |engine| question::endpoint(engine, ip))?;
+        let listings = reply.ports.into_iter();
+        let listings = listings.map(|(snapshot, target)| Ok(view::listing(&snapshot, target)));
+        write_list(text, reply.applied, "listings", listings)
+    }
+
+    fn ask<T: Send + 'static>(
+        &mut self,
+        question: impl FnOnce(&Engine) -> Reply<T> + Send + 'static,
+    ) -> Result<Reply<T>, Error> {
+        std::thread::sleep(self.next_question.saturating_duration_since(Instant::now()));
+        let (reply, took) = self.queue.read_blocking(|engine| {
+            let began = Instant::now();
+            let reply = question(engine);
+            (reply, began.elapsed())
+        });
+        self.next_question = Instant::now() + took * PAUSE;
+        if reply.ports.len() > MOST_PORTS {
+            return Err(Error::TooLarge);
+        }
+        Ok(reply)
+    }
+}
+
+fn opened<T>(
+    kept: &mut Option<T>,
+    open: fn() -> Result<T, kernel::Error>,
+) -> Result<&mut T, kernel::Error> {
+    match kept {
+        Some(socket) => Ok(socket),
+        None => Ok(kept.insert(open()?)),
+    }
+}
+
+fn addresses(port: &Snapshot) -> usize {
+    port.memberships.targets().count() * (1 + port.route.frontends.len())
+}
+
+fn read_port(
+    snapshot: &Snapshot,
+    table: &mut Socket,
+    client: &Client,
+) -> Result<api::PortRouting, Error> {
+    let mut port = view::port_routing(snapshot);
+    for (shown, &(frontend, _)) in port.frontends.iter_mut().zip(&snapshot.route.frontends) {
+        if client.is_closed() {
+            return Err(Error::HungUp);
+        }
+        shown.kernel = table.slots(frontend)?.map(view::slots);
+    }
+    Ok(port)
+}
+
+/// Writes an object with `applied` and one list, whose items are never in memory together.
+fn write_list<T: Serialize>(
+    text: &mut Text,
+    applied: bool,
+    field: &str,
+    items: impl Iterator<Item = Result<T, Error>>,
+) -> Result<(), Error> {
+    write_raw(text, &format!(r#"{{"applied":{applied},"{field}":["#))?;
+    for (index, item) in items.enumerate() {
+        if index > 0 {
+            write_raw(text, ",")?;
+        }
+        write_json(text, &item?)?;
+    }
+    write_raw(text, "]}")
+}
+
+fn write_json(text: &mut Text, value: &impl Serialize) -> Result<(), Error> {
+    serde_json::to_writer(text, value).or(Err(Error::TooLarge))
+}
+
+fn write_raw(text: &mut Text, json: &str) -> Result<(), Error> {
+    text.write_all(json.as_bytes()).or(Err(Error::TooLarge))
+}

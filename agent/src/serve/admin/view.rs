@@ -1,0 +1,128 @@
+//! Routing's state, in the admin API's terms.
+
+use sluice_engine::routing::{Exposure, Frontend, Policy, PortId, Route, Snapshot, Target};
+use sluice_proto::admin as api;
+use sluice_proto::netlink::Protocol;
+
+use crate::observe::ip_family;
+use crate::observe::journal::Record;
+
+/// Without the kernel's side. The frontends are in the order of the route's.
+pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {
+    let route = &*snapshot.route;
+    let conflicts = route
+        .conflicts
+        .iter()
+        .map(|(frontend, winner)| api::Conflict {
+            address: (frontend.ip, frontend.port).into(),
+            winner: winner.to_string(),
+        });
+    let omitted = route.omitted.iter().map(|&(at, reason)| api::Omitted {
+        address: (at.ip, at.port).into(),
+        reason,
+    });
+    let frontends = route.frontends.iter();
+    let pools: Vec<_> = route.pools().collect();
+    let targets = snapshot.memberships.targets();
+    api::PortRouting {
+        port: port(&snapshot.port),
+        affinity_seconds: route.affinity.map(|timeout| timeout.as_secs()),
+        frontends: frontends
+            .map(|&(at, exposure)| frontend(route, at, exposure))
+            .collect(),
+        conflicts: conflicts.collect(),
+        omitted: omitted.collect(),
+        endpoints: targets
+            .map(|target| endpoint(snapshot, target, &pools))
+            .collect(),
+    }
+}
+
+pub fn listing(snapshot: &Snapshot, target: Target) -> api::Listing {
+    let pools: Vec<_> = snapshot.route.pools().collect();
+    api::Listing {
+        service: snapshot.port.service.to_string(),
+        port: port(&snapshot.port),
+        endpoint: endpoint(snapshot, target, &pools),
+    }
+}
+
+pub fn entry(record: &Record) -> api::Entry {
+    let entry = &record.entry;
+    let moves = entry.moves.iter().map(|step| api::Move {
+        port: port(&step.port),
+        address: step.target.into(),
+        pool: pool(step.pool),
+        entered: step.reason.gets_traffic(),
+        reason: step.reason,
+    });
+    api::Entry {
+        sequence: record.sequence,
+        service: entry.service.to_string(),
+        object: entry.origin.as_ref().map(|origin| api::Object {
+            kind: origin.kind.to_owned(),
+            name: origin.name.to_string(),
+            resource_version: origin.version.clone(),
+            deleted: origin.deleted,
+        }),
+        received: record.received,
+        applied: record.took.map(|took| record.received + took),
+        wrote: entry.wrote,
+        rerouted: entry.rerouted,
+        moves: moves.collect(),
+        omitted_moves: entry.omitted_moves,
+    }
+}
+
+pub fn slots([main, outside]: [Vec<Target>; 2]) -> api::Slots {
+    api::Slots {
+        endpoints: main.into_iter().map(Into::into).collect(),
+        outside_endpoints: outside.into_iter().map(Into::into).collect(),
+    }
+}
+
+fn frontend(route: &Route, frontend: Frontend, exposure: Exposure) -> api::Frontend {
+    let (main, outside) = route.pools_of(exposure);
+    let ranges = route.guard(exposure).unwrap_or_default();
+    api::Frontend {
+        address: (frontend.ip, frontend.port).into(),
+        kind: match exposure {
+            Exposure::ClusterIp => api::FrontendKind::ClusterIp,
+            Exposure::LoadBalancer => api::FrontendKind::LoadBalancer,
+            Exposure::ExternalIp => api::FrontendKind::ExternalIp,
+            Exposure::NodePort => api::FrontendKind::NodePort,
+        },
+        pool: pool(main),
+        outside_pool: outside.map(pool),
+        source_ranges: ranges.iter().map(ToString::to_string).collect(),
+        closed: route.guard(exposure).is_some_and(<[_]>::is_empty),
+        kernel: None,
+    }
+}
+
+fn endpoint(snapshot: &Snapshot, target: Target, pools: &[Policy]) -> api::Endpoint {
+    let reason = |&policy| (pool(policy), snapshot.memberships.reason(target, policy));
+    api::Endpoint {
+        address: target.into(),
+        pools: pools.iter().map(reason).collect(),
+    }
+}
+
+pub fn port(id: &PortId) -> api::Port {
+    api::Port {
+        port_name: id.name.name.to_string(),
+        protocol: protocol(id.name.protocol),
+        family: ip_family(id.family).to_owned(),
+    }
+}
+
+pub fn protocol(protocol: Protocol) -> String {
+    protocol.to_string().to_uppercase()
+}
+
+pub fn pool(policy: Policy) -> api::Pool {
+    match policy {
+        Policy::Cluster => api::Pool::Cluster,
+        Policy::Local => api::Pool::Local,
+    }
+}

@@ -1,0 +1,139 @@
+//! Kubernetes Events, with kube-proxy's reasons. They are a courtesy: the log has it all too.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use sluice_engine::problems::describe;
+use sluice_engine::routing::ObjectName;
+use tokio::sync::mpsc;
+use tracing::debug;
+
+use crate::cluster::Client;
+use crate::config::Config;
+use crate::observe::Health;
+
+const BACKLOG: usize = 64;
+const ATTEMPTS: u32 = 6;
+
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Node,
+    Service(ObjectName),
+}
+
+#[derive(Debug)]
+struct Event {
+    subject: Subject,
+    kind: &'static str,
+    reason: &'static str,
+    action: &'static str,
+    note: String,
+    time: Timestamp,
+}
+
+#[derive(Clone, Debug)]
+pub struct Recorder(mpsc::Sender<Event>);
+
+impl Recorder {
+    /// Records that the agent is starting.
+    pub fn start(client: Client, config: Arc<Config>, health: Arc<Health>) -> Self {
+        let (sender, mut events) = mpsc::channel::<Event>(BACKLOG);
+        tokio::spawn(async move {
+            health.start_is_over().await;
+            while let Some(event) = events.recv().await {
+                deliver(&event, &client, &config).await;
+            }
+        });
+        let recorder = Self(sender);
+        recorder.record(Event {
+            subject: Subject::Node,
+            kind: "Normal",
+            reason: "Starting",
+            action: "StartKubeProxy",
+            note: format!("Sluice {}", env!("CARGO_PKG_VERSION")),
+            time: Timestamp::now(),
+        });
+        recorder
+    }
+
+    pub fn warn(&self, subject: Subject, reason: &'static str, note: String) {
+        self.record(Event {
+            subject,
+            kind: "Warning",
+            reason,
+            action: "Listen",
+            note,
+            time: Timestamp::now(),
+        });
+    }
+
+    fn record(&self, event: Event) {
+        if let Err(error) = self.0.try_send(event) {
+            debug!("dropped the Event {}", error.into_inner().reason);
+        }
+    }
+}
+
+async fn deliver(event: &Event, client: &Client, config: &Config) {
+    let (namespace, object) = event.object(&config.node_name);
+    let path = format!("/apis/events.k8s.io/v1/namespaces/{namespace}/events");
+    for attempt in 0..ATTEMPTS {
+        let Err(error) = client.post(&path, &object).await else {
+            return;
+        };
+        debug!(
+            "cannot record the Event {}: {}",
+            event.reason,
+            describe(&error)
+        );
+        if error.code().is_some_and(|code| code.is_client_error()) {
+            return;
+        }
+        tokio::time::sleep(Duration::from_secs(1 << attempt)).await;
+    }
+}
+
+impl Event {
+    /// The object, and its namespace.
+    fn object<'a>(&'a self, node: &'a str) -> (&'a str, Value) {
+        let (namespace, name, regarding) = match &self.subject {
+            // `kubectl describe node` looks for the name as the UID.
+            Subject::Node => (
+                "default",
+                node,
+                json!({ "kind": "Node", "name": node, "uid": node }),
+            ),
+            Subject::Service(service) => {
+                let (namespace, name) = service.parts();
+                (
+                    namespace,
+                    name,
+                    json!({ "kind": "Service", "namespace": namespace, "name": name }),
+                )
+            }
+        };
+        // Names and instances are limited to 253 and 128 bytes.
+        let stem = format!("{name:.200}");
+        let name = format!(
+            "{}.{:x}",
+            stem.trim_end_matches(['.', '-']),
+            self.time.as_nanosecond()
+        );
+        let object = json!({
+            "apiVersion": "events.k8s.io/v1",
+            "kind": "Event",
+            "metadata": { "name": name },
+            "eventTime": format!("{:.6}", self.time),
+            "reportingController": "sluice",
+            "reportingInstance": format!("sluice-{node:.120}"),
+            "regarding": regarding,
+            "type": self.kind,
+            "reason": self.reason,
+            "action": self.action,
+            "note": self.note,
+        });
+        (namespace, object)
+    }
+}

@@ -1,0 +1,81 @@
+//! The frontends whose flows need a look.
+
+use std::collections::{BTreeMap, HashSet};
+
+use sluice_proto::conntrack::Filter;
+use sluice_proto::netlink::Protocol;
+
+use crate::routing::{Frontend, PortChange};
+
+#[derive(Clone, Debug, Default)]
+pub struct Suspects {
+    /// Those of UDP, and those with a new route.
+    pub(super) urgent: HashSet<Frontend>,
+    /// Those of TCP and SCTP that have lost an endpoint, or are gone. Only attempts to connect
+    /// are at stake, and those are repeated after seconds.
+    pub(super) deferred: HashSet<Frontend>,
+}
+
+impl Suspects {
+    pub fn note(&mut self, change: &PortChange) {
+        if change.is_rerouted() || change.loses_endpoint() {
+            for &(frontend, _) in change.previous.iter().flat_map(|route| &route.frontends) {
+                self.note_gone(frontend);
+            }
+        }
+        if change.is_rerouted() {
+            for &(frontend, _) in change.route.iter().flat_map(|route| &route.frontends) {
+                self.note_rerouted(frontend);
+            }
+        }
+    }
+
+    pub fn note_rerouted(&mut self, frontend: Frontend) {
+        self.urgent.insert(frontend);
+    }
+
+    /// The frontend may be gone, or one of its endpoints.
+    pub fn note_gone(&mut self, frontend: Frontend) {
+        match frontend.protocol {
+            Protocol::Udp => self.urgent.insert(frontend),
+            _ => self.deferred.insert(frontend),
+        };
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.urgent.extend(other.urgent);
+        self.deferred.extend(other.deferred);
+    }
+
+    pub fn split_off(&mut self, frontends: impl Iterator<Item = Frontend>) -> Self {
+        let mut taken = Self::default();
+        for frontend in frontends {
+            taken.urgent.extend(self.urgent.take(&frontend));
+            taken.deferred.extend(self.deferred.take(&frontend));
+        }
+        taken
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.urgent.is_empty() && self.deferred.is_empty()
+    }
+}
+
+/// The dumps that cover these frontends: one for each family and protocol, those of UDP first.
+pub fn filters(frontends: &HashSet<Frontend>) -> Vec<Filter> {
+    let mut filters = BTreeMap::new();
+    for frontend in frontends {
+        let is_udp = frontend.protocol == Protocol::Udp;
+        let order = (!is_udp, frontend.family(), frontend.protocol);
+        let filter = filters.entry(order).or_insert(Filter {
+            family: frontend.family(),
+            protocol: frontend.protocol,
+            port: Some(frontend.port),
+            unreplied_only: !is_udp,
+        });
+        if filter.port != Some(frontend.port) {
+            filter.port = None;
+        }
+    }
+    filters.into_values().collect()
+}

@@ -1,0 +1,200 @@
+//! The loop: it keeps the kernel's tables in step with the cluster.
+//!
+//! A turn takes every waiting event, plans, commits, and reports. No timer delays
+//! a change: events share a batch only if they arrive during a commit.
+
+mod audit;
+mod audits;
+mod batches;
+mod desired;
+mod gate;
+mod lease;
+mod lockout;
+mod output;
+mod pending;
+mod repairs;
+mod ruleset;
+mod set_aside;
+mod standby;
+mod state;
+mod triage;
+mod turn;
+mod writer;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use audit::{Audit, Findings};
+use desired::Desired;
+use gate::Gate;
+pub use gate::NoPodCidr;
+pub use output::{Applied, CheckUpdate, Extent, Output, Synced};
+use standby::Standby;
+pub use state::{Counts, State};
+use turn::Turn;
+use writer::Writer;
+
+use crate::event::{Origin, Stamp};
+use crate::kernel::{Alarm, Kernel, ReadError};
+use crate::problems::Board;
+use crate::routing::{self, Frontend, ObjectName, Routing, Update};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub node_name: String,
+    /// How often a Service that is set aside is tried again. Audits come every ten of these.
+    pub sync_period: Duration,
+    pub routing: routing::Settings,
+}
+
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are updates")]
+pub enum Event {
+    /// Only a watch event has an origin and a stamp.
+    Update(Update, Option<(Origin, Stamp)>),
+    /// This process is now the node's one writer.
+    Locked,
+    Alarm(Alarm),
+    Audited(Findings),
+    /// The Services whose stale pins could not be deleted so far.
+    PinsLeft(HashSet<ObjectName>),
+    /// The frontends whose stale flows could not be deleted so far.
+    FlowsLeft(HashSet<Frontend>),
+}
+
+/// A reason why the agent cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    NoPodCidr(#[from] NoPodCidr),
+    #[error("cannot hear of changes to nftables")]
+    Listen(#[source] ReadError),
+}
+
+enum Role {
+    Standby(Standby),
+    Writer(Box<Writer>),
+}
+
+/// What it may do depends on two things that change independently: its gate and its role.
+pub struct Engine {
+    desired: Desired,
+    gate: Gate,
+    role: Role,
+    state: State,
+    pins_left: HashSet<ObjectName>,
+    flows_left: HashSet<Frontend>,
+    sync_period: Duration,
+    board: Arc<Board>,
+}
+
+impl Engine {
+    /// `serving` says whether an earlier run's table is translating packets.
+    pub fn new(settings: Settings, board: Arc<Board>, serving: bool, now: Instant) -> Self {
+        Self {
+            gate: Gate::new(&settings.routing),
+            desired: Desired::new(settings.node_name, settings.routing, &board),
+            role: Role::Standby(Standby::new(&board, now)),
+            state: State {
+                serving,
+                ..State::default()
+            },
+            pins_left: HashSet::new(),
+            flows_left: HashSet::new(),
+            sync_period: settings.sync_period,
+            board,
+        }
+    }
+
+    /// Takes in the events, and does all the work that is due.
+    pub fn turn(
+        &mut self,
+        events: impl IntoIterator<Item = Event>,
+        kernel: &mut dyn Kernel,
+        output: &mut dyn FnMut(Output),
+    ) -> Result<(), Error> {
+        let began = kernel.now();
+        for event in events {
+            self.take(event, kernel)?;
+        }
+        let is_open = self.gate.opens(self.desired.routing.node(), began)?;
+        let mut turn = Turn {
+            began,
+            desired: &mut self.desired,
+            state: &mut self.state,
+            kernel,
+            output,
+        };
+        match (&mut self.role, is_open) {
+            (Role::Writer(writer), true) => writer.sync(&mut turn),
+            (Role::Writer(writer), false) => writer.wait_for_lists(&mut turn),
+            (Role::Standby(standby), true) => standby.rehearse_if_due(&mut turn),
+            (Role::Standby(_), false) => {}
+        }
+        turn.publish_state();
+        Ok(())
+    }
+
+    /// When the next turn is due, if no event comes before.
+    pub fn deadline(&self) -> Option<Instant> {
+        let of_role = match (&self.role, self.gate.is_open()) {
+            (Role::Writer(writer), true) => writer.deadline(),
+            (Role::Writer(writer), false) => writer.deadline_while_waiting(),
+            (Role::Standby(standby), true) => standby.due(),
+            (Role::Standby(_), false) => None,
+        };
+        [of_role, self.gate.deadline()].into_iter().flatten().min()
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn routing(&self) -> &Routing {
+        &self.desired.routing
+    }
+
+    /// Whether the kernel has caught up with one Service, or with all.
+    pub fn is_applied(&self, service: Option<&ObjectName>) -> bool {
+        let Role::Writer(writer) = &self.role else {
+            return false;
+        };
+        let is_meant = |name: &ObjectName| service.is_none_or(|service| service == name);
+        let has_flows_left = self.flows_left.iter().any(|&frontend| {
+            let owner = self.routing().owner(frontend);
+            service.is_none() || owner.is_some_and(|port| is_meant(&port.service))
+        });
+        writer.is_in_step()
+            && !writer.set_aside().any(is_meant)
+            && !self.pins_left.iter().any(is_meant)
+            && !has_flows_left
+    }
+
+    fn take(&mut self, event: Event, kernel: &mut dyn Kernel) -> Result<(), Error> {
+        match (event, &mut self.role) {
+            (Event::Update(update, source), role) => {
+                let taken = kernel.now();
+                self.gate.note(&update);
+                let effect = self.desired.apply(update);
+                if let Role::Writer(writer) = role {
+                    writer.plan(&effect, source, &self.desired.routing, taken);
+                }
+            }
+            (Event::Locked, role) => {
+                kernel.listen(true).map_err(Error::Listen)?;
+                let routing = &self.desired.routing;
+                let writer = Writer::new(self.sync_period, &self.board, routing, kernel);
+                *role = Role::Writer(Box::new(writer));
+            }
+            (Event::Alarm(alarm), Role::Writer(writer)) => writer.hear(alarm, kernel.now()),
+            (Event::Audited(findings), Role::Writer(writer)) => {
+                writer.conclude_audit(findings, &mut self.state.counts, kernel.now());
+            }
+            (Event::Alarm(_) | Event::Audited(_), Role::Standby(_)) => {}
+            (Event::PinsLeft(services), _) => self.pins_left = services,
+            (Event::FlowsLeft(frontends), _) => self.flows_left = frontends,
+        }
+        Ok(())
+    }
+}

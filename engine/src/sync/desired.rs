@@ -1,0 +1,124 @@
+//! The desired state, and what is wrong with it. A standby keeps this, and nothing else.
+
+use std::sync::Arc;
+
+use sluice_proto::admin::Omission;
+use sluice_proto::netlink::Family;
+
+use super::gate::node_problem;
+use crate::problems::{Board, ProblemKind, Problems};
+use crate::routing::{Change, Mismatch, PortChange, PortId, Routing, Settings, Update};
+use crate::table::Found;
+
+pub struct Desired {
+    pub routing: Routing,
+    node_name: String,
+    has_heard_of_node: bool,
+    /// Until this agent writes, NodePorts answer where an earlier table says.
+    is_written: bool,
+    node_ports_closed: bool,
+    conflicts: Problems<PortId>,
+    node_problems: Problems<()>,
+}
+
+/// What one update did to the desired state.
+pub struct Effect {
+    pub changes: Vec<PortChange>,
+    /// The update was about the node or the cluster, and not about a Service or a slice.
+    pub about_host: bool,
+    /// The family of the slice, if the update changed one.
+    pub slice: Option<Family>,
+}
+
+impl Desired {
+    pub fn new(node_name: String, settings: Settings, board: &Arc<Board>) -> Self {
+        Self {
+            routing: Routing::new(settings),
+            node_name,
+            has_heard_of_node: false,
+            is_written: false,
+            node_ports_closed: false,
+            conflicts: Problems::new(board, ProblemKind::Conflict),
+            node_problems: Problems::new(board, ProblemKind::Preflight),
+        }
+    }
+
+    pub fn apply(&mut self, update: Update) -> Effect {
+        self.has_heard_of_node |= matches!(update, Update::Node(_));
+        let about_host = !matches!(update, Update::Services(_) | Update::Slices(_));
+        let slice = match &update {
+            Update::Slices(Change::Put(name, slice)) if self.routing.slice(name) != Some(slice) => {
+                Some(slice.family)
+            }
+            _ => None,
+        };
+        let changes = self.routing.apply(update);
+        self.report_conflicts(&changes);
+        if about_host {
+            self.report_node();
+        }
+        Effect {
+            changes,
+            about_host,
+            slice,
+        }
+    }
+
+    /// Called before the tables are rewritten, so that a late Node closes no NodePort that serves.
+    pub fn inherit(&mut self, found: &[Found]) {
+        let changes = self
+            .routing
+            .inherit(found.iter().flat_map(Found::frontends));
+        self.report_conflicts(&changes);
+        self.is_written = true;
+        self.report_node();
+    }
+
+    pub fn node_ports_closed(&self) -> bool {
+        self.node_ports_closed
+    }
+
+    fn report_conflicts(&mut self, changes: &[PortChange]) {
+        for change in changes.iter().filter(|change| change.is_rerouted()) {
+            self.conflicts.set(&change.port, denied_frontends(change));
+        }
+    }
+
+    fn report_node(&mut self) {
+        let mut problems = Vec::new();
+        if self.is_written {
+            let mismatches = self.routing.mismatches();
+            self.node_ports_closed = mismatches.iter().any(Mismatch::closes_node_ports);
+            for mismatch in mismatches {
+                problems.push(format!("{mismatch}: {}", mismatch.fix()));
+            }
+        }
+        if self.has_heard_of_node {
+            problems.extend(node_problem(&self.node_name, &self.routing));
+        }
+        self.node_problems.set(&(), problems);
+    }
+}
+
+/// A sentence for each frontend that a port asks for and does not get.
+fn denied_frontends(change: &PortChange) -> Vec<String> {
+    let Some(route) = &change.route else {
+        return Vec::new();
+    };
+    let service = &change.port.service;
+    let mut denied = Vec::new();
+    for (frontend, winner) in &route.conflicts {
+        denied.push(format!(
+            "Service {service} does not get {frontend}: Service {winner} has it"
+        ));
+    }
+    for (frontend, omission) in &route.omitted {
+        // That is a problem of the node, and not of each Service.
+        if *omission != Omission::NoNodePortAddress {
+            denied.push(format!(
+                "Service {service} does not get {frontend}: {omission}"
+            ));
+        }
+    }
+    denied
+}

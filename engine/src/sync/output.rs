@@ -1,0 +1,65 @@
+//! What the loop hands out, in the order in which it happens.
+
+use std::time::{Duration, Instant};
+
+use sluice_proto::netlink::Family;
+
+use super::audit::Audit;
+use super::state::State;
+use crate::event::Sample;
+use crate::flows::Suspects;
+use crate::journal::Entries;
+use crate::pins::Sweep;
+use crate::routing::{Addresses, HealthCheck, ObjectName};
+
+#[derive(Debug)]
+pub enum Output {
+    /// Comes before any work that may take long, and at the end of each turn.
+    State(State),
+    Synced(Synced),
+    Applied(Applied),
+    /// To be run on another thread, and answered with its findings.
+    Audit(Audit),
+    /// This standby can take over, and may now ask the writer to go.
+    Rehearsed,
+}
+
+/// One attempt to bring a family's table up to date.
+#[derive(Clone, Copy, Debug)]
+pub struct Synced {
+    pub family: Family,
+    pub extent: Extent,
+    pub began: Instant,
+    pub took: Duration,
+    pub failed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// A start or a repair.
+    Full,
+    /// One batch of events.
+    Partial,
+}
+
+/// All that follows from the kernel's acknowledgement.
+#[derive(Debug)]
+pub struct Applied {
+    /// When the first batch left.
+    pub sent: Instant,
+    /// The events that are in force now. Others are, once their sweep is done.
+    pub samples: Vec<Sample>,
+    pub journal: Entries,
+    pub checks: Vec<CheckUpdate>,
+    /// One for each Service that may have stale pins.
+    pub sweeps: Vec<Sweep>,
+    /// The frontends of all other Services.
+    pub suspects: Suspects,
+}
+
+/// News for the servers behind each `healthCheckNodePort`.
+#[derive(Debug)]
+pub enum CheckUpdate {
+    Service(ObjectName, Family, Option<HealthCheck>),
+    Addresses(Vec<Addresses>),
+}

@@ -1,0 +1,151 @@
+//! What must follow the next commit. It outlives a failed one.
+
+use std::collections::{BTreeMap, HashSet};
+use std::time::Instant;
+
+use sluice_proto::netlink::Family;
+
+use super::batches::Written;
+use super::desired::Effect;
+use super::output::{Applied, CheckUpdate};
+use super::set_aside::SetAside;
+use crate::event::{Origin, Sample, Stamp};
+use crate::flows::Suspects;
+use crate::journal::{Entries, Entry};
+use crate::pins::Sweep;
+use crate::routing::{ObjectName, PortChange, Routing};
+use crate::table::Found;
+
+/// While commits fail, the oldest samples are kept: they are the ones that tell.
+const MOST_SAMPLES: usize = 16_384;
+
+#[derive(Debug, Default)]
+pub struct Pending {
+    is_dirty: bool,
+    suspects: Suspects,
+    /// The node's addresses may have changed.
+    addresses: bool,
+    health_checks: HashSet<(ObjectName, Family)>,
+    /// Each with the Service that it is about.
+    samples: Vec<(Sample, Option<ObjectName>)>,
+    journal: Entries,
+}
+
+impl Pending {
+    pub fn is_dirty(&self) -> bool {
+        self.is_dirty
+    }
+
+    pub fn add_update(
+        &mut self,
+        effect: &Effect,
+        source: Option<(Origin, Stamp)>,
+        effective: bool,
+        routing: &Routing,
+        taken: Instant,
+    ) {
+        self.is_dirty = true;
+        self.addresses |= effect.about_host;
+        for change in &effect.changes {
+            self.add_change(change);
+        }
+        let (origin, stamp) = source.unzip();
+        if let Some(stamp) = stamp
+            && !effect.about_host
+            && self.samples.len() < MOST_SAMPLES
+        {
+            let sample = Sample {
+                stamp,
+                taken,
+                effective,
+                slice: effect.slice,
+            };
+            let service = effect.changes.first().map(|change| &change.port.service);
+            self.samples.push((sample, service.cloned()));
+        }
+        let received = stamp.map_or(taken, |stamp| stamp.received);
+        let is_same_service = |a: &PortChange, b: &PortChange| a.port.service == b.port.service;
+        for changes in effect.changes.chunk_by(is_same_service) {
+            let entry = Entry::new(changes, routing, origin.clone(), received, effective);
+            self.journal.push(entry);
+        }
+    }
+
+    /// While the table was wrong, any flow may have gone astray.
+    pub fn add_everything(&mut self, routing: &Routing, found: &[Found]) {
+        self.addresses = true;
+        for frontend in found.iter().flat_map(Found::frontends) {
+            self.suspects.note_gone(frontend);
+        }
+        for change in routing.everything() {
+            self.add_change(&change);
+        }
+    }
+
+    /// For a Service whose held writes are about to be tried again.
+    pub fn add_health_checks(&mut self, service: &ObjectName) {
+        for family in Family::ALL {
+            self.health_checks.insert((service.clone(), family));
+        }
+    }
+
+    pub fn suspects(&mut self) -> &mut Suspects {
+        &mut self.suspects
+    }
+
+    fn add_change(&mut self, change: &PortChange) {
+        self.suspects.note(change);
+        let mut routes = change.route.iter().chain(&change.previous);
+        if routes.any(|route| route.health_check_port.is_some()) {
+            let port = &change.port;
+            self.health_checks
+                .insert((port.service.clone(), port.family));
+        }
+    }
+
+    /// Derives all that follows a commit from what the kernel took, and what it did not.
+    pub fn apply(mut self, written: Written, set_aside: &SetAside, routing: &Routing) -> Applied {
+        let mut sweeps = BTreeMap::<ObjectName, Sweep>::new();
+        for pool in written.shrunk_pools {
+            let sweep = sweeps
+                .entry(pool.service().clone())
+                .or_insert_with_key(|service| {
+                    let suspects = self.suspects.split_off(routing.frontends_of(service));
+                    Sweep::new(service.clone(), suspects)
+                });
+            sweep.pools.insert(pool);
+        }
+
+        let mut samples = Vec::new();
+        for (sample, service) in self.samples {
+            match &service {
+                Some(service) if set_aside.has(service) => {}
+                Some(service) if let Some(sweep) = sweeps.get_mut(service) => {
+                    sweep.samples.push((sample, written.sent));
+                }
+                _ => samples.push(sample),
+            }
+        }
+        for entry in &mut self.journal.newest {
+            entry.set_aside = set_aside.has(&entry.service);
+        }
+
+        let mut checks = Vec::new();
+        if self.addresses {
+            checks.push(CheckUpdate::Addresses(routing.addresses().to_vec()));
+        }
+        for (service, family) in self.health_checks {
+            let unwritten = set_aside.unwritten(&service, routing);
+            let check = routing.health_check(&service, family, &unwritten);
+            checks.push(CheckUpdate::Service(service, family, check));
+        }
+        Applied {
+            sent: written.sent,
+            samples,
+            journal: self.journal,
+            checks,
+            sweeps: sweeps.into_values().collect(),
+            suspects: self.suspects,
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Services whose writes the kernel rejects, and the writes that it still lacks.
+//!
+//! The kernel has the planned table, less what is held here. So trying a Service again
+//! costs as much as that Service, whatever the size of the table.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use sluice_proto::netlink::Family;
+
+use super::audit::Expected;
+use crate::kernel::Rejection;
+use crate::problems::{Board, ProblemKind, Problems};
+use crate::routing::{ObjectName, Routing};
+use crate::table::{Backlog, Scope, Unit};
+
+pub struct SetAside {
+    services: HashMap<ObjectName, Rejection>,
+    /// In the order in which they can be written.
+    held: BTreeMap<(Family, Scope), Backlog>,
+    /// The kernel may have pools that nothing but held elements refer to.
+    keeps_unused_pools: bool,
+    problems: Problems<ObjectName>,
+}
+
+impl SetAside {
+    pub fn new(board: &Arc<Board>) -> Self {
+        Self {
+            services: HashMap::new(),
+            held: BTreeMap::new(),
+            keeps_unused_pools: false,
+            problems: Problems::new(board, ProblemKind::SetAside),
+        }
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &ObjectName> {
+        self.services.keys()
+    }
+
+    pub fn has(&self, service: &ObjectName) -> bool {
+        self.services.contains_key(service)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.services.is_empty()
+    }
+
+    pub fn add(&mut self, service: ObjectName, rejection: Rejection) {
+        if !self.has(&service) {
+            let message = format!("Service {service} keeps its old routing for now: {rejection}");
+            self.problems.set(&service, [message]);
+            self.services.insert(service, rejection);
+        }
+    }
+
+    /// Returns the unit if it can be written, and holds it if not.
+    pub fn pass(&mut self, unit: Unit, routing: &Routing) -> Option<Unit> {
+        let key = (unit.family, unit.scope.clone());
+        // A later write builds on the held ones, even if the frontend has changed hands.
+        if !self.held.contains_key(&key) && !is_blocked(&self.services, &unit.scope, routing) {
+            return Some(unit);
+        }
+        self.keeps_unused_pools |= unit.deletes_pool();
+        self.held.entry(key).or_default().add(unit);
+        None
+    }
+
+    /// Takes out the writes that no longer belong to a Service that is set aside.
+    pub fn release(&mut self, routing: &Routing) -> Vec<Unit> {
+        let services = &self.services;
+        let is_free =
+            |(_, scope): &(Family, Scope), _: &mut Backlog| !is_blocked(services, scope, routing);
+        let freed = self.held.extract_if(.., is_free);
+        freed
+            .filter_map(|((family, scope), backlog)| backlog.into_unit(family, scope))
+            .collect()
+    }
+
+    /// Gives every Service another chance. Its problem lasts until [`Self::end_problems`].
+    pub fn retry(&mut self) {
+        self.services.clear();
+    }
+
+    /// Drops what is held, because the table is about to be read back.
+    pub fn forget(&mut self) {
+        self.services.clear();
+        self.held.clear();
+    }
+
+    pub fn end_problems(&mut self) {
+        self.problems
+            .retain(|name| self.services.contains_key(name));
+    }
+
+    /// Decides whether a repair spares unused pools, to which old routing may still jump.
+    pub fn spare_unused_pools(&mut self) -> bool {
+        self.keeps_unused_pools = !self.is_empty();
+        self.keeps_unused_pools
+    }
+
+    /// Whether unused pools were kept, and can go now.
+    pub fn has_left_pools(&self) -> bool {
+        self.keeps_unused_pools && self.is_empty()
+    }
+
+    /// What an audit need not report. Held writes that may be wrong themselves call for a repair.
+    pub fn expected(&self) -> Expected {
+        let mut scopes = HashSet::new();
+        if !self.services.values().any(Rejection::suggests_drift) {
+            scopes.extend(self.held.keys().map(|(_, scope)| scope.clone()));
+        }
+        Expected {
+            scopes,
+            unused_pools: self.keeps_unused_pools,
+        }
+    }
+
+    /// The local endpoints that some frontend of a Service does not have in the kernel yet.
+    pub fn unwritten(&self, service: &ObjectName, routing: &Routing) -> HashSet<IpAddr> {
+        let mut ips = HashSet::new();
+        for frontend in routing.frontends_of(service) {
+            let family = frontend.family();
+            if let Some(backlog) = self.held.get(&(family, Scope::Frontend(frontend))) {
+                ips.extend(backlog.new_local_targets(family).map(|target| target.ip));
+            }
+        }
+        ips
+    }
+}
+
+/// The Service that answers for a scope.
+pub fn owner<'a>(scope: &'a Scope, routing: &'a Routing) -> Option<&'a ObjectName> {
+    match scope {
+        Scope::Pool(pool) => Some(pool.service()),
+        Scope::Frontend(frontend) => routing.owner(*frontend).map(|port| &port.service),
+        Scope::Table | Scope::ClusterIp(_) => None,
+    }
+}
+
+fn is_blocked(services: &HashMap<ObjectName, Rejection>, scope: &Scope, routing: &Routing) -> bool {
+    !services.is_empty() && owner(scope, routing).is_some_and(|name| services.contains_key(name))
+}
