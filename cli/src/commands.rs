@@ -8,6 +8,8 @@ mod status;
 mod trace;
 mod wait;
 
+use clap::CommandFactory;
+
 use crate::context::Context;
 use crate::error::{Result, Verdict};
 use crate::options::Global;
@@ -63,7 +65,7 @@ impl Invocation {
                 None => drill::run(&context(Some(drill::TIMEOUT)).await?, &options).await,
             },
             Command::Completion => completion::print_script(),
-            Command::Complete(options) => completion::run(options).await,
+            Command::Complete(options) => completion::run(Self::command(), options).await,
         }
     }
 }

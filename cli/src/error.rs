@@ -7,7 +7,13 @@ use std::{fmt, io, iter};
 
 use itertools::Itertools;
 
-use crate::stop::Reason;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StopReason {
+    #[error("interrupted")]
+    Interrupted,
+    #[error("no answer before the timeout")]
+    Timeout,
+}
 
 /// The answer of a command that ran to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +80,7 @@ pub enum Error {
     #[error("{0}")]
     Unanswerable(String),
     #[error("{0}")]
-    Stopped(Reason),
+    Stopped(StopReason),
     #[error("cannot write the output: {0}")]
     Output(io::Error),
     #[error("cannot listen for signals: {0}")]
@@ -85,7 +91,7 @@ impl Error {
     /// Clap exits with 2.
     pub fn exit_code(&self) -> u8 {
         match self {
-            Self::Stopped(Reason::Interrupted) => 130,
+            Self::Stopped(StopReason::Interrupted) => 130,
             _ => 3,
         }
     }
@@ -98,7 +104,7 @@ impl Error {
     pub fn is_fatal(&self) -> bool {
         matches!(
             self,
-            Self::Forbidden { .. } | Self::Stopped(Reason::Interrupted)
+            Self::Forbidden { .. } | Self::Stopped(StopReason::Interrupted)
         )
     }
 

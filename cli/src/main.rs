@@ -1,8 +1,25 @@
+//! `kubectl sluice`. It speaks to the API server and, through it, to each agent's admin API.
+//!
+//! A command gathers facts with [`cluster`] and [`fleet`], decides in pure functions, and hands a
+//! report to the [`terminal`].
+
+mod bypass;
+mod clock;
+mod cluster;
+mod commands;
+mod context;
+mod error;
+mod fleet;
+mod options;
+mod stop;
+mod summary;
+mod terminal;
+
 use std::process::ExitCode;
 
 use clap::Parser;
-use sluice_cli::commands::Invocation;
-use sluice_cli::terminal;
+
+use self::commands::Invocation;
 
 fn main() -> ExitCode {
     let invocation = Invocation::parse();

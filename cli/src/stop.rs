@@ -1,33 +1,18 @@
 //! Ctrl-C and `--timeout`. Neither ends the process: a command sees them, and can clean up.
 
 use std::time::{Duration, Instant};
-use std::{fmt, io, process};
+use std::{io, process};
 
 use tokio::sync::watch;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, StopReason};
 use crate::terminal::{self, Tone};
 
 /// `timeout` signals its child and then its group, and a closing terminal may do the like.
 const ECHO: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
-    Interrupted,
-    Timeout,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Interrupted => "interrupted",
-            Self::Timeout => "no answer before the timeout",
-        })
-    }
-}
-
 #[derive(Clone, Debug)]
-pub struct Stop(watch::Sender<Option<Reason>>);
+pub struct Stop(watch::Sender<Option<StopReason>>);
 
 impl Stop {
     /// From here on the first signal only asks to stop. Another, a second later, ends the process.
@@ -36,7 +21,7 @@ impl Stop {
         let (mut signals, signalled) = (Signals::new().map_err(Error::Signals)?, stop.clone());
         tokio::spawn(async move {
             signals.next().await;
-            signalled.0.send_replace(Some(Reason::Interrupted));
+            signalled.0.send_replace(Some(StopReason::Interrupted));
             let first = Instant::now();
             while first.elapsed() < ECHO {
                 signals.next().await;
@@ -45,19 +30,21 @@ impl Stop {
                 Tone::Bad
                     .on("Ended without cleaning up. After a drill, run it again with --cleanup."),
             );
-            process::exit(Error::Stopped(Reason::Interrupted).exit_code().into());
+            process::exit(Error::Stopped(StopReason::Interrupted).exit_code().into());
         });
         if let Some(timeout) = timeout {
             let timed = stop.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(timeout).await;
-                timed.0.send_modify(|r| *r = r.or(Some(Reason::Timeout)));
+                timed
+                    .0
+                    .send_modify(|r| *r = r.or(Some(StopReason::Timeout)));
             });
         }
         Ok(stop)
     }
 
-    pub async fn requested(&self) -> Reason {
+    pub async fn requested(&self) -> StopReason {
         let mut changes = self.0.subscribe();
         let reason = changes.wait_for(Option::is_some).await.map(|r| *r);
         reason.ok().flatten().expect("this holds the sender")

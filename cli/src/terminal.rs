@@ -1,5 +1,6 @@
 //! All output passes through here, where text from the cluster is kept from acting on the terminal.
 
+mod escape;
 mod page;
 
 use std::cell::Cell;
@@ -7,7 +8,9 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
 
+pub use self::escape::{escape, harden};
 pub use self::page::{Page, Span, Tone};
 use crate::error::{Error, Result};
 use crate::options::Format;
@@ -70,39 +73,6 @@ pub fn complain(error: &Error) {
     }
 }
 
-/// Control codes, and the characters that reorder or hide the text around them.
-fn is_active(c: char) -> bool {
-    let invisible = matches!(
-        c,
-        '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}'
-    );
-    c.is_control() || invisible
-}
-
-/// Spells out whatever a terminal would act on.
-pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in text.chars() {
-        match is_active(c) {
-            true => escaped.extend(c.escape_default()),
-            false => escaped.push(c),
-        }
-    }
-    escaped
-}
-
-/// JSON escapes only the first 32 control codes. The others can only be inside strings.
-pub fn harden(json: &str) -> String {
-    let mut escaped = String::with_capacity(json.len());
-    for c in json.chars() {
-        match is_active(c) && c != '\n' {
-            true => escaped.push_str(&format!("\\u{:04x}", u32::from(c))),
-            false => escaped.push(c),
-        }
-    }
-    escaped
-}
-
 /// A line on standard error that rewrites itself and goes when dropped. Only a terminal gets it.
 pub struct Progress {
     /// `None` where it is never shown.
@@ -126,7 +96,10 @@ impl Progress {
 
     pub fn show(&self, text: &str) {
         if self.due.get().is_some_and(|due| due <= Instant::now()) {
-            let text: String = escape(text).chars().take(Self::WIDTH).collect();
+            let mut text = escape(text);
+            while text.width() > Self::WIDTH {
+                text.pop();
+            }
             let _ = write!(
                 anstream::AutoStream::always(io::stderr()),
                 "{ERASE_LINE}{text}"
@@ -157,6 +130,14 @@ mod tests {
         page.line(HOSTILE);
         let expected = r"a\u{1b}[2J\r\n\u{7}\u{7f}\u{9b}\u{202e}é";
         assert_eq!(page.coloured(), format!("{expected}\n"));
+    }
+
+    #[test]
+    fn columns_line_up_by_their_width_on_screen() {
+        let row = |first: &str| vec![first.into(), "x".into()];
+        let mut page = Page::default();
+        page.table(&["A", "B"], [row("日本"), row("e\u{301}")]);
+        assert_eq!(page.to_string(), "A     B\n日本  x\ne\u{301}     x\n");
     }
 
     #[test]

@@ -13,13 +13,10 @@ use sluice_proto::drill::{Order, PORT, Report, SILENCE, VERSION};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::time::timeout;
 
-use self::traffic::Generator;
-
-/// Unbounded, because waiting for the plugin would distort the traffic. [`SILENCE`] bounds it.
-type Reports = UnboundedSender<Report>;
+use self::traffic::{Generator, Reports};
 
 /// The plugin connects once it sees that the pod runs, which can take a sidecar's start.
 const WAIT_FOR_PLUGIN: Duration = Duration::from_secs(300);
@@ -30,7 +27,8 @@ pub async fn run() -> Result<()> {
     let (stream, _) = accepted.context("no plugin has connected")??;
     drop(listener);
     stream.set_nodelay(true)?;
-    let ((input, output), (reports, queue)) = (stream.into_split(), mpsc::unbounded_channel());
+    let (input, output) = stream.into_split();
+    let (reports, queue) = mpsc::unbounded_channel();
     reports.send(Report::Hello { version: VERSION })?;
     tokio::select! {
         outcome = obey(input, reports) => outcome,

@@ -3,13 +3,12 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use clap::{Arg, CommandFactory, FromArgMatches};
+use clap::{Arg, Command, FromArgMatches};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
 use kube::ResourceExt;
 use kube::core::PartialObjectMeta;
 
-use super::Invocation;
 use crate::cluster::{Cluster, Kind, Selection};
 use crate::error::{Error, Result, Verdict};
 use crate::options::{self, Global};
@@ -44,13 +43,14 @@ pub fn print_script() -> Result<Verdict> {
     print(SCRIPT)
 }
 
-pub async fn run(Options { words }: Options) -> Result<Verdict> {
+/// `root` describes the whole command line.
+pub async fn run(root: Command, Options { words }: Options) -> Result<Verdict> {
     let (typed, before) = words.split_last().map_or(("", &[][..]), |(a, b)| (a, b));
-    let (wanted, stem) = wanted(before, typed);
+    let (wanted, stem) = wanted(root.clone(), before, typed);
     // Cobra's directives: 0 lets the shell offer files, and 4 does not.
     let directive = if wanted == Wanted::Files { 0 } else { 4 };
     // A shell has no place for an error, so without the cluster there are simply no names.
-    let choices = tokio::time::timeout(PATIENCE, choices(wanted, before)).await;
+    let choices = tokio::time::timeout(PATIENCE, choices(&root, wanted, before)).await;
     let choices = choices.ok().flatten().unwrap_or_default();
     let lines = choices.iter().filter(|choice| choice.starts_with(stem));
     let lines: String = lines.map(|choice| format!("{choice}\n")).collect();
@@ -63,8 +63,7 @@ fn print(text: &str) -> Result<Verdict> {
 }
 
 /// Also returns the part of `typed` that a choice must begin with.
-fn wanted<'a>(before: &[String], typed: &'a str) -> (Wanted, &'a str) {
-    let mut root = Invocation::command();
+fn wanted<'a>(mut root: Command, before: &[String], typed: &'a str) -> (Wanted, &'a str) {
     root.build();
     let (mut command, mut open, mut operands) = (&root, None, 0);
     for word in before {
@@ -97,7 +96,7 @@ fn wanted<'a>(before: &[String], typed: &'a str) -> (Wanted, &'a str) {
     (operand.map_or(inner, values), typed)
 }
 
-fn flag_with_value<'a>(command: &'a clap::Command, word: &str) -> Option<&'a Arg> {
+fn flag_with_value<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
     command.get_arguments().find(|argument| {
         let long = argument.get_long().map(|name| format!("--{name}"));
         let short = argument.get_short().map(|letter| format!("-{letter}"));
@@ -120,8 +119,8 @@ fn values(argument: &Arg) -> Wanted {
     }
 }
 
-async fn choices(wanted: Wanted, before: &[String]) -> Option<Vec<String>> {
-    let connect = async || Cluster::connect(&global(before)?).await.ok();
+async fn choices(root: &Command, wanted: Wanted, before: &[String]) -> Option<Vec<String>> {
+    let connect = async || Cluster::connect(&global(root, before)?).await.ok();
     match wanted {
         Wanted::Words(words) => Some(words),
         Wanted::Files => None,
@@ -134,10 +133,10 @@ async fn choices(wanted: Wanted, before: &[String]) -> Option<Vec<String>> {
 }
 
 /// The flags of an unfinished line. They say which cluster may be asked.
-fn global(before: &[String]) -> Option<Global> {
+fn global(root: &Command, before: &[String]) -> Option<Global> {
     let parse = |words: &[String]| {
-        let lenient = |command: clap::Command| command.mut_args(|a| a.required(false));
-        let root = Invocation::command().mut_subcommands(lenient);
+        let lenient = |command: Command| command.mut_args(|a| a.required(false));
+        let root = root.clone().mut_subcommands(lenient);
         let root = root
             .subcommand_required(false)
             .arg_required_else_help(false);
@@ -169,7 +168,10 @@ async fn names<K: Kind>(cluster: Cluster, prefix: Option<&str>) -> Option<Vec<St
 
 #[cfg(test)]
 mod tests {
+    use clap::CommandFactory;
+
     use super::*;
+    use crate::commands::Invocation;
 
     fn words(line: &str) -> Vec<String> {
         line.split(' ').map(String::from).collect()
@@ -197,7 +199,7 @@ mod tests {
         ] {
             let words = words(line);
             let (typed, before) = words.split_last().unwrap();
-            let seen = match wanted(before, typed) {
+            let seen = match wanted(Invocation::command(), before, typed) {
                 (Wanted::Words(mut words), stem) => {
                     words.retain(|word| word.starts_with(stem));
                     words.join(" ")
@@ -216,7 +218,7 @@ mod tests {
             ("explain", Some(None)),
             ("--mistake --context=c explain", None),
         ] {
-            let context = global(&words(line)).map(|global| global.context);
+            let context = global(&Invocation::command(), &words(line)).map(|global| global.context);
             assert_eq!(context.as_ref().map(Option::as_deref), expected, "{line}");
         }
     }

@@ -42,8 +42,7 @@ use self::sample::Sample;
 use self::survey::{Outset, Survey};
 use crate::cluster::{may_exist, random_name};
 use crate::context::Context;
-use crate::error::{Error, Result, Verdict};
-use crate::stop::Reason;
+use crate::error::{Error, Result, StopReason, Verdict};
 use crate::terminal::{self, Terminal, Tone};
 
 pub const TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -148,7 +147,7 @@ fn conclude(terminal: Terminal, (seen, steps): Outcome, files: &Files) -> Result
     }
     steps.outcome().and(written).and(printed)?;
     match receipt.rollout.ending {
-        Ending::Interrupted => Err(Error::Stopped(Reason::Interrupted)),
+        Ending::Interrupted => Err(Error::Stopped(StopReason::Interrupted)),
         Ending::Broken => Err(Error::Unanswerable(receipt.rollout.detail)),
         _ => Ok(Verdict::pass_if(receipt.passed)),
     }

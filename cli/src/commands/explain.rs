@@ -11,11 +11,10 @@ use std::time::Duration;
 use self::report::Explanation;
 use crate::cluster::pod::Pod;
 use crate::context::Context;
-use crate::error::{Error, Result, Verdict};
+use crate::error::{Error, Result, StopReason, Verdict};
 use crate::fleet::admin::Admin;
 use crate::fleet::health::Health;
 use crate::fleet::{self, Node};
-use crate::stop::Reason;
 use crate::{bypass, options};
 
 /// The sources are not read at one instant, so a difference may be a change under way.
@@ -44,7 +43,7 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
             stop.or(look(context, &nodes, name)).await
         };
         match again.await {
-            Err(Error::Stopped(Reason::Timeout)) => break,
+            Err(Error::Stopped(StopReason::Timeout)) => break,
             outcome => report = outcome?.0,
         }
     }

@@ -12,11 +12,10 @@ use serde::Serialize;
 use self::judge::{Finding, Goal, Subject};
 use crate::cluster::pod::{Identity, Pod};
 use crate::context::Context;
-use crate::error::{Error, Result, Verdict};
+use crate::error::{Error, Result, StopReason, Verdict};
 use crate::fleet::admin::Admin;
 use crate::fleet::health::Health;
 use crate::fleet::{self, Node};
-use crate::stop::Reason;
 use crate::summary::{Group, Remark, count, duration, group, names};
 use crate::terminal::{Page, Progress, Report, Tone};
 use crate::{bypass, options};
@@ -65,7 +64,7 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
         obstacle: None,
     };
     let met = match waiter.wait().await {
-        Err(Error::Stopped(Reason::Timeout)) => false,
+        Err(Error::Stopped(StopReason::Timeout)) => false,
         outcome => outcome?,
     };
     let mut report = waiter.report(met, began.elapsed());
@@ -125,7 +124,7 @@ impl Waiter<'_> {
             let nodes = fleet::discover(self.context).await?;
             let mut known = std::mem::take(&mut self.nodes);
             for node in nodes {
-                let unasked = || (None, Finding::Holds(Reason::Timeout.to_string()));
+                let unasked = || (None, Finding::Holds(StopReason::Timeout.to_string()));
                 let old = known.remove(&node.name).map(|old| (old.admin, old.finding));
                 let (admin, finding) = old.unwrap_or_else(unasked);
                 self.nodes.insert(

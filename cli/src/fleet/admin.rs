@@ -87,10 +87,6 @@ impl Admin {
         self.get(&format!("/v1/flows?endpoint={ip}")).await
     }
 
-    pub async fn flows_from(&mut self, ip: IpAddr) -> Result<api::Flows> {
-        self.get(&format!("/v1/flows?source={ip}")).await
-    }
-
     /// One reading of the node's clock.
     pub async fn sample_offset(&mut self) -> Result<Offset> {
         let sent = self.clock.now();

@@ -3,8 +3,9 @@
 use std::fmt::{self, Display, Write};
 
 use anstyle::{AnsiColor, Style};
+use unicode_width::UnicodeWidthStr;
 
-use super::escape;
+use super::escape::escape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
@@ -92,23 +93,22 @@ impl Page {
         let header = header.iter().map(|title| Tone::Faint.on(title)).collect();
         let mut rows: Vec<Vec<Span>> = [header].into_iter().chain(rows).collect();
         for row in &mut rows {
-            row.truncate(
-                row.iter()
-                    .rposition(|c| !c.text.is_empty())
-                    .map_or(0, |i| i + 1),
-            );
+            let last = row.iter().rposition(|cell| !cell.text.is_empty());
+            row.truncate(last.map_or(0, |last| last + 1));
         }
-        let width = |cell: &Span| cell.text.chars().count();
         let widest = |column: usize| {
             let padded = rows.iter().filter(|row| column + 1 < row.len());
-            padded.map(|row| width(&row[column])).max().unwrap_or(0)
+            padded
+                .map(|row| row[column].text.width())
+                .max()
+                .unwrap_or(0)
         };
         let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
         let widths: Vec<_> = (0..columns).map(widest).collect();
         for mut row in rows {
             let padded = row.len().saturating_sub(1);
             for (cell, room) in row.iter_mut().zip(&widths).take(padded) {
-                cell.text += &" ".repeat(room + 2 - width(cell));
+                cell.text += &" ".repeat(room + 2 - cell.text.width());
             }
             self.0.push(row);
         }

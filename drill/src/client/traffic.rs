@@ -11,12 +11,11 @@ use jiff::Timestamp;
 use sluice_proto::drill::{
     Connection, DIRECT_RATE, Operation, Outcome, PERSISTENT_RATE, Plan, Report, Traffic,
 };
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, Interval, MissedTickBehavior, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::Reports;
 use super::exchange::{Fault, Link};
 use super::target::Target;
 
@@ -25,6 +24,9 @@ const MOST_IN_FLIGHT: usize = 500;
 
 /// Enough for a pod's name, or an address.
 const LONGEST_HEADER: usize = 300;
+
+/// Unbounded, because waiting for the plugin would distort the traffic. A silent plugin ends the client.
+pub type Reports = mpsc::UnboundedSender<Report>;
 
 pub struct Generator {
     sender: Arc<Sender>,

@@ -25,10 +25,9 @@ use crate::bypass;
 use crate::clock::Offset;
 use crate::cluster::pod::Pod;
 use crate::context::Context;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, StopReason};
 use crate::fleet::admin::Admin;
 use crate::fleet::{Node, fan_out};
-use crate::stop::Reason;
 use crate::summary::count;
 use crate::terminal::{self, Progress, Tone};
 
@@ -387,8 +386,10 @@ fn old_pods<'a>(survey: &Survey, timeline: &'a Timeline) -> Vec<&'a str> {
 
 fn cut_short(error: Error) -> End {
     match error {
-        Error::Stopped(Reason::Interrupted) => (Ending::Interrupted, "by a signal".to_owned()),
-        Error::Stopped(Reason::Timeout) => (Ending::TimedOut, "--timeout has passed".to_owned()),
+        Error::Stopped(StopReason::Interrupted) => (Ending::Interrupted, "by a signal".to_owned()),
+        Error::Stopped(StopReason::Timeout) => {
+            (Ending::TimedOut, "--timeout has passed".to_owned())
+        }
         error => (Ending::Broken, error.to_string()),
     }
 }
