@@ -1,7 +1,6 @@
 //! The command line.
 
 mod completion;
-mod drill;
 mod explain;
 mod ping;
 mod status;
@@ -11,6 +10,7 @@ mod wait;
 use clap::CommandFactory;
 
 use crate::context::Context;
+use crate::drill;
 use crate::error::{Result, Verdict};
 use crate::options::Global;
 use crate::terminal::Terminal;

@@ -8,6 +8,7 @@ mod clock;
 mod cluster;
 mod commands;
 mod context;
+mod drill;
 mod error;
 mod fleet;
 mod options;

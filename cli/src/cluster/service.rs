@@ -65,7 +65,7 @@ impl Service {
         let targets = own
             .flat_map(Slice::targets)
             .filter(|(port, ..)| self.has(port));
-        let healthiest_last = targets.sorted_by_key(|(.., e)| Reverse(e.conditions.standing()));
+        let healthiest_last = targets.sorted_by_key(|(.., e)| Reverse(e.conditions.state()));
         let mut listings = Listings::new();
         listings.extend(healthiest_last.map(|(port, address, e)| ((port, address), e)));
         listings

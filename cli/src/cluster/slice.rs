@@ -44,7 +44,7 @@ pub struct Conditions {
 
 /// Whether a proxy may use an endpoint. Of several listings, the least counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum State {
     Ready,
     /// Only while no other is ready.
     Draining,
@@ -52,16 +52,16 @@ pub enum Standing {
 }
 
 impl Conditions {
-    pub fn standing(self) -> Standing {
+    pub fn state(self) -> State {
         match (self.ready, self.serving && self.terminating) {
-            (true, _) => Standing::Ready,
-            (false, true) => Standing::Draining,
-            (false, false) => Standing::Unusable,
+            (true, _) => State::Ready,
+            (false, true) => State::Draining,
+            (false, false) => State::Unusable,
         }
     }
 }
 
-impl Standing {
+impl State {
     /// Whether an agent that has seen the same listing can give this reason.
     pub fn allows(self, reason: Reason) -> bool {
         match reason {

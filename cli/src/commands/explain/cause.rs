@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::cluster::pod::{Obstacle, Pod};
 use crate::cluster::service::{Port, Service};
-use crate::cluster::slice::{Slice, Standing};
+use crate::cluster::slice::{Slice, State};
 use crate::summary::{group, names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -40,7 +40,7 @@ pub fn causes(service: &Service, slices: &[Slice], pods: &[Pod]) -> Vec<Cause> {
     let listings = service.listings(slices);
     let usable = listings
         .iter()
-        .filter(|(_, e)| e.conditions.standing() != Standing::Unusable);
+        .filter(|(_, e)| e.conditions.state() != State::Unusable);
     let served = usable
         .map(|((port, _), _)| &port.port_name)
         .dedup()
@@ -163,7 +163,7 @@ enum Plight {
 
 fn plight(service: &Service, pod: &Pod) -> Plight {
     match &pod.obstacle {
-        _ if due(service, pod) != Standing::Unusable => Plight::Unlisted,
+        _ if due(service, pod) != State::Unusable => Plight::Unlisted,
         _ if pod.deleting => Plight::Deleting,
         Some(obstacle) => Plight::Held(obstacle.clone()),
         None => Plight::Starting,
@@ -177,13 +177,13 @@ fn has_target(pod: &Pod, port: &Port) -> bool {
 }
 
 /// How the EndpointSlice controller would list the pod.
-fn due(service: &Service, pod: &Pod) -> Standing {
+fn due(service: &Service, pod: &Pod) -> State {
     match (pod.ready, pod.deleting) {
-        _ if pod.ended || pod.id.addresses.is_empty() => Standing::Unusable,
-        _ if service.publishes_unready => Standing::Ready,
-        (true, false) => Standing::Ready,
-        (true, true) => Standing::Draining,
-        (false, _) => Standing::Unusable,
+        _ if pod.ended || pod.id.addresses.is_empty() => State::Unusable,
+        _ if service.publishes_unready => State::Ready,
+        (true, false) => State::Ready,
+        (true, true) => State::Draining,
+        (false, _) => State::Unusable,
     }
 }
 
@@ -200,18 +200,18 @@ pub fn lagging(service: &Service, slices: &[Slice], pods: &[Pod]) -> Vec<String>
         .flat_map(|slice| &slice.endpoints);
     let listed = endpoints.filter_map(|e| {
         let pod = e.pod.as_ref()?;
-        Some(((&pod.uid, &pod.name), e.conditions.standing()))
+        Some(((&pod.uid, &pod.name), e.conditions.state()))
     });
     let mut listed: HashMap<_, _> = listed.into_grouping_map().min();
     let mut wrong = Vec::new();
     for pod in pods {
-        let standing = listed.remove(&(&pod.id.uid, &pod.id.name));
+        let state = listed.remove(&(&pod.id.uid, &pod.id.name));
         let belongs = service.ports.iter().any(|port| has_target(pod, port));
-        if belongs && standing.unwrap_or(Standing::Unusable) != due(service, pod) {
+        if belongs && state.unwrap_or(State::Unusable) != due(service, pod) {
             wrong.push(pod.id.name.clone());
         }
     }
-    let gone = listed.into_iter().filter(|(_, s)| *s != Standing::Unusable);
+    let gone = listed.into_iter().filter(|(_, s)| *s != State::Unusable);
     wrong.extend(gone.map(|((_, name), _)| name.clone()));
     wrong.sort();
     wrong

@@ -8,7 +8,7 @@ use serde::Serialize;
 use sluice_proto::admin::{self as api, FrontendKind, Omission, Pool, Reason};
 
 use crate::cluster::service::{Listings, Service, family};
-use crate::cluster::slice::Standing;
+use crate::cluster::slice::State;
 use crate::fleet::health::Health;
 use crate::summary::{self, names};
 
@@ -214,18 +214,18 @@ fn against_api(
     let listed = listings
         .iter()
         .filter_map(|(key @ (_, address), endpoint)| {
-            let standing = endpoint.conditions.standing();
+            let state = endpoint.conditions.state();
             let theirs = match known.get(key) {
                 None => "does not know it".to_owned(),
                 Some(known) => {
-                    let reason = known.pools.values().find(|&&r| !standing.allows(r))?;
+                    let reason = known.pools.values().find(|&&r| !state.allows(r))?;
                     format!("says \"{}\"", summary::reason(*reason))
                 }
             };
-            let ours = match standing {
-                Standing::Ready => "ready",
-                Standing::Draining => "terminating and serving",
-                Standing::Unusable => "not ready",
+            let ours = match state {
+                State::Ready => "ready",
+                State::Draining => "terminating and serving",
+                State::Unusable => "not ready",
             };
             Some(format!(
                 "the API lists {address} as {ours}, and the agent {theirs}"

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use jiff::Timestamp;
 
 use crate::cluster::pod::{Exit, Identity};
-use crate::cluster::slice::{Conditions, Standing};
+use crate::cluster::slice::{Conditions, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -29,9 +29,8 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn standing(&self) -> Standing {
-        self.conditions
-            .map_or(Standing::Unusable, Conditions::standing)
+    pub fn state(&self) -> State {
+        self.conditions.map_or(State::Unusable, Conditions::state)
     }
 }
 
@@ -51,7 +50,7 @@ pub struct Change {
     pub gone: Option<Timestamp>,
     pub steps: Vec<Step>,
     /// How the slices list each of its addresses, after the steps.
-    pub standings: BTreeMap<IpAddr, Standing>,
+    pub states: BTreeMap<IpAddr, State>,
     pub last_news: Timestamp,
     /// A watch was interrupted, so the API's hops may have been seen late.
     pub late: bool,
@@ -62,8 +61,8 @@ impl Change {
         self.deleted.or(self.condition).or(self.gone).is_some() || !self.exits.is_empty()
     }
 
-    pub fn lists_as(&self, standing: Standing) -> bool {
-        self.standings.values().any(|&listed| listed == standing)
+    pub fn lists_as(&self, state: State) -> bool {
+        self.states.values().any(|&listed| listed == state)
     }
 
     /// Whether the pod has turned unready, and nothing seen so far says why.
@@ -80,7 +79,7 @@ impl Change {
             _ if !self.has_pod_news() => false,
             Direction::In => self.steps.is_empty(),
             Direction::Out => {
-                self.lists_as(Standing::Ready) || stopped && self.lists_as(Standing::Draining)
+                self.lists_as(State::Ready) || stopped && self.lists_as(State::Draining)
             }
         }
     }

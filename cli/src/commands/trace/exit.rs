@@ -11,7 +11,7 @@ use super::change::Change;
 use super::nodes::{Departure, Nodes};
 use crate::clock::{Window, seconds};
 use crate::cluster::pod::Exit;
-use crate::cluster::slice::Standing;
+use crate::cluster::slice::State;
 use crate::summary::{duration, names};
 
 /// From best to worst.
@@ -54,10 +54,10 @@ pub fn judge(
         nodes,
         margin_seconds,
     };
-    if change.lists_as(Standing::Ready) {
+    if change.lists_as(State::Ready) {
         return finding(Order::ExitedWhileRouted, Vec::new(), None);
     }
-    if change.lists_as(Standing::Draining) {
+    if change.lists_as(State::Draining) {
         return finding(Order::Unknown, Vec::new(), None);
     }
     if change.steps.is_empty() {
@@ -81,7 +81,7 @@ pub fn judge(
     };
     let departure = |node: &str| {
         let departures = change
-            .standings
+            .states
             .keys()
             .filter_map(|&ip| nodes.departure(ip, node));
         departures.max_by_key(|departure| departure.at.latest)

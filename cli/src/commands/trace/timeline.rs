@@ -14,7 +14,7 @@ use super::report::{Account, Line};
 use crate::clock::{Offset, seconds};
 use crate::cluster::pod::{Identity, Pod};
 use crate::cluster::service::Service;
-use crate::cluster::slice::{Conditions, Endpoint, Slice, Standing};
+use crate::cluster::slice::{Conditions, Endpoint, Slice, State};
 use crate::cluster::watch::{Sighting, Update};
 use crate::fleet::journal::News;
 use crate::summary::{Group, Remark};
@@ -81,10 +81,7 @@ impl Timeline {
             Sighting::Pod(Update::Deleted(pod)) => {
                 let id = pod.id.clone();
                 self.see_pod(at, pod);
-                let listed = self
-                    .standings(&id)
-                    .values()
-                    .any(|&s| s != Standing::Unusable);
+                let listed = self.states(&id).values().any(|&s| s != State::Unusable);
                 if listed || self.open.iter().any(|(change, _)| change.pod.uid == id.uid) {
                     self.change(at, &id, Direction::Out, Source::Pod).gone = Some(at);
                 }
@@ -188,7 +185,7 @@ impl Timeline {
             .map(|e| (identify(e), e.ip))
             .unique_by(|(id, ip)| (id.uid.clone(), *ip));
         let before = touched
-            .map(|(id, ip)| (self.standing(&id.uid, ip), id, ip))
+            .map(|(id, ip)| (self.state(&id.uid, ip), id, ip))
             .collect_vec();
         let version = (
             format!("{}/{}", self.service.namespace, slice.name),
@@ -204,14 +201,14 @@ impl Timeline {
                 ip,
                 conditions: self.conditions(&id.uid, ip),
             };
-            if step.standing() != before {
-                let direction = if step.standing() < before {
+            if step.state() != before {
+                let direction = if step.state() < before {
                     Direction::In
                 } else {
                     Direction::Out
                 };
                 let change = self.change(at, &id, direction, Source::Slice);
-                change.standings.insert(ip, step.standing());
+                change.states.insert(ip, step.state());
                 change.steps.push(step);
             }
         }
@@ -231,18 +228,18 @@ impl Timeline {
             .flat_map(|slice| self.endpoints(Some(slice)));
         let own = all.filter(|endpoint| endpoint.ip == ip && identify(endpoint).uid == uid);
         own.map(|endpoint| endpoint.conditions)
-            .min_by_key(|c| c.standing())
+            .min_by_key(|c| c.state())
     }
 
-    fn standing(&self, uid: &str, ip: IpAddr) -> Standing {
+    fn state(&self, uid: &str, ip: IpAddr) -> State {
         self.conditions(uid, ip)
-            .map_or(Standing::Unusable, Conditions::standing)
+            .map_or(State::Unusable, Conditions::state)
     }
 
-    fn standings(&self, pod: &Identity) -> BTreeMap<IpAddr, Standing> {
+    fn states(&self, pod: &Identity) -> BTreeMap<IpAddr, State> {
         let addresses = pod.addresses.iter();
         addresses
-            .map(|&ip| (ip, self.standing(&pod.uid, ip)))
+            .map(|&ip| (ip, self.state(&pod.uid, ip)))
             .collect()
     }
 
@@ -279,7 +276,7 @@ impl Timeline {
                 exits: Vec::new(),
                 gone: None,
                 steps: Vec::new(),
-                standings: self.standings(pod),
+                states: self.states(pod),
                 last_news: at,
                 late: false,
             };

@@ -10,7 +10,7 @@ use sluice_proto::admin::{self as api, Reason};
 
 use crate::cluster::pod::Pod;
 use crate::cluster::service::Service;
-use crate::cluster::slice::{Slice, Standing};
+use crate::cluster::slice::{Slice, State};
 use crate::fleet::health::Health;
 use crate::summary::{self, count};
 
@@ -66,7 +66,7 @@ struct Listed {
     service: String,
     port: api::Port,
     address: SocketAddr,
-    standing: Standing,
+    state: State,
 }
 
 impl Listed {
@@ -118,7 +118,7 @@ impl Subject {
                     service: service.id(),
                     port: port.clone(),
                     address,
-                    standing: endpoint.conditions.standing(),
+                    state: endpoint.conditions.state(),
                 });
             }
         }
@@ -138,11 +138,11 @@ impl Subject {
     }
 
     pub fn may_fall_back(&self) -> bool {
-        self.goal != Goal::Routed && self.listed_as(Standing::Draining).is_some()
+        self.goal != Goal::Routed && self.listed_as(State::Draining).is_some()
     }
 
-    fn listed_as(&self, standing: Standing) -> Option<&str> {
-        let listed = self.own.iter().find(|listed| listed.standing == standing);
+    fn listed_as(&self, state: State) -> Option<&str> {
+        let listed = self.own.iter().find(|listed| listed.state == state);
         listed.map(|listed| &*listed.service)
     }
 
@@ -154,7 +154,7 @@ impl Subject {
         let mut selecting = self.selecting.iter().map(Service::id);
         let unlisted = selecting.find(|id| self.own.iter().all(|listed| listed.service != *id));
         if self.goal == Goal::Routed {
-            return match (self.listed_as(Standing::Unusable), unlisted) {
+            return match (self.listed_as(State::Unusable), unlisted) {
                 _ if self.gone => Some("the pod is gone".to_owned()),
                 (Some(service), _) => Some(format!("a slice of {service} lists it as not ready")),
                 (_, Some(service)) => Some(format!("{service} selects it, and no slice lists it")),
@@ -164,7 +164,7 @@ impl Subject {
                     .then(|| "no Service selects or lists it".to_owned()),
             };
         }
-        if let Some(service) = self.listed_as(Standing::Ready) {
+        if let Some(service) = self.listed_as(State::Ready) {
             return Some(format!("a slice of {service} lists it as ready"));
         }
         let due = self.pod.ready && !self.pod.deleting && !self.gone;
@@ -190,8 +190,8 @@ impl Subject {
             let reasons = listing.map(|l| l.endpoint.pools.values().copied().collect_vec());
             let service = &listed.service;
             let in_step = match &reasons {
-                Some(reasons) => reasons.iter().all(|&reason| listed.standing.allows(reason)),
-                None => listed.standing == Standing::Unusable,
+                Some(reasons) => reasons.iter().all(|&reason| listed.state.allows(reason)),
+                None => listed.state == State::Unusable,
             };
             if !in_step {
                 return Finding::Holds(format!("has not seen the latest slice of {service}"));
@@ -220,7 +220,7 @@ impl Subject {
         let mut usable = self
             .foreign
             .iter()
-            .filter(|listed| listed.standing != Standing::Unusable);
+            .filter(|listed| listed.state != State::Unusable);
         let here = listing.service.split('/').next() == Some(&self.namespace);
         !usable.any(|listed| listed.is(listing)) && (here || !self.pod.host_network)
     }

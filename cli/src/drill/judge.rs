@@ -1,0 +1,10 @@
+//! A drill's decisions. They have no clock and do no I/O.
+
+mod advice;
+pub mod baseline;
+mod cause;
+pub mod findings;
+pub mod progress;
+pub mod requests;
+pub mod slow;
+pub mod timeline;

@@ -1,0 +1,9 @@
+//! What a drill found, as it is stored and shown.
+
+pub mod file;
+pub mod format;
+mod html;
+mod lanes;
+mod rows;
+mod text;
+mod words;

@@ -1,0 +1,348 @@
+//! What a drill found. These types are the stored format: within a version, only add optional fields.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sluice_proto::admin::{Pool, Reason};
+use sluice_proto::drill::{Outcome, Traffic};
+
+use crate::clock::Window;
+use crate::cluster::pod::Identity;
+use crate::cluster::slice;
+
+pub const KIND: &str = "SluiceDrillReceipt";
+pub const VERSION: u32 = 1;
+
+/// All times are by the plugin's clock.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Receipt {
+    pub kind: String,
+    pub version: u32,
+    /// As in each request's `X-Sluice-Drill` header.
+    pub drill: String,
+    pub passed: bool,
+    /// Nothing failed, but no request is known to have reached the Deployment. It has not passed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub inconclusive: bool,
+    pub started: Timestamp,
+    pub ended: Timestamp,
+    pub subject: Subject,
+    pub settings: Settings,
+    pub versions: Versions,
+    pub rollout: Rollout,
+    pub traffic: Vec<Tally>,
+    /// The most requests that were under way at one time.
+    pub peak_concurrency: usize,
+    pub advice: Advice,
+    pub failures: Vec<Failure>,
+    pub recoveries: Vec<Recovery>,
+    pub caveats: Vec<String>,
+    pub pods: Vec<Lane>,
+    pub operations: Vec<Operation>,
+}
+
+/// The Deployment, as it was before the drill.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    pub namespace: String,
+    pub deployment: String,
+    pub service: String,
+    pub port: u16,
+    pub replicas: i32,
+    pub strategy: String,
+    pub grace_seconds: u32,
+    /// The one that serves the port comes first.
+    pub containers: Vec<Container>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Container {
+    pub name: String,
+    pub image: String,
+    /// The hook's kind: `sleep`, `exec`, `httpGet` or `tcpSocket`.
+    pub pre_stop: Option<String>,
+    /// Zero without a hook, and `None` if the hook does more than sleep.
+    pub pre_stop_seconds: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    pub url: Option<String>,
+    pub path: String,
+    pub slow_path: Option<String>,
+    pub rate: u32,
+    pub persistent_connections: u32,
+    pub patience_seconds: f64,
+    pub direct: bool,
+    pub reduced_capacity: bool,
+    pub slow_routing_seconds: Option<f64>,
+    pub max_errors: usize,
+    pub client_image: String,
+    pub client_node: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Versions {
+    pub plugin: String,
+    pub agents: Vec<String>,
+    pub kubernetes: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rollout {
+    pub began: Timestamp,
+    pub ending: Ending,
+    pub detail: String,
+    /// Whether it came to rest with pods that are ready and answer. `None` if that was not seen.
+    pub stopped_safely: Option<bool>,
+    pub fewest_ready: usize,
+    /// What the drill did to put things back, and what it has left.
+    pub clean_up: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Ending {
+    Completed,
+    /// By the drill, at its threshold.
+    Paused,
+    /// It passed its progress deadline.
+    Stalled,
+    /// Someone else changed the Deployment.
+    Superseded,
+    Interrupted,
+    TimedOut,
+    /// The drill could not go on.
+    Broken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tally {
+    pub traffic: Traffic,
+    pub sent: usize,
+    pub tied_to_a_pod: usize,
+    pub accepted: usize,
+    pub retried: usize,
+    pub resets: usize,
+    pub refusals: usize,
+    pub timeouts: usize,
+    /// A status of 400 or above, or an answer that is no HTTP.
+    pub errors: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Operation {
+    pub id: u64,
+    pub traffic: Traffic,
+    /// When its connection was opened.
+    pub opened: Timestamp,
+    pub started: Timestamp,
+    pub ended: Timestamp,
+    pub outcome: Outcome,
+    pub status: Option<u16>,
+    /// The UID.
+    pub pod: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    #[serde(flatten)]
+    pub operation: Operation,
+    pub error: Option<String>,
+    pub cause: Cause,
+    /// Why a persistent client could not reconnect.
+    pub underlying_cause: Option<Cause>,
+    pub evidence: Vec<String>,
+    pub next: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Cause {
+    RoutingLagged,
+    ExitedWithWork,
+    Killed,
+    CouldNotReconnect,
+    NoEndpoint,
+    ReadyTooEarly,
+    Unknown,
+}
+
+/// A persistent client that lost its connection, and got an answer on a new one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recovery {
+    pub lost: Timestamp,
+    pub recovered: Timestamp,
+    pub pod: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Advice {
+    /// From a pod's deletion to the last node's commit, for each pod that gave a sample.
+    pub gap_seconds: Vec<f64>,
+    /// Something else chooses pods, or nodes went unseen, so the true gap may be longer.
+    pub lower_bound: bool,
+    /// `None` without a sample.
+    pub shutdown: Option<Shutdown>,
+    /// The causes that were seen, and that no delay cures.
+    pub no_delay_helps: Vec<Cause>,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Shutdown {
+    pub pre_stop_seconds: u32,
+    pub pre_stop_margin_seconds: f64,
+    /// The longest that was not for the slow path.
+    pub short_request_seconds: f64,
+    pub grace_seconds: u32,
+    pub grace_margin_seconds: f64,
+    pub longest_request_seconds: f64,
+}
+
+/// What happened to one pod.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Lane {
+    #[serde(flatten)]
+    pub pod: Identity,
+    pub role: Role,
+    /// When it was first seen with an address.
+    pub addressed: Option<Timestamp>,
+    pub ready: Option<Timestamp>,
+    pub deleted: Option<Timestamp>,
+    pub listings: Vec<Listing>,
+    pub routing: Vec<Routing>,
+    /// When the serving container was told to stop, where that can be known.
+    pub signal: Option<Window>,
+    pub exits: Vec<Exit>,
+    pub gone: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Role {
+    Old,
+    New,
+    /// Behind the Service, and not of the Deployment.
+    #[default]
+    Other,
+}
+
+/// How the Service's own slices list a pod from then on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    pub at: Timestamp,
+    /// `None` once they do not.
+    pub conditions: Option<slice::Conditions>,
+}
+
+/// A node's kernel began or ceased to send to a pod.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Routing {
+    pub node: String,
+    pub at: Window,
+    pub pool: Pool,
+    pub routed: bool,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    pub container: String,
+    pub code: i32,
+    pub at: Window,
+    /// It was killed at the end of the grace period.
+    pub forced: bool,
+}
+
+/// Direct requests go around what the drill tests.
+pub fn counts_as_failure(traffic: Traffic, outcome: Outcome) -> bool {
+    outcome.is_failure() && traffic != Traffic::Direct
+}
+
+impl Subject {
+    /// The name of the container that serves the port.
+    pub fn serving(&self) -> &str {
+        self.containers.first().map_or("", |first| &first.name)
+    }
+}
+
+impl Operation {
+    pub fn counts_as_failure(&self) -> bool {
+        counts_as_failure(self.traffic, self.outcome)
+    }
+
+    /// Whether routing brought it to this pod, which is never so for a direct one.
+    pub fn was_routed_to(&self, lane: &Lane) -> bool {
+        self.traffic != Traffic::Direct && self.pod.as_ref() == Some(&lane.pod.uid)
+    }
+}
+
+impl Lane {
+    pub fn is_ready_at(&self, time: Timestamp) -> bool {
+        let listing = self.listings.iter().rfind(|listing| listing.at <= time);
+        listing.is_some_and(Listing::is_ready)
+    }
+
+    /// When the slices last ceased to list it as ready.
+    pub fn withdrawn(&self) -> Option<Timestamp> {
+        let last_ready = self.listings.iter().rposition(Listing::is_ready)?;
+        Some(self.listings.get(last_ready + 1)?.at)
+    }
+
+    /// Without a move to go by, the slices stand in.
+    pub fn is_routed_at(&self, node: &str, time: Timestamp) -> bool {
+        let mut moves = self.routing.iter().filter(|routing| routing.node == node);
+        let last = moves.clone().rfind(|routing| routing.at.middle() <= time);
+        let known = last
+            .map(|last| last.routed)
+            .or_else(|| Some(!moves.next()?.routed));
+        known.unwrap_or_else(|| self.is_ready_at(time))
+    }
+
+    /// When a node last ceased to send to it.
+    pub fn unrouted_on(&self, node: &str) -> Option<Window> {
+        let last = self.routing.iter().rfind(|routing| routing.node == node)?;
+        (!last.routed).then_some(last.at)
+    }
+
+    pub fn was_forced(&self) -> bool {
+        self.exits.iter().any(|exit| exit.forced)
+    }
+}
+
+impl Listing {
+    pub fn is_ready(&self) -> bool {
+        self.conditions.is_some_and(|conditions| conditions.ready)
+    }
+}
+
+/// Whether any request that counts is known to have reached one of the Deployment's pods.
+pub fn reached_the_deployment(operations: &[Operation], pods: &[Lane]) -> bool {
+    let mut own = pods.iter().filter(|lane| lane.role != Role::Other);
+    own.any(|lane| operations.iter().any(|one| one.was_routed_to(lane)))
+}
+
+impl Receipt {
+    /// Traffic that something else answers would pass any rollout.
+    pub fn withhold_an_unproven_pass(&mut self) {
+        if self.passed && !reached_the_deployment(&self.operations, &self.pods) {
+            self.passed = false;
+            self.inconclusive = true;
+        }
+    }
+
+    pub(super) fn lane(&self, uid: Option<&str>) -> Option<&Lane> {
+        self.pods.iter().find(|lane| Some(&*lane.pod.uid) == uid)
+    }
+}

@@ -1,0 +1,83 @@
+//! The receipt in a terminal.
+
+use itertools::Itertools;
+
+use super::format::Receipt;
+use super::rows::{DIRECT, RETIRED_HEADER, TALLY_HEADER};
+use crate::summary::count;
+use crate::terminal::{Page, Report, Span, Tone};
+
+impl Report for Receipt {
+    fn page(&self) -> Page {
+        let mut page = Page::default();
+        let tone = match (self.passed, self.inconclusive) {
+            (true, _) => Tone::Good,
+            (false, true) => Tone::Warning,
+            (false, false) => Tone::Bad,
+        };
+        let verdict = tone.on(format!("{}: {}", self.verdict(), self.headline()));
+        page.line(verdict.clone());
+        pairs(&mut page, &[self.results(), self.circumstances()].concat());
+
+        table(
+            &mut page,
+            &TALLY_HEADER,
+            self.traffic.iter().map(|t| t.cells()).collect(),
+        );
+        if self.settings.direct {
+            page.line(Tone::Faint.on(DIRECT));
+        }
+        table(&mut page, &RETIRED_HEADER, self.retired_rows());
+
+        for (title, failures) in self.causes() {
+            page.gap();
+            page.line(Tone::Bad.on(format!("{title} ({})", count(failures.len(), "request"))));
+            page.line(format!("  {}", self.describe(failures[0])));
+            for evidence in &failures[0].evidence {
+                page.line(format!("    {evidence}"));
+            }
+            page.more(failures.len() - 1);
+            page.line(format!("  Next: {}", failures[0].next));
+        }
+
+        page.gap();
+        page.line(Tone::Strong.on("Advice:"));
+        pairs(&mut page, &self.advice_rows());
+        for note in &self.advice.notes {
+            page.line(format!("  {note}"));
+        }
+        page.list(Tone::Warning.on("Caveats:"), &self.caveats);
+        page.list(
+            Tone::Strong.on("The clean-up's steps:"),
+            &self.rollout.clean_up,
+        );
+        page.gap();
+        page.line(verdict);
+        page
+    }
+}
+
+fn pairs(page: &mut Page, rows: &[(&str, String)]) {
+    let width = rows.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    for (name, value) in rows {
+        page.line(format!("  {name:width$}  {value}"));
+    }
+}
+
+fn table(page: &mut Page, header: &[&str], rows: Vec<Vec<String>>) {
+    if rows.is_empty() {
+        return;
+    }
+    let header = header
+        .iter()
+        .map(|title| title.to_uppercase())
+        .collect_vec();
+    let left_out = rows.len().saturating_sub(Page::MOST_ITEMS);
+    let rows = rows.into_iter().take(Page::MOST_ITEMS);
+    page.gap();
+    page.table(
+        &header.iter().map(String::as_str).collect_vec(),
+        rows.map(|row| row.into_iter().map(Span::from).collect()),
+    );
+    page.more(left_out);
+}

@@ -1,0 +1,116 @@
+//! The client pod.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as core;
+use serde_json::{Value, json};
+
+use super::preflight::Target;
+use crate::cluster::pod::{Obstacle, Pod};
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::terminal::Progress;
+
+const NOBODY: u32 = 65534;
+const POLL: Duration = Duration::from_millis(250);
+const LONGEST_START: Duration = Duration::from_secs(180);
+
+/// Each is a term of the pod's affinity.
+const MOST_NODES: usize = 100;
+
+/// Besides those about the image, the reasons for waiting that do not pass by themselves.
+const HOPELESS: [&str; 2] = ["CreateContainerConfigError", "CrashLoopBackOff"];
+
+/// A pod's spec that passes the Pod Security level `restricted`, and any quota that wants limits.
+pub fn confined(container: &str, image: &str, args: &[&str]) -> Value {
+    json!({
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "securityContext": {
+            "runAsNonRoot": true,
+            "runAsUser": NOBODY,
+            "runAsGroup": NOBODY,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [{
+            "name": container,
+            "image": image,
+            "args": args,
+            "resources": {
+                "requests": {"cpu": "50m", "memory": "32Mi"},
+                "limits": {"cpu": "500m", "memory": "128Mi"},
+            },
+            "securityContext": {
+                "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"]},
+                "readOnlyRootFilesystem": true,
+            },
+        }],
+    })
+}
+
+/// `nodes` are those on which it may run, if not all. Returns once it runs.
+pub async fn start(
+    context: &Context,
+    target: &Target<'_>,
+    nodes: Option<Vec<&str>>,
+) -> Result<Pod> {
+    let (Context { cluster, stop, .. }, setup) = (context, target.setup);
+    let (mut spec, theirs) = (
+        confined("client", &setup.image, &["client"]),
+        target.workload.pod_spec(),
+    );
+    // It ends by itself once the plugin has gone.
+    spec["restartPolicy"] = json!("Never");
+    spec["terminationGracePeriodSeconds"] = json!(1);
+    spec["imagePullSecrets"] = json!(theirs.image_pull_secrets);
+    spec["tolerations"] = json!(theirs.tolerations);
+    if let Some(nodes) = nodes {
+        let term = |node| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        let terms = Vec::from_iter(nodes.iter().take(MOST_NODES).map(term));
+        spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+            json!({"nodeSelectorTerms": terms});
+    }
+    let pod =
+        json!({"metadata": {"name": setup.drill, "labels": setup.client_labels()}, "spec": spec});
+    cluster.create::<core::Pod>(&pod).await?;
+    let (progress, since) = (Progress::start(), context.clock.now());
+    loop {
+        let pod = Pod::from(stop.or(cluster.get::<core::Pod>(&setup.drill)).await?);
+        if pod.running && !pod.id.addresses.is_empty() {
+            return Ok(pod);
+        }
+        let waited = context.clock.now().duration_since(since).unsigned_abs();
+        check_start(
+            &format!("the client, from {},", setup.image),
+            &[pod],
+            waited,
+        )?;
+        progress.show("waiting for the client pod");
+        stop.sleep(POLL).await?;
+    }
+}
+
+/// Gives up on pods that will not start, or that take too long.
+pub fn check_start(what: &str, pods: &[Pod], waited: Duration) -> Result<()> {
+    let trouble = |pod: &Pod| match &pod.obstacle {
+        Some(Obstacle::NotRunning { reason, .. }) if reason.contains("Image") => {
+            Some((true, format!("{reason}; --image names another image")))
+        }
+        Some(Obstacle::NotRunning { reason, .. }) => {
+            Some((pod.ended || HOPELESS.contains(&&**reason), reason.clone()))
+        }
+        Some(Obstacle::Condition(why)) => Some((pod.ended, why.clone())),
+        Some(Obstacle::Probe { .. }) => Some((false, "it is not ready".to_owned())),
+        None => pod.ended.then(|| (true, "it has ended".to_owned())),
+    };
+    let (hopeless, why) = pods.iter().filter_map(trouble).max().unwrap_or_default();
+    match hopeless || waited > LONGEST_START {
+        true if why.is_empty() => Err(Error::Unanswerable(format!(
+            "{what} has not started in {waited:.0?}"
+        ))),
+        true => Err(Error::Unanswerable(format!("{what} does not start: {why}"))),
+        false => Ok(()),
+    }
+}
