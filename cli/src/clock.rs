@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
 
 /// How fast two clocks may part, as NTP assumes: 15 µs a second.
 const DRIFT: f64 = 15e-6;
@@ -23,17 +22,17 @@ impl Clock {
 }
 
 /// The time in which something happened, on the plugin's clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     pub earliest: Timestamp,
     pub latest: Timestamp,
 }
 
 impl Window {
-    pub fn exactly(at: Timestamp) -> Self {
-        Self {
-            earliest: at,
-            latest: at,
+    /// It is known not to have happened before `earliest`. A time after the window is ignored.
+    pub fn narrow(&mut self, earliest: Timestamp) {
+        if earliest <= self.latest {
+            self.earliest = self.earliest.max(earliest);
         }
     }
 

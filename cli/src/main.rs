@@ -11,6 +11,7 @@ mod context;
 mod drill;
 mod error;
 mod fleet;
+mod history;
 mod options;
 mod stop;
 mod summary;

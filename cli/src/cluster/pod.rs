@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1 as core;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::clock::{Offset, Window};
 
 /// Names survive in a StatefulSet and addresses are reused, so the UID is what tells pods apart.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Identity {
     pub name: String,
     pub uid: String,

@@ -26,6 +26,8 @@ pub struct Service {
     pub load_balancer_ips: Vec<IpAddr>,
     pub ports: Vec<Port>,
     pub publishes_unready: bool,
+    /// Its `internalTrafficPolicy` is Local.
+    pub is_internally_local: bool,
     /// Why no agent serves it, if none does.
     pub unserved: Option<&'static str>,
 }
@@ -46,25 +48,34 @@ pub fn family(ip: IpAddr) -> &'static str {
     if ip.is_ipv4() { "IPv4" } else { "IPv6" }
 }
 
+impl Port {
+    pub fn id(&self, cluster_ip: IpAddr) -> admin::Port {
+        admin::Port {
+            port_name: self.name.clone(),
+            protocol: self.protocol.clone(),
+            family: family(cluster_ip).to_owned(),
+        }
+    }
+}
+
 impl Service {
     /// `namespace/name`, as the admin API has it.
     pub fn id(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
 
-    /// Whether a slice's port belongs to one of its own.
-    pub fn has(&self, port: &admin::Port) -> bool {
-        let fits = |own: &Port| own.name == port.port_name && own.protocol == port.protocol;
-        let mut ips = self.cluster_ips.iter();
-        self.ports.iter().any(fits) && ips.any(|&ip| family(ip) == port.family)
+    /// Each port in each family, as slices and the admin API name them.
+    pub fn port_ids(&self) -> Vec<admin::Port> {
+        let all = self.ports.iter().cartesian_product(&self.cluster_ips);
+        all.map(|(port, &ip)| port.id(ip)).collect()
     }
 
     /// The endpoints that a proxy takes from these slices. Of two listings the healthier counts.
     pub fn listings<'a>(&self, slices: &'a [Slice]) -> Listings<'a> {
         let own = slices.iter().filter(|slice| slice.service == self.name);
-        let targets = own
-            .flat_map(Slice::targets)
-            .filter(|(port, ..)| self.has(port));
+        let ports = self.port_ids();
+        let targets = own.flat_map(Slice::targets);
+        let targets = targets.filter(|(port, ..)| ports.contains(port));
         let healthiest_last = targets.sorted_by_key(|(.., e)| Reverse(e.conditions.state()));
         let mut listings = Listings::new();
         listings.extend(healthiest_last.map(|(port, address, e)| ((port, address), e)));
@@ -126,6 +137,7 @@ impl From<core::Service> for Service {
             load_balancer_ips: ingress.filter_map(|i| i.ip?.parse().ok()).collect(),
             ports: spec.ports.into_iter().flatten().filter_map(port).collect(),
             publishes_unready: spec.publish_not_ready_addresses == Some(true),
+            is_internally_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
             unserved,
         }
     }

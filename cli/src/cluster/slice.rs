@@ -3,8 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::discovery::v1 as discovery;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sluice_proto::admin::{Port, Reason};
+
+use super::pod::Identity;
 
 pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
@@ -35,7 +37,7 @@ pub struct PodRef {
 }
 
 /// With the API's defaults filled in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Conditions {
     pub ready: bool,
     pub serving: bool,
@@ -62,6 +64,11 @@ impl Conditions {
 }
 
 impl State {
+    /// `None` is an endpoint that is not listed.
+    pub fn of(conditions: Option<Conditions>) -> Self {
+        conditions.map_or(Self::Unusable, Conditions::state)
+    }
+
     /// Whether an agent that has seen the same listing can give this reason.
     pub fn allows(self, reason: Reason) -> bool {
         match reason {
@@ -75,6 +82,21 @@ impl State {
 }
 
 impl Endpoint {
+    /// One that is no pod has its address for a name and a UID.
+    pub fn identity(&self) -> Identity {
+        let pod = self.pod.clone();
+        let PodRef { name, uid } = pod.unwrap_or_else(|| PodRef {
+            name: self.ip.to_string(),
+            uid: self.ip.to_string(),
+        });
+        Identity {
+            name,
+            uid,
+            node: self.node.clone(),
+            addresses: vec![self.ip],
+        }
+    }
+
     pub fn is_pod(&self, uid: &str) -> bool {
         self.pod.as_ref().is_some_and(|pod| pod.uid == uid)
     }

@@ -199,11 +199,11 @@ impl<K: Kind> Watcher<K> {
 
 /// Something that happened to a Service's pods or slices.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Sighting {
+pub enum ServiceUpdate {
     Pod(Update<Pod>),
     Slice(Update<Slice>),
-    /// From an Event, of any pod in the namespace. Kubelets drop Events that come too often.
-    ProbeFailed {
+    /// About any pod in the namespace. Kubelets drop Events that come too often.
+    Event {
         uid: String,
         message: String,
     },
@@ -213,41 +213,47 @@ pub enum Sighting {
 pub struct ServiceWatch {
     pub pods: Vec<Pod>,
     pub slices: Vec<Slice>,
-    pub sightings: Updates<Sighting>,
+    pub updates: Updates<ServiceUpdate>,
 }
 
 impl ServiceWatch {
-    /// It keeps to the selector that the Service has now.
-    pub async fn start(cluster: &Cluster, service: &Service, clock: Clock) -> Result<Self> {
-        let (slices, changes) = cluster
+    /// It keeps to the selector that the Service has now. `events` selects pods' Events by field.
+    pub async fn start(
+        cluster: &Cluster,
+        service: &Service,
+        events: &str,
+        clock: Clock,
+    ) -> Result<Self> {
+        let (slices, updates) = cluster
             .watch::<EndpointSlice>(service.slices(), clock)
             .await?;
-        let changes = changes.map(|(at, update)| (at, Sighting::Slice(update.convert())));
-        let (mut pods, mut streams) = (Vec::new(), vec![changes.boxed()]);
+        let updates = updates.map(|(at, update)| (at, ServiceUpdate::Slice(update.convert())));
+        let mut streams = vec![updates.boxed()];
+        let mut pods = Vec::new();
         if let Some(selection) = service.pods() {
-            let (listed, changes) = cluster.watch::<core::Pod>(selection, clock).await?;
+            let (listed, updates) = cluster.watch::<core::Pod>(selection, clock).await?;
             pods.extend(listed.into_iter().map(Pod::from));
-            let changes = changes.map(|(at, update)| (at, Sighting::Pod(update.convert())));
-            let failures = service
-                .here()
-                .fields("involvedObject.kind=Pod,reason=Unhealthy");
-            let (_, events) = cluster.watch::<core::Event>(failures, clock).await?;
-            let events = events.filter_map(async |(at, update)| Some((at, failure(update)?)));
-            streams.extend([changes.boxed(), events.boxed()]);
+            let updates = updates.map(|(at, update)| (at, ServiceUpdate::Pod(update.convert())));
+            streams.push(updates.boxed());
+
+            let fields = format!("involvedObject.kind=Pod,{events}");
+            let (_, updates) = cluster.watch(service.here().fields(fields), clock).await?;
+            let updates = updates.filter_map(async |(at, update)| Some((at, event(update)?)));
+            streams.push(updates.boxed());
         }
         Ok(Self {
             pods,
             slices: slices.into_iter().map(Slice::from).collect(),
-            sightings: stream::select_all(streams).boxed(),
+            updates: stream::select_all(streams).boxed(),
         })
     }
 }
 
-fn failure(update: Update<core::Event>) -> Option<Sighting> {
+fn event(update: Update<core::Event>) -> Option<ServiceUpdate> {
     let Update::Put(event) = update else {
         return None;
     };
-    Some(Sighting::ProbeFailed {
+    Some(ServiceUpdate::Event {
         uid: event.involved_object.uid?,
         message: event.message.unwrap_or_default().trim().to_owned(),
     })

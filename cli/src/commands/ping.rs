@@ -43,13 +43,11 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
     let nodes = context.stop.or(fleet::discover(context)).await?;
     let mut target = Target::new(&context.cluster);
     let journals = Journals::follow(context, &nodes, Some(&target.id())).await?;
-    let trouble = |(node, offset): &(String, Result<_>)| {
-        (node.clone(), offset.as_ref().err().map(Error::to_string))
-    };
+    let nodes = journals.nodes.iter().cloned();
     let mut pinger = Pinger {
         context,
         options,
-        nodes: journals.nodes.iter().map(trouble).collect(),
+        nodes: nodes.map(|(node, offset)| (node, offset.err())).collect(),
         journals,
     };
     let mut tally = Tally::new(pinger.nodes.keys());

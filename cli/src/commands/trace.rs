@@ -1,9 +1,9 @@
 //! `trace`: each change of a Service's pods, hop by hop.
 
 mod change;
+mod deliveries;
 mod exit;
 mod hops;
-mod nodes;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -48,21 +48,18 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
     let nodes = stop.or(fleet::discover(context)).await?;
     // The journals come first, so that they hold whatever the watches show.
     let mut journals = Journals::follow(context, &nodes, Some(&service.id())).await?;
-    let mut watch = stop
-        .or(ServiceWatch::start(cluster, &service, *clock))
-        .await?;
+    let watch = ServiceWatch::start(cluster, &service, "reason=Unhealthy", *clock);
+    let mut watch = stop.or(watch).await?;
     terminal.stream(&Line::Start {
         service: service.id(),
         nodes: journals.nodes.iter().map(NodeClock::new).collect(),
         caveats: bypass::look_for(cluster, &[&service.name], &watch.pods).await,
     })?;
-    let offsets = journals
-        .nodes
-        .iter()
-        .map(|(node, offset)| (node.clone(), offset.as_ref().ok().copied()));
-    let mut timeline = Timeline::new(service, watch.pods, watch.slices, offsets);
+    let nodes = journals.first_news();
+    let mut timeline = Timeline::new(clock.now(), &service, watch.pods, watch.slices, nodes);
 
-    let (mut totals, mut ticks) = (Totals::default(), tokio::time::interval(TICK));
+    let mut totals = Totals::default();
+    let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut print = |lines: Vec<Line>| {
         for line in lines {
@@ -76,7 +73,7 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
             // Nothing is given up on while news of it is still queued.
             biased;
             _ = stop.requested() => break print(timeline.finish())?,
-            Some((at, sighting)) = watch.sightings.next() => timeline.see(at, sighting),
+            Some((at, update)) = watch.updates.next() => timeline.see(at, update),
             (node, news) = journals.next() => timeline.hear(clock.now(), node, news),
             _ = ticks.tick() => {
                 let totals = print(timeline.due(clock.now()))?;

@@ -3,8 +3,10 @@
 mod advice;
 pub mod baseline;
 mod cause;
+mod export;
 pub mod findings;
 pub mod progress;
 pub mod requests;
+pub mod roles;
 pub mod slow;
 pub mod timeline;

@@ -7,10 +7,11 @@ use std::fs;
 use expect_test::expect_file;
 use itertools::Itertools;
 use serde_json::{Value, json};
+use sluice_proto::admin::Pool;
 
 use self::story::Story;
 use super::receipt::file::{self, Files};
-use super::receipt::format::Receipt;
+use super::receipt::format::{Cause, Receipt};
 use crate::terminal::Report;
 
 /// Pod 1 goes at 5 s, and exits at once. Its last node follows after 0.4 s.
@@ -232,6 +233,46 @@ fn each_failure_gets_its_cause() {
     }
 }
 
+/// The client and pod 1 are on the node `a`, and pod 2 is on `b`.
+#[test]
+fn only_the_pool_of_the_cluster_ip_says_where_the_clients_node_sent() {
+    use Cause::{NoEndpoint, RoutingLagged, Unknown};
+    let fallback = "5000 pod 1 deleting\n5100 slice 1 draining, 2\n5200 node a 1 Terminating";
+    let stopped = "9000 slice 1 stopped, 2\n9100 node a 1 Stopped Local";
+    let lagging = "5000 pod 1 deleting\n5100 slice 1 draining, 2\n5200 node a 1 Terminating Local";
+    for (pool, lines, expected) in [
+        // The Cluster pool drops pod 1 at once. The Local pool has no other, and keeps it.
+        (
+            Pool::Local,
+            [fallback, stopped, "7000 short 1 refused 7001"],
+            NoEndpoint,
+        ),
+        // Pod 2 is ready, but the node never sends to it.
+        (
+            Pool::Local,
+            [fallback, stopped, "12000 short ? timeout 17000 unconnected"],
+            NoEndpoint,
+        ),
+        // The node had long stopped sending to pod 1 for the client, if not for outside clients.
+        (
+            Pool::Cluster,
+            [fallback, stopped, "7000 short 1 refused 7001"],
+            Unknown,
+        ),
+        // The Local pool dropping pod 1 does not show that the Cluster pool did.
+        (
+            Pool::Cluster,
+            [lagging, "", "7000 short 1 refused 7001"],
+            RoutingLagged,
+        ),
+    ] {
+        let mut story = Story::of("1, 2", &format!("0 pod 2 on b\n{}", lines.join("\n")));
+        story.metadata.pool = pool;
+        let failure = story.receipt().failures.remove(0);
+        assert_eq!(failure.cause, expected, "{pool:?} {lines:?}: {failure:?}");
+    }
+}
+
 #[test]
 fn a_forced_exit_fails_the_drill_and_a_direct_request_does_not() {
     for (story, request, passed) in [
@@ -367,12 +408,8 @@ fn an_address_that_is_used_again_belongs_to_each_pod_in_turn() {
         .flat_map(|operation| &operation.pod);
     assert_eq!(pods.collect_vec(), ["uid-1", "uid-11"]);
     let nodes = |uid| {
-        let lane = receipt
-            .pods
-            .iter()
-            .find(|lane| lane.pod.uid == uid)
-            .unwrap();
-        lane.routing.iter().map(|routing| &routing.node).join("")
+        let pod = receipt.pods.iter().find(|pod| pod.uid == uid).unwrap();
+        pod.routing.iter().map(|routing| &routing.node).join("")
     };
     assert_eq!([nodes("uid-1"), nodes("uid-11")], ["abc", "a"]);
 }

@@ -1,5 +1,6 @@
 //! Follows every node's journal, and says so wherever entries may be missing.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::fmt;
 use std::sync::Arc;
@@ -53,9 +54,11 @@ impl fmt::Display for Gap {
 /// Stops following when it is dropped.
 pub struct Journals {
     /// Each node's clock offset at the start, or why it is not being followed yet.
-    pub nodes: Vec<(String, Result<Offset>)>,
+    pub nodes: Vec<(String, Result<Offset, String>)>,
+    /// Those of the agents that were followed from the start.
+    pub versions: BTreeSet<String>,
     news: mpsc::Receiver<(String, News)>,
-    _followers: JoinSet<()>,
+    followers: JoinSet<()>,
 }
 
 impl Journals {
@@ -76,23 +79,28 @@ impl Journals {
         let mut followers: Vec<_> = nodes.iter().map(follower).collect();
         let begin = async |follower: &mut Follower| Ok(follower.connect(true).await?.0);
         let links = fan_out(context, &mut followers, begin).await?;
-        let (mut nodes, mut tasks) = (Vec::new(), JoinSet::new());
-        for (follower, link) in followers.into_iter().zip(links) {
-            let (link, offset) = match link {
-                Ok(link) => {
-                    let offset = link.offset;
-                    (Some(link), Ok(offset))
-                }
-                Err(error) => (None, Err(error)),
-            };
-            nodes.push((follower.node.name.clone(), offset));
-            tasks.spawn(follower.run(link));
-        }
-        Ok(Self {
-            nodes,
+        let mut journals = Self {
+            nodes: Vec::new(),
+            versions: BTreeSet::new(),
             news,
-            _followers: tasks,
-        })
+            followers: JoinSet::new(),
+        };
+        for (follower, link) in followers.into_iter().zip(links) {
+            let offset = link.as_ref().map(|link| link.offset);
+            let offset = offset.map_err(Error::to_string);
+            journals.nodes.push((follower.node.name.clone(), offset));
+            if let Ok(link) = &link {
+                journals.versions.insert(link.version.clone());
+            }
+            journals.followers.spawn(follower.run(link.ok()));
+        }
+        Ok(journals)
+    }
+
+    /// What [`Self::nodes`] says, as news.
+    pub fn first_news(&self) -> impl Iterator<Item = (String, News)> {
+        let nodes = self.nodes.iter().cloned();
+        nodes.map(|(node, offset)| (node, offset.map_or_else(News::Lost, News::Following)))
     }
 
     /// The next news, and its node. Cancelling this loses none.
@@ -156,6 +164,7 @@ struct Follower {
 /// The journal occupies its connection, so the clock is read over a second one.
 struct Link {
     control: Admin,
+    version: String,
     offset: Offset,
     lines: Lines,
 }
@@ -191,7 +200,8 @@ impl Follower {
 
     async fn connect(&mut self, first: bool) -> Result<(Link, Option<Gap>)> {
         let mut control = Admin::open(&self.context, &self.node).await?;
-        let gap = self.cursor.resume(control.status().await?.started, first);
+        let status = control.status().await?;
+        let gap = self.cursor.resume(status.started, first);
         let offset = control.offset().await?;
         let mut path = format!("/v1/journal?follow=true&since={}", self.cursor.next);
         path.extend(self.service.iter().map(|id| format!("&service={id}")));
@@ -203,6 +213,7 @@ impl Follower {
         }
         let link = Link {
             control,
+            version: status.version,
             offset,
             lines,
         };

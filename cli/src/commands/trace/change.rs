@@ -8,8 +8,9 @@ use jiff::Timestamp;
 use crate::cluster::pod::{Exit, Identity};
 use crate::cluster::slice::{Conditions, State};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Direction {
+    #[default]
     In,
     Out,
 }
@@ -30,14 +31,14 @@ pub struct Step {
 
 impl Step {
     pub fn state(&self) -> State {
-        self.conditions.map_or(State::Unusable, Conditions::state)
+        State::of(self.conditions)
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug, Default)]
 pub struct Change {
     pub number: usize,
-    /// An endpoint that is no pod has its address for a name and a UID.
+
     pub pod: Identity,
     /// Whether the pod itself is watched. If not, only its slices tell of it.
     pub watched: bool,

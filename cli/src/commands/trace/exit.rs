@@ -8,10 +8,11 @@ use serde::Serialize;
 use sluice_proto::admin::Reason;
 
 use super::change::Change;
-use super::nodes::{Departure, Nodes};
+use super::deliveries::Deliveries;
 use crate::clock::{Window, seconds};
 use crate::cluster::pod::Exit;
 use crate::cluster::slice::State;
+use crate::history::{History, Move};
 use crate::summary::{duration, names};
 
 /// From best to worst.
@@ -38,15 +39,20 @@ pub struct Finding {
 }
 
 /// The kubelet's stamp has whole seconds, by its node's clock. `None` if that cannot be translated.
-pub fn window(change: &Change, nodes: &Nodes, (seen, exit): &(Timestamp, Exit)) -> Option<Window> {
-    let offset = nodes.all.get(change.pod.node.as_ref()?)?.offset?;
+pub fn window(
+    change: &Change,
+    history: &History,
+    (seen, exit): &(Timestamp, Exit),
+) -> Option<Window> {
+    let offset = history.offset(change.pod.node.as_ref()?)?;
     exit.window(offset, *seen)
 }
 
 pub fn judge(
     change: &Change,
-    nodes: &Nodes,
-    sighting @ (seen, exit): &(Timestamp, Exit),
+    history: &History,
+    deliveries: &Deliveries,
+    reported @ (seen, exit): &(Timestamp, Exit),
 ) -> Finding {
     let finding = |order, nodes, margin_seconds| Finding {
         container: exit.container.clone(),
@@ -63,7 +69,7 @@ pub fn judge(
     if change.steps.is_empty() {
         return finding(Order::AlreadyUnlisted, Vec::new(), None);
     }
-    let known = window(change, nodes, sighting);
+    let known = window(change, history, reported);
     let exited = known.unwrap_or(Window {
         earliest: Timestamp::MIN,
         latest: *seen,
@@ -71,32 +77,19 @@ pub fn judge(
     // If the pod was Ready until the exit was reported, whatever followed from its not being so
     // came after the exit. That needs no clocks.
     let was_ready = change.condition.is_some_and(|unready| *seen <= unready);
-    let follows = |d: Departure| {
-        let caused = was_ready
-            && matches!(
-                d.reason,
-                Reason::NotReady | Reason::Stopped | Reason::Removed
-            );
-        d.at.earliest > exited.latest || caused && d.at.latest >= exited.earliest
+    let follows = |departure: &Move| {
+        let reasons = [Reason::NotReady, Reason::Stopped, Reason::Removed];
+        let caused = was_ready && reasons.contains(&departure.reason);
+        departure.at.earliest > exited.latest || caused && departure.at.latest >= exited.earliest
     };
-    let departure = |node: &str| {
-        let departures = change
-            .states
-            .keys()
-            .filter_map(|&ip| nodes.departure(ip, node));
-        departures.max_by_key(|departure| departure.at.latest)
-    };
-    let last_steps = change
-        .steps
-        .iter()
-        .rev()
-        .unique_by(|step| step.ip)
-        .collect_vec();
-    let orders = nodes.all.iter().map(|(name, node)| {
-        let confirmed = last_steps
-            .iter()
-            .all(|step| nodes.has_applied(&step.version, name));
-        let order = match departure(name) {
+    let departures = change.states.keys().flat_map(|&ip| history.departures(ip));
+    let departures = departures.into_grouping_map_by(|departure| &departure.node);
+    let departures = departures.max_by_key(|_, departure| departure.at.latest);
+    let last_steps = change.steps.iter().rev().unique_by(|step| step.ip);
+    let versions = last_steps.map(|step| &step.version).collect_vec();
+    let orders = history.nodes.iter().map(|(name, node)| {
+        let confirmed = versions.iter().all(|v| deliveries.has_applied(v, name));
+        let order = match departures.get(name) {
             Some(departure) if follows(departure) => Order::ExitedWhileRouted,
             _ if !confirmed || node.gap.is_some_and(|gap| gap >= exited.earliest) => Order::Unknown,
             Some(departure) if departure.at.latest >= exited.earliest => Order::TooCloseToCall,
@@ -104,14 +97,10 @@ pub fn judge(
         };
         (order, name.clone())
     });
-    let (orders, names): (Vec<_>, Vec<_>) = orders
-        .max_set_by_key(|(order, _)| *order)
-        .into_iter()
-        .unzip();
-    let last = names
-        .iter()
-        .filter_map(|name| departure(name))
-        .max_by_key(|d| d.at.latest);
+    let worst = orders.max_set_by_key(|(order, _)| *order);
+    let (orders, names): (Vec<_>, Vec<_>) = worst.into_iter().unzip();
+    let deciding = names.iter().filter_map(|name| departures.get(name));
+    let last = deciding.max_by_key(|departure| departure.at.latest);
     match orders.first().copied().unwrap_or(Order::Unknown) {
         order @ Order::UnroutedFirst => {
             let margin = last

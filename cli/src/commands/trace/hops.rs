@@ -5,9 +5,10 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::change::{Change, Direction, Step};
+use super::deliveries::{Deliveries, Delivery};
 use super::exit;
-use super::nodes::{Nodes, Receipt};
 use crate::clock::{Window, seconds};
+use crate::history::History;
 use crate::summary::{self, count, names};
 
 /// With more nodes than this, the text shows the first, the median and the last to commit.
@@ -73,9 +74,9 @@ impl Hop {
 }
 
 /// `over` says that what has not come by now is unknown, and not merely still to come.
-pub fn hops(change: &Change, nodes: &Nodes, over: bool) -> Vec<Hop> {
+pub fn hops(change: &Change, history: &History, deliveries: &Deliveries, over: bool) -> Vec<Hop> {
     // Each group stays together, at the time by which it had certainly begun.
-    let mut groups: Vec<_> = pod_hops(change, nodes, over)
+    let mut groups: Vec<_> = pod_hops(change, history, over)
         .into_iter()
         .map(|(at, hop)| (at, vec![hop]))
         .collect();
@@ -85,7 +86,10 @@ pub fn hops(change: &Change, nodes: &Nodes, over: bool) -> Vec<Hop> {
             .all(|earlier| earlier.ip != step.ip);
         let (cause, hop) = slice_hop(change, step, first);
         let place = cause.map_or(step.at, |cause| cause.max(step.at));
-        groups.push((place, [vec![hop], node_hops(step, nodes)].concat()));
+        groups.push((
+            place,
+            [vec![hop], node_hops(step, history, deliveries)].concat(),
+        ));
     }
     if change.awaits_slice() {
         let hop = Hop::unknown(Kind::Slice, "slice controller", "no slice has followed");
@@ -95,7 +99,7 @@ pub fn hops(change: &Change, nodes: &Nodes, over: bool) -> Vec<Hop> {
     groups.into_iter().flat_map(|(_, hops)| hops).collect()
 }
 
-fn pod_hops(change: &Change, nodes: &Nodes, over: bool) -> Vec<(Timestamp, Hop)> {
+fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, Hop)> {
     let mut hops = Vec::new();
     let kubelet = |kind, what: &str| Hop::unknown(kind, "kubelet", what);
     let leaving = change.direction == Direction::Out;
@@ -116,10 +120,10 @@ fn pod_hops(change: &Change, nodes: &Nodes, over: bool) -> Vec<(Timestamp, Hop)>
         hops.push((at, hop.seen(at, None)));
     }
     let mut cause = probe.map(|(at, _)| *at);
-    for sighting @ (seen, exit) in &change.exits {
+    for reported @ (seen, exit) in &change.exits {
         let (actor, code) = (format!("container {}", exit.container), exit.code);
         let hop = |what: &str| Hop::unknown(Kind::Exit, &actor, format!("{what} with code {code}"));
-        let window = exit::window(change, nodes, sighting);
+        let window = exit::window(change, history, reported);
         hops.push(match window {
             Some(window) => (window.latest, hop("exited").within(window, change.deleted)),
             None => (*seen, hop("had exited by now,").seen(*seen, None)),
@@ -197,30 +201,32 @@ fn slice_hop(change: &Change, step: &Step, first: bool) -> (Option<Timestamp>, H
     )
 }
 
-fn node_hops(step: &Step, nodes: &Nodes) -> Vec<Hop> {
+fn node_hops(step: &Step, history: &History, deliveries: &Deliveries) -> Vec<Hop> {
     let (mut heard, mut silent) = (Vec::new(), Vec::new());
-    for name in nodes.all.keys() {
-        match nodes.receipt(&step.version, name) {
-            Some(receipt) => heard.push((name, receipt)),
+    for name in history.nodes.keys() {
+        match deliveries.get(&step.version, name) {
+            Some(delivery) => heard.push((name, delivery)),
             None => silent.push(name),
         }
     }
-    heard.sort_by_key(|(_, receipt)| receipt.applied.map_or(Timestamp::MAX, Window::middle));
-    let matters = |receipt: &Receipt| {
-        receipt.abridged
-            || receipt.applied.is_none()
-            || receipt.moves.iter().any(|(ip, _)| *ip == step.ip)
+    heard.sort_by_key(|(_, delivery)| delivery.applied.map_or(Timestamp::MAX, Window::middle));
+    let matters = |delivery: &Delivery| {
+        delivery.abridged
+            || delivery.applied.is_none()
+            || delivery.moves.iter().any(|(ip, _)| *ip == step.ip)
     };
-    let (moved, idle): (Vec<_>, Vec<_>) =
-        heard.into_iter().partition(|(_, receipt)| matters(receipt));
-    let pair = |(name, receipt): (&String, &Receipt), in_text| {
+    let (moved, idle): (Vec<_>, Vec<_>) = heard
+        .into_iter()
+        .partition(|(_, delivery)| matters(delivery));
+    let pair = |(name, delivery): (&String, &Delivery), in_text| {
         let received = Hop::unknown(Kind::Receipt, name, "received the slice");
-        let commit = Hop::unknown(Kind::Commit, name, commit_text(step, receipt));
-        let commit = match receipt.applied {
-            Some(applied) => commit.within(applied, Some(receipt.received.middle())),
+        let commit = Hop::unknown(Kind::Commit, name, commit_text(step, delivery));
+        let commit = match delivery.applied {
+            Some(applied) => commit.within(applied, Some(delivery.received.middle())),
             None => commit,
         };
-        [received.within(receipt.received, Some(step.at)), commit].map(|hop| Hop { in_text, ..hop })
+        [received.within(delivery.received, Some(step.at)), commit]
+            .map(|hop| Hop { in_text, ..hop })
     };
     let shown = |rank| moved.len() <= FEW || [0, moved.len() / 2, moved.len() - 1].contains(&rank);
     let mut hops = moved
@@ -229,25 +235,19 @@ fn node_hops(step: &Step, nodes: &Nodes) -> Vec<Hop> {
         .flat_map(|(rank, &node)| pair(node, shown(rank)))
         .collect_vec();
     hops.extend(idle.iter().flat_map(|&node| pair(node, false)));
-    for (nodes, what) in [
-        (
-            moved.get(..).filter(|all| all.len() > FEW),
-            "committed; above are the first, the median and the last",
-        ),
-        (idle.get(..), "applied it, with no change for this pod"),
-    ] {
-        let nodes = nodes.unwrap_or_default();
-        if let Some(last) = nodes
+    let summary = |nodes: &[(&String, &Delivery)], what: &str| {
+        let last = nodes
             .iter()
-            .filter_map(|(_, receipt)| receipt.applied)
-            .next_back()
-        {
-            hops.push(
-                Hop::unknown(Kind::Summary, &count(nodes.len(), "node"), what)
-                    .within(last, Some(step.at)),
-            );
-        }
+            .rev()
+            .find_map(|(_, delivery)| delivery.applied)?;
+        let hop = Hop::unknown(Kind::Summary, &count(nodes.len(), "node"), what);
+        Some(hop.within(last, Some(step.at)))
+    };
+    if moved.len() > FEW {
+        let what = "committed; above are the first, the median and the last";
+        hops.extend(summary(&moved, what));
     }
+    hops.extend(summary(&idle, "applied it, with no change for this pod"));
     let in_text = silent.len() <= FEW;
     let unheard = |name: &&String| Hop::unknown(Kind::Commit, name, "was not seen to apply it");
     hops.extend(silent.iter().map(|name| Hop {
@@ -265,14 +265,14 @@ fn node_hops(step: &Step, nodes: &Nodes) -> Vec<Hop> {
     hops
 }
 
-fn commit_text(step: &Step, receipt: &Receipt) -> String {
-    let reasons = receipt
+fn commit_text(step: &Step, delivery: &Delivery) -> String {
+    let reasons = delivery
         .moves
         .iter()
         .filter(|(ip, _)| *ip == step.ip)
         .map(|&(_, reason)| reason);
     match reasons.min() {
-        _ if receipt.applied.is_none() => "the kernel rejected it".to_owned(),
+        _ if delivery.applied.is_none() => "the kernel rejected it".to_owned(),
         Some(reason) if reason.gets_traffic() => {
             format!("committed: sends to it ({})", summary::reason(reason))
         }
@@ -280,7 +280,7 @@ fn commit_text(step: &Step, receipt: &Receipt) -> String {
             "committed: stops sending to it ({})",
             summary::reason(reason)
         ),
-        None if receipt.abridged => "committed, with too many moves to list".to_owned(),
+        None if delivery.abridged => "committed, with too many moves to list".to_owned(),
         None => "applied it, with no change for this pod".to_owned(),
     }
 }

@@ -5,13 +5,13 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::change::{Change, Direction};
+use super::deliveries::Deliveries;
 use super::exit::{self, Finding, Order};
 use super::hops::{self, Hop, Kind};
-use super::nodes::Nodes;
 use crate::bypass;
 use crate::clock::{Offset, seconds};
 use crate::cluster::pod::Identity;
-use crate::error::Result;
+use crate::history::History;
 use crate::summary::{Group, Remark, count, duration, estimate, group};
 use crate::terminal::{Page, Report, Span, Tone};
 
@@ -39,13 +39,13 @@ pub struct NodeClock {
 }
 
 impl NodeClock {
-    pub fn new((node, offset): &(String, Result<Offset>)) -> Self {
+    pub fn new((node, offset): &(String, Result<Offset, String>)) -> Self {
         let known = offset.as_ref().ok();
         Self {
             node: node.clone(),
             clock_offset_seconds: known.map(|offset| offset.seconds()),
             clock_uncertainty_seconds: known.map(|offset| offset.uncertainty()),
-            error: offset.as_ref().err().map(ToString::to_string),
+            error: offset.clone().err(),
         }
     }
 }
@@ -81,8 +81,14 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(change: &Change, nodes: &Nodes, over: bool, printed: Option<&Self>) -> Self {
-        let hops = hops::hops(change, nodes, over);
+    pub fn new(
+        change: &Change,
+        history: &History,
+        deliveries: &Deliveries,
+        over: bool,
+        printed: Option<&Self>,
+    ) -> Self {
+        let hops = hops::hops(change, history, deliveries, over);
         let observed = hops.iter().find_map(|hop| hop.at);
         let exits = change.exits.iter().filter(|_| over);
         Self {
@@ -104,7 +110,9 @@ impl Account {
                 .unwrap_or(change.last_news),
             late: change.late,
             hops,
-            exits: exits.map(|exit| exit::judge(change, nodes, exit)).collect(),
+            exits: exits
+                .map(|exit| exit::judge(change, history, deliveries, exit))
+                .collect(),
             printed: printed.map(|printed| printed.hops.clone()),
         }
     }
@@ -121,10 +129,8 @@ impl Account {
     }
 
     fn row(&self, hop: &Hop) -> Vec<Span> {
-        let at = match (
-            hop.at.map(|at| seconds(self.began, at)),
-            hop.uncertainty_seconds,
-        ) {
+        let since = hop.at.map(|at| seconds(self.began, at));
+        let at = match (since, hop.uncertainty_seconds) {
             (None, _) => Tone::Warning.on("unknown"),
             (Some(at), None) => duration(at).into(),
             (Some(at), Some(uncertainty)) => estimate(at, uncertainty).into(),
@@ -139,15 +145,8 @@ impl Account {
     }
 
     fn add_to(&self, page: &mut Page) {
-        let (
-            number,
-            Identity {
-                name,
-                uid,
-                node,
-                addresses,
-            },
-        ) = (self.number, &self.pod);
+        let Identity { name, uid, .. } = &self.pod;
+        let number = self.number;
         let happened = match self.cause {
             Cause::Ready => "turned ready",
             Cause::Unready => "turned unready",
@@ -156,17 +155,12 @@ impl Account {
             Cause::Listed => "entered the slices",
             Cause::Unlisted => "left the slices",
         };
-        let (time, again) = (
-            self.began.strftime("%H:%M:%S%.3f UTC"),
-            self.printed.is_some(),
-        );
-        let again = if again { ", continued" } else { "" };
+        let time = self.began.strftime("%H:%M:%S%.3f UTC");
+        let again = self.printed.as_ref().map_or("", |_| ", continued");
         page.line("");
         page.line(Tone::Strong.on(format!("#{number} {name} {happened} at {time}{again}")));
-        let (addresses, node) = (
-            addresses.iter().join(" and "),
-            node.as_deref().unwrap_or("no node"),
-        );
+        let addresses = self.pod.addresses.iter().join(" and ");
+        let node = self.pod.node.as_deref().unwrap_or("no node");
         page.line(Tone::Faint.on(format!("UID {uid}, {addresses} on {node}")));
         let is_new = |hop: &&Hop| hop.in_text && !self.printed.iter().flatten().contains(hop);
         let rows = self.hops.iter().filter(is_new).map(|hop| self.row(hop));

@@ -17,7 +17,7 @@ use crate::clock::{Offset, at};
 use crate::cluster::fixtures::{address, items, pods, service, slice};
 use crate::cluster::pod::Exit;
 use crate::cluster::slice::Slice;
-use crate::cluster::watch::{Sighting, Update};
+use crate::cluster::watch::{ServiceUpdate, Update};
 use crate::fleet::journal::{Gap, News};
 use crate::terminal::Report;
 
@@ -30,7 +30,7 @@ fn offset(node: &str, now: i64) -> Offset {
     Offset::sample(at(now - 1), at(now + skew(node)), at(now + 1))
 }
 
-fn pod_update(text: &str) -> Sighting {
+fn pod_update(text: &str) -> ServiceUpdate {
     let mut pod = pods(text).remove(0);
     if let Some((_, stamp)) = text.split_once("exited@") {
         let finished = Some(at(stamp.parse().unwrap()));
@@ -44,7 +44,7 @@ fn pod_update(text: &str) -> Sighting {
             }],
         );
     }
-    Sighting::Pod(if text.contains("gone") {
+    ServiceUpdate::Pod(if text.contains("gone") {
         Update::Deleted(pod)
     } else {
         Update::Put(pod)
@@ -67,10 +67,9 @@ fn entry(node: &str, now: i64, version: &str, moves: &str) -> News {
 
 /// Pods 1 and 2 are ready at first.
 fn play(nodes: &[&str], script: &str) -> Vec<Line> {
-    let offsets = nodes
-        .iter()
-        .map(|&node| (node.to_owned(), Some(offset(node, 0))));
-    let mut timeline = Timeline::new(service(), pods("1, 2"), vec![slice("1, 2")], offsets);
+    let follow = |&node: &&str| (node.to_owned(), News::Following(offset(node, 0)));
+    let nodes = nodes.iter().map(follow);
+    let mut timeline = Timeline::new(at(0), &service(), pods("1, 2"), vec![slice("1, 2")], nodes);
     let mut lines = Vec::new();
     for line in script
         .split([';', '\n'])
@@ -86,15 +85,15 @@ fn play(nodes: &[&str], script: &str) -> Vec<Line> {
         let (uid, message) = ("uid-1".to_owned(), news.to_owned());
         match source {
             "pod" => timeline.see(at(now), pod_update(news)),
-            "probe" => timeline.see(at(now), Sighting::ProbeFailed { uid, message }),
+            "probe" => timeline.see(at(now), ServiceUpdate::Event { uid, message }),
             "slice" => {
                 let slice = Slice {
                     version: version.into(),
                     ..slice(rest)
                 };
-                timeline.see(at(now), Sighting::Slice(Update::Put(slice)));
+                timeline.see(at(now), ServiceUpdate::Slice(Update::Put(slice)));
             }
-            "watch" => timeline.see(at(now), Sighting::Pod(Update::Interrupted(message))),
+            "watch" => timeline.see(at(now), ServiceUpdate::Pod(Update::Interrupted(message))),
             node if news == "missed" => {
                 timeline.hear(at(now), node.into(), News::Gap(Gap::Missed(3)))
             }

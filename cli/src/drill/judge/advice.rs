@@ -1,14 +1,17 @@
 //! The shutdown settings that the measured gaps call for.
 
+use std::collections::BTreeSet;
+
 use itertools::Itertools;
 use jiff::Timestamp;
 use sluice_proto::admin::Pool;
-use sluice_proto::drill::{Outcome, Traffic};
+use sluice_proto::drill::{Operation, Outcome, Traffic};
 
+use super::requests::Request;
+use super::timeline::Timeline;
 use crate::clock::seconds;
-use crate::drill::receipt::format::{
-    Advice, Cause, Failure, Lane, Operation, Role, Routing, Settings, Shutdown,
-};
+use crate::drill::receipt::format::{Advice, Cause, Failure, Settings, Shutdown};
+use crate::history::{Life, Move};
 use crate::summary::{duration, names};
 
 /// The delay's margin is the longest gap again, and at least this.
@@ -16,8 +19,8 @@ const LEAST_MARGIN_SECONDS: f64 = 2.0;
 const GRACE_MARGIN_SECONDS: f64 = 5.0;
 
 pub struct Evidence<'a> {
-    pub lanes: &'a [Lane],
-    pub operations: &'a [Operation],
+    pub timeline: &'a Timeline,
+    pub requests: &'a [Request],
     pub failures: &'a [Failure],
     pub settings: &'a Settings,
     /// A sentence for each reason why the true gap may be longer.
@@ -26,95 +29,88 @@ pub struct Evidence<'a> {
 }
 
 pub fn advise(evidence: &Evidence) -> Advice {
-    let Evidence {
-        lanes, settings, ..
-    } = evidence;
-    let gaps = retired(lanes).filter_map(|lane| gap(lane, lanes));
+    let timeline = evidence.timeline;
+    let gaps = retired(timeline).filter_map(|pod| gap(pod, timeline));
     let gap_seconds = gaps.filter(|_| !evidence.publishes_unready).collect_vec();
     let worst = gap_seconds.iter().copied().reduce(f64::max);
-
-    let mut notes = Vec::from_iter(evidence.publishes_unready.then(|| {
-        "No delay helps while the Service has publishNotReadyAddresses: pods get connections until they are gone.".to_owned()
-    }));
+    let all = evidence.requests.iter().map(|request| &request.operation);
+    let short = all.clone().filter(|o| o.traffic != Traffic::Slow);
     let no_delay_helps = incurable(evidence);
-    notes.extend(
-        no_delay_helps
-            .iter()
-            .map(|&cause| why_no_delay_helps(cause).to_owned()),
-    );
-    let bounds = evidence.blind_spots.iter();
-    notes.extend(bounds.map(|why| format!("The gap is only a lower bound: {why}.")));
-    let last_resorts = name_retired(lanes, |lane| {
-        lane.routing.iter().any(|r| was_last_resort(lane, r, lanes))
-    });
-    notes.extend(last_resorts.map(|pods| {
-        format!("With no other pod ready, nodes kept sending to {pods}. That time is left out of the gap.")
-    }));
-    notes.extend(settings.slow_routing_seconds.map(|lag| {
-        format!(
-            "The gap includes the {} that --slow-routing added.",
-            duration(lag)
-        )
-    }));
-    notes.extend(slow_requests(evidence));
-    let got = |lane: &Lane| evidence.operations.iter().any(|o| o.was_routed_to(lane));
-    let idle = name_retired(lanes, |lane| !got(lane)).filter(|_| lanes.iter().any(got));
-    notes.extend(idle.map(|pods| format!("No request was seen to reach {pods}.")));
-
-    let longest = |with_slow| {
-        let all = evidence.operations.iter();
-        longest_request(all.filter(|o| with_slow || o.traffic != Traffic::Slow))
-    };
     Advice {
-        shutdown: worst.map(|worst| shutdown(worst, longest(false), longest(true))),
+        shutdown: worst.map(|worst| shutdown(worst, longest(short), longest(all))),
         lower_bound: !evidence.blind_spots.is_empty(),
         gap_seconds,
+        notes: notes(evidence, &no_delay_helps),
         no_delay_helps,
-        notes,
     }
 }
 
-fn retired(lanes: &[Lane]) -> impl Iterator<Item = &Lane> {
-    lanes
-        .iter()
-        .filter(|lane| lane.role == Role::Old && lane.deleted.is_some())
+fn notes(evidence: &Evidence, incurable: &[Cause]) -> Vec<String> {
+    let timeline = evidence.timeline;
+    let mut notes = Vec::new();
+    if evidence.publishes_unready {
+        notes.push("No delay helps while the Service has publishNotReadyAddresses: pods get connections until they are gone.".to_owned());
+    }
+    let reasons = incurable.iter().copied().filter_map(why_no_delay_helps);
+    notes.extend(reasons.map(str::to_owned));
+    for why in evidence.blind_spots {
+        notes.push(format!("The gap is only a lower bound: {why}."));
+    }
+    let was_kept = |pod: &Life| {
+        pod.moves
+            .iter()
+            .any(|one| was_last_resort(pod, one, timeline))
+    };
+    if let Some(pods) = name_retired(timeline, was_kept) {
+        notes.push(format!("With no other pod ready, nodes kept sending to {pods}. That time is left out of the gap."));
+    }
+    if let Some(lag) = evidence.settings.slow_routing_seconds.map(duration) {
+        notes.push(format!(
+            "The gap includes the {lag} that --slow-routing added."
+        ));
+    }
+    notes.extend(slow_requests(evidence));
+    let was_reached = |pod: &Life| evidence.requests.iter().any(|r| r.was_routed_to(pod));
+    if timeline.pods().any(was_reached)
+        && let Some(pods) = name_retired(timeline, |pod| !was_reached(pod))
+    {
+        notes.push(format!("No request was seen to reach {pods}."));
+    }
+    notes
+}
+
+fn retired(timeline: &Timeline) -> impl Iterator<Item = &Life> {
+    timeline.old_pods().filter(|pod| pod.deleted.is_some())
 }
 
 /// `None` if the test holds for none.
-fn name_retired(lanes: &[Lane], test: impl Fn(&Lane) -> bool) -> Option<String> {
-    let pods = retired(lanes)
-        .filter(|lane| test(lane))
-        .map(|lane| &lane.pod.name);
-    Some(names(&pods.collect_vec())).filter(|names| !names.is_empty())
+fn name_retired(timeline: &Timeline, test: impl Fn(&Life) -> bool) -> Option<String> {
+    let pods = retired(timeline).filter(|pod| test(pod));
+    let pods = pods.map(|pod| &pod.id.name).collect_vec();
+    (!pods.is_empty()).then(|| names(&pods))
 }
 
 /// From the deletion to the last node's commit, at the latest that the clocks allow.
-fn gap(lane: &Lane, lanes: &[Lane]) -> Option<f64> {
-    let last_moves = lane
-        .routing
-        .iter()
-        .rev()
-        .unique_by(|r| (&r.node, r.pool == Pool::Local));
-    let last_moves = last_moves
-        .filter(|r| !was_last_resort(lane, r, lanes))
+fn gap(pod: &Life, timeline: &Timeline) -> Option<f64> {
+    let deleted = pod.deleted?;
+    let newest_first = pod.moves.iter().rev();
+    let mut last_moves = newest_first
+        .unique_by(|m| (&m.node, m.pool == Pool::Local))
         .collect_vec();
-    let last = last_moves.iter().map(|routing| routing.at.latest).max()?;
-    let gap = seconds(lane.deleted?, last);
+    last_moves.retain(|one| !was_last_resort(pod, one, timeline));
+    let last = last_moves.iter().map(|one| one.at.latest).max()?;
+    let gap = seconds(deleted, last);
     // A pod that was unready first says nothing about a deletion's way to the nodes.
-    let was_in_service = lane.is_ready_at(lane.deleted?) || gap > 0.0;
-    (was_in_service && last_moves.iter().all(|r| !r.routed)).then_some(gap.max(0.0))
+    let was_in_service = pod.is_ready_at(deleted) || gap > 0.0;
+    (was_in_service && last_moves.iter().all(|one| !one.entered)).then_some(gap.max(0.0))
 }
 
 /// Then a node keeps a terminating pod for as long as it serves, whatever the delay.
-fn was_last_resort(lane: &Lane, routing: &Routing, lanes: &[Lane]) -> bool {
-    let in_pool = |other: &&Lane| routing.pool != Pool::Local || other.pod.node == lane.pod.node;
-    let is_alone = |at| {
-        !lanes
-            .iter()
-            .filter(in_pool)
-            .any(|other| other.is_ready_at(at))
-    };
-    !routing.routed && lane.withdrawn().is_some_and(is_alone)
+fn was_last_resort(pod: &Life, one: &Move, timeline: &Timeline) -> bool {
+    let pods = timeline.pods();
+    let mut pool = pods.filter(|other| other.may_join(&one.node, one.pool));
+    let is_alone = |at| !pool.any(|other| other.is_ready_at(at));
+    !one.entered && pod.withdrawn().is_some_and(is_alone)
 }
 
 /// The last request that is routed to a pod must also end before the signal.
@@ -142,36 +138,31 @@ fn whole(seconds: f64) -> u32 {
 }
 
 /// A request that was cut would have taken at least as long as it had.
-fn longest_request<'a>(operations: impl Iterator<Item = &'a Operation>) -> f64 {
-    let worked_on = |o: &&Operation| matches!(o.outcome, Outcome::Accepted | Outcome::Reset);
-    let lengths = operations.filter(worked_on);
-    lengths
-        .map(|o| seconds(o.started, o.ended))
-        .fold(0.0, f64::max)
+fn longest<'a>(operations: impl Iterator<Item = &'a Operation>) -> f64 {
+    let worked_on = operations.filter(|o| matches!(o.outcome, Outcome::Accepted | Outcome::Reset));
+    let lengths = worked_on.map(|o| seconds(o.started, o.ended));
+    lengths.fold(0.0, f64::max)
 }
 
 fn incurable(evidence: &Evidence) -> Vec<Cause> {
-    let counted = evidence
-        .failures
-        .iter()
-        .filter(|f| f.operation.counts_as_failure());
-    // A delay outlasts a request on a new connection, but a kept one can bring another at any time.
-    let counted = counted
-        .filter(|f| f.cause != Cause::ExitedWithWork || f.operation.traffic != Traffic::Short);
-    let causes = counted.map(|failure| failure.underlying_cause.unwrap_or(failure.cause));
-    let forced = evidence
-        .lanes
-        .iter()
-        .any(Lane::was_forced)
-        .then_some(Cause::Killed);
-    let causes = causes
-        .chain(forced)
-        .filter(|&cause| !why_no_delay_helps(cause).is_empty());
-    causes.sorted().dedup().collect()
+    let mut causes = BTreeSet::new();
+    for failure in evidence.failures {
+        // A delay outlasts a request on a new connection, but a kept one can bring another at any time.
+        let is_outlasted =
+            failure.cause == Cause::ExitedWithWork && failure.operation.traffic == Traffic::Short;
+        if failure.operation.counts_as_failure() && !is_outlasted {
+            causes.insert(failure.underlying_cause.unwrap_or(failure.cause));
+        }
+    }
+    if evidence.timeline.has_forced_exit() {
+        causes.insert(Cause::Killed);
+    }
+    causes.retain(|&cause| why_no_delay_helps(cause).is_some());
+    causes.into_iter().collect()
 }
 
-fn why_no_delay_helps(cause: Cause) -> &'static str {
-    match cause {
+fn why_no_delay_helps(cause: Cause) -> Option<&'static str> {
+    Some(match cause {
         Cause::ExitedWithWork => {
             "No delay saves a request on a kept-alive connection that is in hand at the signal: the process must finish it before it exits."
         }
@@ -180,8 +171,8 @@ fn why_no_delay_helps(cause: Cause) -> &'static str {
         }
         Cause::NoEndpoint => "No delay makes up for a time without a ready pod.",
         Cause::ReadyTooEarly => "No delay helps a pod that is ready before it can answer.",
-        Cause::RoutingLagged | Cause::CouldNotReconnect | Cause::Unknown => "",
-    }
+        Cause::RoutingLagged | Cause::CouldNotReconnect | Cause::Unknown => return None,
+    })
 }
 
 fn slow_requests(evidence: &Evidence) -> Vec<String> {
@@ -190,27 +181,31 @@ fn slow_requests(evidence: &Evidence) -> Vec<String> {
             "Only short requests were sent. Give --slow-path to test work in hand.".to_owned(),
         ];
     }
-    let slow = evidence
-        .operations
-        .iter()
-        .filter(|o| o.traffic == Traffic::Slow && o.outcome != Outcome::Retried)
-        .collect_vec();
-    let spans = |lane: &Lane, at: Timestamp| {
-        let mut own = slow.iter().filter(|o| o.was_routed_to(lane));
+    let mut slow = evidence.requests.iter().collect_vec();
+    slow.retain(|r| {
+        r.operation.traffic == Traffic::Slow && r.operation.outcome != Outcome::Retried
+    });
+    let spans = |pod: &Life, at: Timestamp| {
+        let own = slow.iter().filter(|r| r.was_routed_to(pod));
+        let mut own = own.map(|request| &request.operation);
         own.any(|o| o.outcome.is_failure() || (o.started..=o.ended).contains(&at))
     };
-    let spanned = |lane: &Lane| match lane.signal {
-        Some(signal) => spans(lane, signal.earliest) || spans(lane, signal.latest),
-        None => lane.deleted.is_some_and(|at| spans(lane, at)),
+    let spanned = |pod: &Life| match evidence.timeline.signal(pod) {
+        Some(signal) => spans(pod, signal.earliest) || spans(pod, signal.latest),
+        None => pod.deleted.is_some_and(|at| spans(pod, at)),
     };
-    let missed = name_retired(evidence.lanes, |lane| !spanned(lane));
-    let missed = missed
-        .map(|pods| format!("No slow request is known to have spanned the stopping of {pods}."));
-    let unfinished = !slow.is_empty() && slow.iter().all(|o| o.outcome != Outcome::Accepted);
-    let unfinished = unfinished.then(|| {
-        "No slow request ran to its end, so the grace period may have to be longer.".to_owned()
-    });
-    missed.into_iter().chain(unfinished).collect()
+    let mut notes = Vec::new();
+    if let Some(pods) = name_retired(evidence.timeline, |pod| !spanned(pod)) {
+        notes.push(format!(
+            "No slow request is known to have spanned the stopping of {pods}."
+        ));
+    }
+    let is_accepted = |request: &&Request| request.operation.outcome == Outcome::Accepted;
+    if !slow.is_empty() && !slow.iter().any(is_accepted) {
+        let note = "No slow request ran to its end, so the grace period may have to be longer.";
+        notes.push(note.to_owned());
+    }
+    notes
 }
 
 #[cfg(test)]

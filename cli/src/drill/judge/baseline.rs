@@ -6,9 +6,10 @@ use jiff::Timestamp;
 use sluice_proto::drill::{Operation, Outcome, Traffic};
 
 use super::requests::Requests;
+use super::timeline::Timeline;
 use crate::clock::seconds;
 use crate::drill::options::Options;
-use crate::drill::receipt::format::{Lane, Role};
+use crate::drill::receipt::format::Role;
 use crate::summary::duration;
 
 const CALM_SECONDS: f64 = 2.0;
@@ -22,7 +23,7 @@ const SLOW_SECONDS: f64 = 1.0;
 pub struct Baseline<'a> {
     pub options: &'a Options,
     pub requests: &'a Requests,
-    pub lanes: &'a [Lane],
+    pub timeline: &'a Timeline,
     pub started: Timestamp,
     pub slow_ones_placed: bool,
 }
@@ -31,16 +32,14 @@ impl Baseline<'_> {
     /// `None` while it is open.
     pub fn verdict(&self, now: Timestamp) -> Option<Result<(), String>> {
         let overdue = now >= self.started + PATIENCE + self.options.patience;
-        let objection = match (
-            self.hasty_slow_path(),
-            self.trouble().or_else(|| self.detour()),
-        ) {
-            (Some(why), _) => why,
-            (None, Some(why)) if overdue => why,
-            (None, Some(_)) => return None,
-            (None, None) => return (self.slow_ones_placed || overdue).then_some(Ok(())),
-        };
-        Some(Err(format!("no rollout was begun: {objection}")))
+        let refusal = |why| Err(format!("no rollout was begun: {why}"));
+        if let Some(why) = self.hasty_slow_path() {
+            return Some(refusal(why));
+        }
+        match self.trouble().or_else(|| self.detour()) {
+            Some(why) => overdue.then(|| refusal(why)),
+            None => (self.slow_ones_placed || overdue).then_some(Ok(())),
+        }
     }
 
     /// A request that hangs is no failure yet, so calm counts only up to the oldest one.
@@ -48,35 +47,31 @@ impl Baseline<'_> {
         let failure = self.requests.last_failure();
         let since = failure.map_or(self.started, |failure| failure.ended);
         let until = self.requests.answered_until.unwrap_or(since);
-        if seconds(since, until) >= CALM_SECONDS
-            && self.accepted(Traffic::Short).any(|o| o.started > since)
-        {
+        let is_answered = self.accepted(Traffic::Short).any(|o| o.started > since);
+        if is_answered && seconds(since, until) >= CALM_SECONDS {
             return None;
         }
-        Some(
-            failure.map_or("no request has been answered".to_owned(), |failure| {
-                let status = failure
-                    .status
-                    .map(|status| format!("the status is {status}"));
-                let what = failure.error.clone().or(status).unwrap_or_default();
-                let flag = if failure.traffic == Traffic::Slow {
-                    " for --slow-path"
-                } else {
-                    ""
-                };
-                format!(
-                    "requests fail as it is: {what}{flag}, at {}",
-                    failure.connection.destination
-                )
-            }),
-        )
+        let Some(failure) = failure else {
+            return Some("no request has been answered".to_owned());
+        };
+        let status = failure.status.map(|code| format!("the status is {code}"));
+        let what = failure.error.clone().or(status).unwrap_or_default();
+        let flag = match failure.traffic {
+            Traffic::Slow => " for --slow-path",
+            _ => "",
+        };
+        let address = failure.connection.destination;
+        Some(format!(
+            "requests fail as it is: {what}{flag}, at {address}"
+        ))
     }
 
     /// Traffic that something else answers would pass any rollout.
     fn detour(&self) -> Option<String> {
         let answers = || self.accepted(Traffic::Short);
-        let pods = || answers().filter_map(|answer| self.requests.pod_of(answer, self.lanes));
-        if pods().any(|lane| lane.role == Role::Old) {
+        let history = &self.timeline.history;
+        let pods = || answers().filter_map(|answer| self.requests.pod_of(answer, history));
+        if pods().any(|pod| self.timeline.role(pod) == Role::Old) {
             return None;
         }
         let last = answers().last()?;
@@ -84,7 +79,7 @@ impl Baseline<'_> {
         match (&self.options.pod_header, pods().next()) {
             (_, Some(other)) => Some(format!(
                 "no request reaches the Deployment: {} answers",
-                other.pod.name
+                other.id.name
             )),
             _ if redirected && self.options.url.is_some() => Some(format!(
                 "--url answers with the redirect {}: give the URL that it leads to",
@@ -101,16 +96,11 @@ impl Baseline<'_> {
     }
 
     fn hasty_slow_path(&self) -> Option<String> {
-        let lengths = self
-            .accepted(Traffic::Slow)
-            .map(|o| seconds(o.started, o.ended));
-        let longest = lengths
-            .reduce(f64::max)
-            .filter(|&longest| longest < SLOW_SECONDS)?;
-        Some(format!(
-            "--slow-path answers in {}, and must take a second or more",
-            duration(longest)
-        ))
+        let slow = self.accepted(Traffic::Slow);
+        let longest = slow.map(|o| seconds(o.started, o.ended)).reduce(f64::max)?;
+        let took = duration(longest);
+        let why = format!("--slow-path answers in {took}, and must take a second or more");
+        (longest < SLOW_SECONDS).then_some(why)
     }
 
     fn accepted(&self, traffic: Traffic) -> impl Iterator<Item = &Operation> {

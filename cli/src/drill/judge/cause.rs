@@ -4,10 +4,15 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
-use sluice_proto::drill::{self, Outcome, Traffic};
+use sluice_proto::admin::Pool;
+use sluice_proto::drill::{Operation, Outcome, Traffic};
 
+use super::export;
+use super::requests::Request;
+use super::timeline::Timeline;
 use crate::clock::seconds;
-use crate::drill::receipt::format::{Cause, Exit, Failure, Lane, Operation};
+use crate::drill::receipt::format::{Cause, Failure};
+use crate::history::{Exit, Life};
 use crate::summary::{duration, names};
 
 /// The plugin's watch can hear of a change this much later than a kubelet or an agent.
@@ -16,79 +21,69 @@ const WATCH_LAG: SignedDuration = SignedDuration::from_secs(1);
 /// For so long after it turned ready, a pod's failures count as a cold start.
 const WARM_UP_SECONDS: f64 = 5.0;
 
-pub struct Scene<'a> {
-    pub lanes: &'a [Lane],
+/// What a failure is judged by.
+pub struct Facts<'a> {
+    pub timeline: &'a Timeline,
     pub started: Timestamp,
     pub client_node: &'a str,
+    /// The one that serves the cluster IP. A pod can be in the other and get none of the client's requests.
+    pub pool: Pool,
     pub through_service: bool,
-    /// The container's name.
-    pub serving: &'a str,
     /// That of `--slow-routing`.
     pub lag: SignedDuration,
     /// By UID: when the first request began that the pod accepted.
-    pub first_accepted: HashMap<String, Timestamp>,
+    pub first_accepted: HashMap<&'a String, Timestamp>,
 }
 
+/// A cause, and the sentences that support it.
 type Finding = (Cause, Vec<String>);
 
-impl Scene<'_> {
-    pub fn explain(
-        &self,
-        request: &drill::Operation,
-        operation: Operation,
-        pod: Option<&Lane>,
-    ) -> Failure {
-        let (cause, mut evidence) = match pod {
-            None => self.without_pod(request),
-            Some(pod) => self.with_pod(request, pod),
+impl Facts<'_> {
+    pub fn explain(&self, request: &Request) -> Failure {
+        let operation = &request.operation;
+        let uid = request.pod.as_ref();
+        let (cause, evidence) = match uid.and_then(|uid| self.timeline.history.pod(uid)) {
+            None => self.without_pod(operation),
+            Some(pod) => self.with_pod(operation, pod),
         };
-        let lost = request
-            .lost
-            .filter(|_| request.outcome != Outcome::ErrorStatus);
-        if let Some(lost) = lost {
-            let since = duration(seconds(lost, request.ended));
-            evidence.insert(
-                0,
-                format!("the client had been without a connection for {since}"),
-            );
-        }
-        let next = match request.traffic {
-            Traffic::Direct => {
-                "This went to the pod's own address, around the Service. It only shows when the pod itself answered."
-            }
-            _ => next_check(cause),
-        };
-        Failure {
-            operation,
-            error: request.error.clone(),
-            cause: lost.map_or(cause, |_| Cause::CouldNotReconnect),
-            underlying_cause: lost.map(|_| cause),
+        let mut failure = Failure {
+            operation: export::operation(request),
+            error: operation.error.clone(),
+            cause,
+            underlying_cause: None,
             evidence,
-            next: next.to_owned(),
+            next: next_check(operation.traffic, cause).to_owned(),
+        };
+        if let Some(lost) = operation.lost
+            && operation.outcome != Outcome::ErrorStatus
+        {
+            let since = duration(seconds(lost, operation.ended));
+            let outage = format!("the client had been without a connection for {since}");
+            failure.evidence.insert(0, outage);
+            failure.cause = Cause::CouldNotReconnect;
+            failure.underlying_cause = Some(cause);
         }
+        failure
     }
 
-    fn without_pod(&self, request: &drill::Operation) -> Finding {
-        if self.lacked_endpoints(request.started, None) {
+    fn without_pod(&self, request: &Operation) -> Finding {
+        let mut pods = self.timeline.pods();
+        if self.lacked_ready_pod(request.started, pods.clone()) {
             let evidence = "the slices listed no pod as ready".to_owned();
             return (Cause::NoEndpoint, vec![evidence]);
         }
-        let (node, opened) = (self.client_node, request.connection.opened);
-        let is_routed = |lane: &Lane| lane.is_routed_at(node, opened);
-        if self.through_service && !request.connected && !self.lanes.iter().any(is_routed) {
-            return (
-                Cause::NoEndpoint,
-                vec![format!("{node} sent to no pod at the time")],
-            );
+        let node = self.client_node;
+        let had_route =
+            pods.any(|pod| pod.is_routed_at(node, self.pool, request.connection.opened));
+        if self.through_service && !request.connected && !had_route {
+            let evidence = format!("{node} sent to no pod at the time");
+            return (Cause::NoEndpoint, vec![evidence]);
         }
-        let retiring = self.lanes.iter().filter(|lane| {
-            let left = lane
-                .gone
-                .is_some_and(|gone| gone + self.lag < request.started);
-            lane.deleted.is_some_and(|at| at <= request.ended) && !left
+        let retiring = self.timeline.pods().filter(|pod| {
+            let had_left = pod.gone.is_some_and(|at| at + self.lag < request.started);
+            pod.deleted.is_some_and(|at| at <= request.ended) && !had_left
         });
-        let retiring = retiring.map(|lane| &lane.pod.name).collect_vec();
-        let others = match &retiring[..] {
+        let others = match &retiring.map(|pod| &pod.id.name).collect_vec()[..] {
             [] => "no pod was retiring at the time".to_owned(),
             pods => format!("retiring at the time: {}", names(pods)),
         };
@@ -96,99 +91,89 @@ impl Scene<'_> {
         (Cause::Unknown, vec![evidence, others])
     }
 
-    fn with_pod(&self, request: &drill::Operation, pod: &Lane) -> Finding {
+    fn with_pod(&self, request: &Operation, pod: &Life) -> Finding {
         let deleted = pod.deleted.filter(|&at| at <= request.ended + WATCH_LAG);
-        let cut = request.connected && matches!(request.outcome, Outcome::Reset | Outcome::Timeout);
-        // Of several containers, the one that ended with the request, or else the one that serves.
-        let exits = pod.exits.iter().sorted_by_key(|exit| {
-            let nearest = request.ended.max(exit.at.earliest).min(exit.at.latest);
-            (
-                request.ended.duration_since(nearest).abs(),
-                exit.container != self.serving,
-            )
+        let cutting_exit = self.cutting_exit(request, pod);
+        let (cause, detail) = match (deleted, cutting_exit) {
+            (None, None) => return self.in_service(request, pod),
+            (Some(at), _) if self.reached_late(request, pod, at) => self.late(request, pod),
+            _ => self.in_flight(request, pod, cutting_exit),
+        };
+        let deletion = deleted.map(|at| {
+            let when = since_opening(request, at);
+            format!("{} was deleted {when}", pod.id.name)
         });
-        let exits = exits.collect_vec();
-        let exit = exits.iter().copied().find(|exit| {
-            let (begun, ended) = (request.connection.opened, request.ended + WATCH_LAG);
-            exit.at.earliest <= ended && begun <= exit.at.latest
-        });
-        let mut evidence = Vec::from_iter(deleted.map(|at| deletion(request, pod, at)));
-        let reached_late = deleted.is_some_and(|at| self.reached_late(request, pod, at));
+        let exit = cutting_exit.or_else(|| self.serving_exit(request, pod));
+        let exit = exit.map(|exit| self.describe_exit(pod, exit));
+        let evidence = itertools::chain!(deletion, detail, exit);
+        (cause, evidence.collect())
+    }
+
+    /// A new connection reached a pod that had been deleted.
+    fn late(&self, request: &Operation, pod: &Life) -> Finding {
+        if request.traffic == Traffic::Direct {
+            return (Cause::Unknown, Vec::new());
+        }
+        let node = self.client_node;
+        let opened = request.connection.opened;
+        let unrouted = pod.unrouted(node, self.pool);
+        let routing = match unrouted.map(|at| since_opening(request, at.middle())) {
+            Some(when) => format!("{node} stopped sending to it {when}"),
+            None => format!("{node} was not seen to stop sending to it"),
+        };
+        // An ingress has routing of its own, of which the client's node says nothing.
+        if self.through_service && unrouted.is_some_and(|at| at.latest + WATCH_LAG < opened) {
+            return (Cause::Unknown, vec![routing]);
+        }
+        let is_local = self.through_service && self.pool == Pool::Local;
+        let pool = self
+            .timeline
+            .pods()
+            .filter(|other| !is_local || other.may_join(node, self.pool));
+        if self.lacked_ready_pod(opened, pool) {
+            let place = if is_local {
+                format!(" on {node}")
+            } else {
+                String::new()
+            };
+            let evidence =
+                format!("no other pod{place} was ready, so it served as the last resort");
+            return (Cause::NoEndpoint, vec![evidence]);
+        }
+        (Cause::RoutingLagged, vec![routing])
+    }
+
+    /// The pod was stopping, and no change of routing would have spared the request.
+    fn in_flight(&self, request: &Operation, pod: &Life, exit: Option<&Exit>) -> Finding {
+        if !was_cut(request) {
+            return (Cause::Unknown, Vec::new());
+        }
         let cause = match exit {
-            Some(exit) if cut && exit.forced && !reached_late => Cause::Killed,
-            _ if reached_late && request.traffic == Traffic::Direct => Cause::Unknown,
-            _ if reached_late && self.had_moved_on(request, pod) => {
-                evidence.push(self.routing(request, pod));
-                Cause::Unknown
-            }
-            _ if reached_late && self.lacked_endpoints(request.connection.opened, Some(pod)) => {
-                evidence.push("no other pod was ready, so it served as the last resort".to_owned());
-                Cause::NoEndpoint
-            }
-            _ if reached_late => {
-                evidence.push(self.routing(request, pod));
-                Cause::RoutingLagged
-            }
-            Some(_) if cut => Cause::ExitedWithWork,
+            Some(exit) if self.timeline.is_forced(pod, exit) => Cause::Killed,
+            Some(_) => Cause::ExitedWithWork,
             // A pod that the API lost before its last status has no exit to show.
-            None if cut && deleted.is_some() && pod.exits.is_empty() && pod.gone.is_some() => {
-                Cause::ExitedWithWork
-            }
-            _ if deleted.is_some() => Cause::Unknown,
-            _ => return self.in_service(request, pod),
+            None if pod.exits.is_empty() && pod.gone.is_some() => Cause::ExitedWithWork,
+            None => Cause::Unknown,
         };
-        if cut && !reached_late {
-            let lasted = duration(seconds(request.started, request.ended));
-            evidence.push(format!("the request had been in its hands for {lasted}"));
-        }
-        let own = || {
-            exits
-                .iter()
-                .copied()
-                .find(|exit| exit.container == self.serving)
-        };
-        let exit = exit.filter(|_| cut).or_else(own);
-        evidence.extend(exit.map(|exit| ending(exit, pod)));
-        (cause, evidence)
+        let lasted = duration(seconds(request.started, request.ended));
+        let evidence = format!("the request had been in its hands for {lasted}");
+        (cause, vec![evidence])
     }
 
-    /// Whether it was a new connection to a retiring pod, which an earlier change of routing would have spared.
-    fn reached_late(&self, request: &drill::Operation, pod: &Lane, deleted: Timestamp) -> bool {
-        let is_new =
-            request.traffic != Traffic::Slow && request.connection.opened >= request.started;
-        // One that outlasted the routing was work in hand, as any other.
-        let unrouted = pod.unrouted_on(self.client_node);
-        let outlasted = request.outcome != Outcome::ErrorStatus
-            && unrouted.is_some_and(|at| (request.started..request.ended).contains(&at.latest));
-        match request.connected {
-            true => is_new && deleted <= request.started && !outlasted,
-            false => deleted <= request.started + WATCH_LAG,
-        }
-    }
-
-    /// An ingress has routing of its own, of which the client's node says nothing.
-    fn had_moved_on(&self, request: &drill::Operation, pod: &Lane) -> bool {
-        let unrouted = pod
-            .unrouted_on(self.client_node)
-            .filter(|_| self.through_service);
-        unrouted.is_some_and(|at| at.latest + WATCH_LAG < request.connection.opened)
-    }
-
-    fn in_service(&self, request: &drill::Operation, pod: &Lane) -> Finding {
-        let (name, first) = (&pod.pod.name, self.first_accepted.get(&pod.pod.uid));
+    /// The pod was not stopping.
+    fn in_service(&self, request: &Operation, pod: &Life) -> Finding {
+        let name = &pod.id.name;
+        let first = self.first_accepted.get(&pod.id.uid);
         let unproven = first.is_none_or(|&first| first > request.started);
         // A paused Deployment may start pods of the old template too.
         let ready = pod.ready.filter(|&ready| ready > self.started);
         let age = ready.map(|ready| seconds(ready, request.started));
-        let cold = age.filter(|&age| unproven || age < WARM_UP_SECONDS);
-        let Some(age) = cold else {
+        let Some(age) = age.filter(|&age| unproven || age < WARM_UP_SECONDS) else {
             let evidence = format!("{name} was neither starting nor retiring");
             return (Cause::Unknown, vec![evidence]);
         };
-        let ready = format!(
-            "{name} was seen to turn ready {}",
-            relative(-age, "this request")
-        );
+        let when = relative(-age, "this request");
+        let ready = format!("{name} was seen to turn ready {when}");
         let answer = match first.map(|&first| seconds(request.started, first)) {
             None => "it accepted no request during the drill".to_owned(),
             Some(gap) => format!("it first accepted a request {}", relative(gap, "this one")),
@@ -196,65 +181,83 @@ impl Scene<'_> {
         (Cause::ReadyTooEarly, vec![ready, answer])
     }
 
-    fn routing(&self, request: &drill::Operation, pod: &Lane) -> String {
-        let node = self.client_node;
-        match pod.unrouted_on(node) {
-            Some(at) => {
-                let gap = seconds(request.connection.opened, at.middle());
-                format!(
-                    "{node} stopped sending to it {}",
-                    relative(gap, "the connection was opened")
-                )
-            }
-            None => format!("{node} was not seen to stop sending to it"),
+    /// Whether it was a new connection to a retiring pod, which an earlier change of routing would have spared.
+    fn reached_late(&self, request: &Operation, pod: &Life, deleted: Timestamp) -> bool {
+        if !request.connected {
+            return deleted <= request.started + WATCH_LAG;
         }
+        let is_new =
+            request.traffic != Traffic::Slow && request.connection.opened >= request.started;
+        // One that outlasted the routing was in flight, as any other.
+        let unrouted = pod.unrouted(self.client_node, self.pool);
+        let outlasted = request.outcome != Outcome::ErrorStatus
+            && unrouted.is_some_and(|at| (request.started..request.ended).contains(&at.latest));
+        is_new && deleted <= request.started && !outlasted
     }
 
-    /// Whether no pod but this one was ready, at some moment that the routing may have followed.
-    fn lacked_endpoints(&self, at: Timestamp, but: Option<&Lane>) -> bool {
-        let others = || {
-            self.lanes
-                .iter()
-                .filter(|l| but.is_none_or(|pod| pod.pod.uid != l.pod.uid))
+    /// Whether none of these pods was ready, at some moment that the routing may have followed.
+    fn lacked_ready_pod<'a>(
+        &self,
+        at: Timestamp,
+        pods: impl Iterator<Item = &'a Life> + Clone,
+    ) -> bool {
+        let until = at - self.lag;
+        let since = until - WATCH_LAG;
+        let changes = pods.clone().flat_map(|pod| &pod.listings).map(|l| l.at);
+        let nearby = changes.filter(|change| (since..=until).contains(change));
+        // Nothing is known of the time before the first listing.
+        let firsts = self.timeline.pods().filter_map(|pod| pod.listings.first());
+        let begun = firsts.map(|listing| listing.at).min().unwrap_or(since);
+        let mut moments = nearby.chain([since, until]).map(|moment| moment.max(begun));
+        moments.any(|moment| !pods.clone().any(|pod| pod.is_ready_at(moment)))
+    }
+
+    /// Of several containers, the one that ended with the request, or else the one that serves.
+    fn cutting_exit<'a>(&self, request: &Operation, pod: &'a Life) -> Option<&'a Exit> {
+        let overlapping = pod.exits.iter().filter(|exit| {
+            exit.at.earliest <= request.ended + WATCH_LAG
+                && request.connection.opened <= exit.at.latest
+        });
+        let nearest = overlapping.min_by_key(|exit| (distance(request, exit), !self.serves(exit)));
+        nearest.filter(|_| was_cut(request))
+    }
+
+    fn serving_exit<'a>(&self, request: &Operation, pod: &'a Life) -> Option<&'a Exit> {
+        let own = pod.exits.iter().filter(|exit| self.serves(exit));
+        own.min_by_key(|exit| distance(request, exit))
+    }
+
+    fn serves(&self, exit: &Exit) -> bool {
+        exit.status.container == self.timeline.subject.serving()
+    }
+
+    fn describe_exit(&self, pod: &Life, exit: &Exit) -> String {
+        let how = match self.timeline.is_forced(pod, exit) {
+            true => "was killed at the end of its grace period".to_owned(),
+            false => format!("exited with code {}", exit.status.code),
         };
-        let at = at - self.lag;
-        let changes = others()
-            .flat_map(|lane| &lane.listings)
-            .map(|listing| listing.at);
-        let nearby = changes.filter(|change| (at - WATCH_LAG..=at).contains(change));
-        let begun = self
-            .lanes
-            .iter()
-            .filter_map(|lane| Some(lane.listings.first()?.at))
-            .min();
-        let moments = nearby.chain([at - WATCH_LAG, at]);
-        let mut moments = moments.map(|moment| begun.map_or(moment, |begun| moment.max(begun)));
-        let was_withdrawn = |moment| but.is_none_or(|pod| !pod.is_ready_at(moment));
-        moments
-            .any(|moment| was_withdrawn(moment) && !others().any(|lane| lane.is_ready_at(moment)))
+        let when = pod.deleted.map_or_else(String::new, |deleted| {
+            let from = duration(seconds(deleted, exit.at.earliest));
+            let to = duration(seconds(deleted, exit.at.latest));
+            format!(", between {from} and {to} after the deletion")
+        });
+        format!("{} {how}{when}", exit.status.container)
     }
 }
 
-fn deletion(request: &drill::Operation, pod: &Lane, deleted: Timestamp) -> String {
-    let gap = seconds(request.connection.opened, deleted);
-    format!(
-        "{} was deleted {}",
-        pod.pod.name,
-        relative(gap, "the connection was opened")
-    )
+fn was_cut(request: &Operation) -> bool {
+    request.connected && matches!(request.outcome, Outcome::Reset | Outcome::Timeout)
 }
 
-fn ending(exit: &Exit, pod: &Lane) -> String {
-    let how = match exit.forced {
-        true => "was killed at the end of its grace period".to_owned(),
-        false => format!("exited with code {}", exit.code),
-    };
-    let when = pod.deleted.map_or_else(String::new, |deleted| {
-        let [from, to] =
-            [exit.at.earliest, exit.at.latest].map(|at| duration(seconds(deleted, at)));
-        format!(", between {from} and {to} after the deletion")
-    });
-    format!("{} {how}{when}", exit.container)
+/// From the request's end to the nearest time at which the container may have exited.
+fn distance(request: &Operation, exit: &Exit) -> SignedDuration {
+    let nearest = request.ended.max(exit.at.earliest).min(exit.at.latest);
+    request.ended.duration_since(nearest).abs()
+}
+
+fn since_opening(request: &Operation, at: Timestamp) -> String {
+    let gap = seconds(request.connection.opened, at);
+    relative(gap, "the connection was opened")
 }
 
 fn relative(gap: f64, event: &str) -> String {
@@ -262,7 +265,10 @@ fn relative(gap: f64, event: &str) -> String {
     format!("{} {side} {event}", duration(gap.abs()))
 }
 
-fn next_check(cause: Cause) -> &'static str {
+fn next_check(traffic: Traffic, cause: Cause) -> &'static str {
+    if traffic == Traffic::Direct {
+        return "This went to the pod's own address, around the Service. It only shows when the pod itself answered.";
+    }
     match cause {
         Cause::RoutingLagged => {
             "Keep the pod answering until routing has moved on: give it the advised preStop delay."

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::timeline::Timeline;
 use crate::clock::seconds;
-use crate::drill::receipt::format::{Ending, Lane, Role};
+use crate::drill::receipt::format::Ending;
 use crate::drill::workload::Workload;
 use crate::summary::count;
 
@@ -26,10 +26,8 @@ pub type End = (Ending, String);
 /// `idle` is the time for which no pod has changed, or been on its way out.
 pub fn ending(ours: &Workload, now: Option<&Workload>, idle: f64) -> Option<End> {
     let superseded = |how| {
-        Some((
-            Ending::Superseded,
-            format!("someone else {how} the Deployment"),
-        ))
+        let detail = format!("someone else {how} the Deployment");
+        Some((Ending::Superseded, detail))
     };
     let now = match now {
         None => return superseded("deleted"),
@@ -43,10 +41,8 @@ pub fn ending(ours: &Workload, now: Option<&Workload>, idle: f64) -> Option<End>
         _ if now.is_paused() => superseded("paused"),
         _ if now.is_rolled_out() => {
             let replicas = count(usize::try_from(now.replicas()).unwrap_or(0), "replica");
-            Some((
-                Ending::Completed,
-                format!("all is up to date, with {replicas}"),
-            ))
+            let detail = format!("all is up to date, with {replicas}");
+            Some((Ending::Completed, detail))
         }
         Some(why) if now.is_observed() => Some((Ending::Stalled, why.clone())),
         _ => None,
@@ -54,28 +50,19 @@ pub fn ending(ours: &Workload, now: Option<&Workload>, idle: f64) -> Option<End>
 }
 
 pub fn idle_seconds(timeline: &Timeline, now: Timestamp) -> f64 {
-    match is_at_rest(&timeline.lanes) {
+    match timeline.is_at_rest() {
         true => seconds(timeline.last_change, now),
         false => 0.0,
     }
 }
 
-/// Whether none of the Deployment's pods is on its way out.
-pub fn is_at_rest(lanes: &[Lane]) -> bool {
-    let mut ours = lanes.iter().filter(|lane| lane.role != Role::Other);
-    ours.all(|lane| lane.deleted.is_none() || lane.gone.is_some())
-}
-
 /// Whether the last change has had time to reach the nodes. `lag` is that of `--slow-routing`.
 pub fn is_settled(timeline: &Timeline, ended: Timestamp, now: Timestamp, lag: f64) -> bool {
-    let ours = timeline
-        .lanes
-        .iter()
-        .filter(|lane| lane.role != Role::Other);
-    let last_gone = ours.filter_map(|lane| lane.gone).fold(ended, Ord::max);
+    let removals = timeline.own_pods().filter_map(|pod| pod.gone);
+    let last_gone = removals.fold(ended, Ord::max);
     let still = seconds(timeline.last_change.max(ended), now) >= CALM_SECONDS;
     let waited = seconds(last_gone, now) - lag;
-    is_at_rest(&timeline.lanes) && waited >= CALM_SECONDS && (still || waited >= SETTLING_SECONDS)
+    timeline.is_at_rest() && waited >= CALM_SECONDS && (still || waited >= SETTLING_SECONDS)
 }
 
 #[cfg(test)]

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use sluice_proto::admin::Flow;
 use sluice_proto::drill::{Connection, Operation, Traffic};
 
-use super::timeline::owner;
 use crate::clock::{Offset, seconds};
-use crate::drill::receipt::format::{Lane, counts_as_failure};
+use crate::drill::receipt::format::counts_as_failure;
+use crate::history::{History, Life};
 
 /// How far an entry's event may be from the opening of its connection. The client takes longer to come round to a port.
 const NEARBY_SECONDS: f64 = 10.0;
@@ -27,21 +27,26 @@ pub struct Requests {
     flows: HashMap<(u16, SocketAddr), Vec<(Timestamp, IpAddr)>>,
 }
 
+pub struct Request {
+    pub operation: Operation,
+    /// The UID of the pod that got it, if that is known.
+    pub pod: Option<String>,
+}
+
+impl Request {
+    /// Whether routing brought it to this pod, which is never so for a direct one.
+    pub fn was_routed_to(&self, pod: &Life) -> bool {
+        self.operation.traffic != Traffic::Direct && self.pod.as_ref() == Some(&pod.id.uid)
+    }
+}
+
 impl Requests {
     pub fn add(&mut self, mut operation: Operation, offset: Offset) {
-        let Operation {
-            started,
-            ended,
-            connection,
-            lost,
-            ..
-        } = &mut operation;
-        for time in [started, ended, &mut connection.opened]
-            .into_iter()
-            .chain(lost)
-        {
-            *time = offset.translate(*time).middle();
-        }
+        let translate = |time| offset.translate(time).middle();
+        operation.started = translate(operation.started);
+        operation.ended = translate(operation.ended);
+        operation.connection.opened = translate(operation.connection.opened);
+        operation.lost = operation.lost.map(translate);
         let early = operation.traffic != Traffic::Slow && Some(operation.started) <= self.excused;
         if early && operation.outcome.is_failure() {
             return;
@@ -63,39 +68,44 @@ impl Requests {
     }
 
     pub fn last_failure(&self) -> Option<&Operation> {
-        self.all
-            .iter()
-            .rfind(|operation| counts_as_failure(operation.traffic, operation.outcome))
+        let mut all = self.all.iter();
+        all.rfind(|operation| counts_as_failure(operation.traffic, operation.outcome))
     }
 
     /// Where conntrack sent a connection.
-    pub fn pod_behind<'a>(&self, connection: &Connection, lanes: &'a [Lane]) -> Option<&'a Lane> {
-        let entries = self
-            .flows
-            .get(&(connection.source_port, connection.destination))?;
-        let apart = |at: Timestamp| seconds(connection.opened, at).abs();
-        let &(at, ip) = entries
-            .iter()
-            .min_by(|a, b| apart(a.0).total_cmp(&apart(b.0)))?;
-        let place = owner(lanes, ip, at).filter(|_| apart(at) < NEARBY_SECONDS)?;
-        Some(&lanes[place])
+    pub fn pod_behind<'a>(&self, connection: &Connection, pods: &'a History) -> Option<&'a Life> {
+        let key = (connection.source_port, connection.destination);
+        let entries = self.flows.get(&key)?.iter();
+        let &(at, ip) = entries.min_by_key(|(at, _)| at.duration_since(connection.opened).abs())?;
+        let is_nearby = seconds(connection.opened, at).abs() < NEARBY_SECONDS;
+        pods.owner(ip, at).filter(|_| is_nearby)
     }
 
-    pub fn pod_of<'a>(&self, operation: &Operation, lanes: &'a [Lane]) -> Option<&'a Lane> {
-        let at = |ip| Some(&lanes[owner(lanes, ip, operation.connection.opened)?]);
-        let named = || {
-            let value = operation.pod_header.as_deref()?.trim();
-            let ip = value.parse().or(value.parse().map(|a: SocketAddr| a.ip()));
-            let by_name = || {
-                lanes
-                    .iter()
-                    .find(|l| l.pod.name == value || l.pod.uid == value)
-            };
-            ip.map_or_else(|_| by_name(), at)
-        };
-        match operation.traffic {
-            Traffic::Direct => at(operation.connection.destination.ip()),
-            _ => self.pod_behind(&operation.connection, lanes).or_else(named),
+    pub fn pod_of<'a>(&self, operation: &Operation, pods: &'a History) -> Option<&'a Life> {
+        let connection = &operation.connection;
+        if operation.traffic == Traffic::Direct {
+            return pods.owner(connection.destination.ip(), connection.opened);
         }
+        if let Some(pod) = self.pod_behind(connection, pods) {
+            return Some(pod);
+        }
+        let header = operation.pod_header.as_deref()?.trim();
+        let address = header.parse::<SocketAddr>().map(|address| address.ip());
+        let is_named = |pod: &&Life| pod.id.name == header || pod.id.uid == header;
+        match address.or(header.parse()) {
+            Ok(ip) => pods.owner(ip, connection.opened),
+            Err(_) => pods.pods.iter().find(is_named),
+        }
+    }
+
+    /// Each with its pod, in the order in which they were sent.
+    pub fn finish(mut self, pods: &History) -> Vec<Request> {
+        let mut all = std::mem::take(&mut self.all);
+        all.sort_by_key(|operation| operation.id);
+        let request = |operation| Request {
+            pod: self.pod_of(&operation, pods).map(|pod| pod.id.uid.clone()),
+            operation,
+        };
+        all.into_iter().map(request).collect()
     }
 }

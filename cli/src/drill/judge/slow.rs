@@ -72,7 +72,8 @@ impl SlowRequests {
             }
         }
         if !self.is_done(wanted) && self.lines.len() - self.held().count() < MOST_DIALLING {
-            (self.last, self.misses) = (self.last + 1, self.misses + 1);
+            self.last += 1;
+            self.misses += 1;
             self.lines.insert(self.last, Line::Dialling);
             orders.push(Order::Dial { line: self.last });
         }

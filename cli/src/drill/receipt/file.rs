@@ -23,40 +23,28 @@ pub struct Files {
 impl Files {
     /// Finds out now whether they can be written, and not after the rollout.
     pub fn at(prefix: &Path) -> Result<Self> {
-        let typed = prefix
-            .extension()
-            .is_some_and(|end| end == "json" || end == "html");
-        let prefix = if typed {
-            prefix.with_extension("")
-        } else {
-            prefix.to_owned()
+        let prefix = match prefix.extension().and_then(|end| end.to_str()) {
+            Some("json" | "html") => prefix.with_extension(""),
+            _ => prefix.to_owned(),
         };
         let [json, html] = ["json", "html"].map(|end| prefix.with_added_extension(end));
         for path in [&json, &html] {
             let existed = path.symlink_metadata().is_ok();
+            let failed = |error| failure("write", path, &error);
             let opened = OpenOptions::new().create(true).append(true).open(path);
-            let removed = opened.and_then(|_| {
-                if existed {
-                    Ok(())
-                } else {
-                    fs::remove_file(path)
-                }
-            });
-            removed.map_err(|error| failure("write", path, &error))?;
+            drop(opened.map_err(failed)?);
+            if !existed {
+                fs::remove_file(path).map_err(failed)?;
+            }
         }
         Ok(Self { json, html })
     }
 
     pub fn write(&self, receipt: &Receipt) -> Result<()> {
         let json = serde_json::to_string_pretty(receipt).expect("a receipt is plain data");
-        let texts = [terminal::harden(&json) + "\n", html::render(receipt)];
-        let write = |(path, text): (&PathBuf, String)| {
-            fs::write(path, text).map_err(|e| failure("write", path, &e))
-        };
-        [&self.json, &self.html]
-            .into_iter()
-            .zip(texts)
-            .try_for_each(write)
+        let write = |path, text| fs::write(path, text).map_err(|e| failure("write", path, &e));
+        write(&self.json, terminal::harden(&json) + "\n")?;
+        write(&self.html, html::render(receipt))
     }
 }
 
@@ -94,13 +82,8 @@ pub fn parse(text: &str) -> Result<Receipt, String> {
 
 /// PowerShell's `>` writes UTF-16, and some editors add a byte order mark.
 pub fn read_text(path: &Path, largest: u64) -> Result<String> {
-    let too_large = || {
-        failure(
-            "read",
-            path,
-            &format!("it is larger than {} MiB", largest >> 20),
-        )
-    };
+    let limit = format!("it is larger than {} MiB", largest >> 20);
+    let too_large = || failure("read", path, &limit);
     let file = File::open(path).map_err(|error| failure("read", path, &error))?;
     if file.metadata().is_ok_and(|about| about.len() > largest) {
         return Err(too_large());

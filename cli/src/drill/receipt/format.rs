@@ -1,13 +1,13 @@
 //! What a drill found. These types are the stored format: within a version, only add optional fields.
+//!
+//! They share nothing with the working model but the enums of the wire formats, whose names are fixed too.
+
+use std::net::IpAddr;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sluice_proto::admin::{Pool, Reason};
 use sluice_proto::drill::{Outcome, Traffic};
-
-use crate::clock::Window;
-use crate::cluster::pod::Identity;
-use crate::cluster::slice;
 
 pub const KIND: &str = "SluiceDrillReceipt";
 pub const VERSION: u32 = 1;
@@ -37,7 +37,7 @@ pub struct Receipt {
     pub failures: Vec<Failure>,
     pub recoveries: Vec<Recovery>,
     pub caveats: Vec<String>,
-    pub pods: Vec<Lane>,
+    pub pods: Vec<Pod>,
     pub operations: Vec<Operation>,
 }
 
@@ -210,11 +210,12 @@ pub struct Shutdown {
 }
 
 /// What happened to one pod.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Lane {
-    #[serde(flatten)]
-    pub pod: Identity,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pod {
+    pub name: String,
+    pub uid: String,
+    pub node: Option<String>,
+    pub addresses: Vec<IpAddr>,
     pub role: Role,
     /// When it was first seen with an address.
     pub addressed: Option<Timestamp>,
@@ -228,13 +229,12 @@ pub struct Lane {
     pub gone: Option<Timestamp>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Role {
     Old,
     New,
     /// Behind the Service, and not of the Deployment.
-    #[default]
     Other,
 }
 
@@ -243,7 +243,21 @@ pub enum Role {
 pub struct Listing {
     pub at: Timestamp,
     /// `None` once they do not.
-    pub conditions: Option<slice::Conditions>,
+    pub conditions: Option<Conditions>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Conditions {
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+}
+
+/// The time in which something happened.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub earliest: Timestamp,
+    pub latest: Timestamp,
 }
 
 /// A node's kernel began or ceased to send to a pod.
@@ -283,66 +297,29 @@ impl Operation {
     }
 
     /// Whether routing brought it to this pod, which is never so for a direct one.
-    pub fn was_routed_to(&self, lane: &Lane) -> bool {
-        self.traffic != Traffic::Direct && self.pod.as_ref() == Some(&lane.pod.uid)
+    pub fn was_routed_to(&self, pod: &Pod) -> bool {
+        self.traffic != Traffic::Direct && self.pod.as_ref() == Some(&pod.uid)
     }
 }
 
-impl Lane {
-    pub fn is_ready_at(&self, time: Timestamp) -> bool {
-        let listing = self.listings.iter().rfind(|listing| listing.at <= time);
-        listing.is_some_and(Listing::is_ready)
+impl Window {
+    pub fn middle(self) -> Timestamp {
+        self.earliest + self.latest.duration_since(self.earliest) / 2
     }
-
-    /// When the slices last ceased to list it as ready.
-    pub fn withdrawn(&self) -> Option<Timestamp> {
-        let last_ready = self.listings.iter().rposition(Listing::is_ready)?;
-        Some(self.listings.get(last_ready + 1)?.at)
-    }
-
-    /// Without a move to go by, the slices stand in.
-    pub fn is_routed_at(&self, node: &str, time: Timestamp) -> bool {
-        let mut moves = self.routing.iter().filter(|routing| routing.node == node);
-        let last = moves.clone().rfind(|routing| routing.at.middle() <= time);
-        let known = last
-            .map(|last| last.routed)
-            .or_else(|| Some(!moves.next()?.routed));
-        known.unwrap_or_else(|| self.is_ready_at(time))
-    }
-
-    /// When a node last ceased to send to it.
-    pub fn unrouted_on(&self, node: &str) -> Option<Window> {
-        let last = self.routing.iter().rfind(|routing| routing.node == node)?;
-        (!last.routed).then_some(last.at)
-    }
-
-    pub fn was_forced(&self) -> bool {
-        self.exits.iter().any(|exit| exit.forced)
-    }
-}
-
-impl Listing {
-    pub fn is_ready(&self) -> bool {
-        self.conditions.is_some_and(|conditions| conditions.ready)
-    }
-}
-
-/// Whether any request that counts is known to have reached one of the Deployment's pods.
-pub fn reached_the_deployment(operations: &[Operation], pods: &[Lane]) -> bool {
-    let mut own = pods.iter().filter(|lane| lane.role != Role::Other);
-    own.any(|lane| operations.iter().any(|one| one.was_routed_to(lane)))
 }
 
 impl Receipt {
+    /// Whether any request that counts is known to have reached one of the Deployment's pods.
+    pub fn reached_the_deployment(&self) -> bool {
+        let mut own = self.pods.iter().filter(|pod| pod.role != Role::Other);
+        own.any(|pod| self.operations.iter().any(|one| one.was_routed_to(pod)))
+    }
+
     /// Traffic that something else answers would pass any rollout.
     pub fn withhold_an_unproven_pass(&mut self) {
-        if self.passed && !reached_the_deployment(&self.operations, &self.pods) {
+        if self.passed && !self.reached_the_deployment() {
             self.passed = false;
             self.inconclusive = true;
         }
-    }
-
-    pub(super) fn lane(&self, uid: Option<&str>) -> Option<&Lane> {
-        self.pods.iter().find(|lane| Some(&*lane.pod.uid) == uid)
     }
 }

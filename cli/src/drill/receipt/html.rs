@@ -1,13 +1,12 @@
 //! The receipt as one page, with no script and nothing to fetch.
 
 use itertools::Itertools;
-use jiff::Timestamp;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::format::{Lane, Receipt};
+use super::format::{Pod, Receipt, Tally, Window};
 use super::rows::{DIRECT, RETIRED_HEADER, TALLY_HEADER};
 use super::{lanes, words};
-use crate::clock::Window;
+use crate::clock::seconds;
 use crate::summary::{count, duration, reason};
 use crate::terminal::escape;
 
@@ -20,11 +19,7 @@ const MOST_ROWS: usize = 500;
 /// Maud escapes markup, and [`escape`] the characters that hide or reorder text.
 pub fn render(receipt: &Receipt) -> String {
     let (verdict, headline) = (receipt.verdict(), escape(&receipt.headline()));
-    let tallies = receipt
-        .traffic
-        .iter()
-        .map(|tally| tally.cells())
-        .collect_vec();
+    let tallies = receipt.traffic.iter().map(Tally::cells).collect_vec();
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -52,7 +47,7 @@ pub fn render(receipt: &Receipt) -> String {
                 h2 { "Pods" }
                 (table(&RETIRED_HEADER, &receipt.retired_rows()))
                 p.faint { "The times after a deletion count from it." }
-                @for lane in &receipt.pods { (events(receipt, lane)) }
+                @for pod in &receipt.pods { (events(receipt, pod)) }
                 h2 { "Circumstances" }
                 (pairs(&receipt.circumstances()))
                 (list(&receipt.caveats))
@@ -82,51 +77,44 @@ fn failures(receipt: &Receipt) -> Markup {
     }
 }
 
-fn events(receipt: &Receipt, lane: &Lane) -> Markup {
-    let moments = [
-        (lane.ready, "ready"),
-        (lane.deleted, "deleted"),
-        (lane.gone, "gone from the API"),
-    ];
-    let exactly = |at: Timestamp, what: String| (Window::exactly(at), what);
-    let moments = moments
-        .into_iter()
-        .filter_map(|(at, what)| Some(exactly(at?, what.to_owned())));
-    let listings = lane
-        .listings
-        .iter()
-        .map(|one| exactly(one.at, format!("slice: {}", words::listing(one.conditions))));
-    let routing = lane.routing.iter().map(|one| {
+fn events(receipt: &Receipt, pod: &Pod) -> Markup {
+    let exactly = |at| Window {
+        earliest: at,
+        latest: at,
+    };
+    let mut events = Vec::new();
+    for (at, what) in [
+        (pod.ready, "ready"),
+        (pod.deleted, "deleted"),
+        (pod.gone, "gone from the API"),
+    ] {
+        events.extend(at.map(|at| (exactly(at), what.to_owned())));
+    }
+    for listing in &pod.listings {
+        let what = format!("slice: {}", words::listing(listing.conditions));
+        events.push((exactly(listing.at), what));
+    }
+    for one in &pod.routing {
         let verb = if one.routed { "sends" } else { "stops sending" };
-        (
-            one.at,
-            format!("{} {verb} to it ({})", one.node, reason(one.reason)),
-        )
-    });
-    let signal = lane.signal.map(|at| (at, "termination signal".to_owned()));
-    let exits = lane.exits.iter().map(|exit| {
+        let what = format!("{} {verb} to it ({})", one.node, reason(one.reason));
+        events.push((one.at, what));
+    }
+    events.extend(pod.signal.map(|at| (at, "termination signal".to_owned())));
+    for exit in &pod.exits {
         let how = if exit.forced { "is killed" } else { "exits" };
-        (
-            exit.at,
-            format!("{} {how} with code {}", exit.container, exit.code),
-        )
-    });
-    let all = itertools::chain!(moments, listings, routing, signal, exits);
+        let what = format!("{} {how} with code {}", exit.container, exit.code);
+        events.push((exit.at, what));
+    }
+    events.sort_by_key(|(at, _)| at.middle());
     let row = |(at, what): (Window, String)| {
-        let doubt = (at.earliest < at.latest).then(|| format!("± {}", duration(at.uncertainty())));
+        let uncertainty = seconds(at.earliest, at.latest) / 2.0;
+        let doubt = (uncertainty > 0.0).then(|| format!("± {}", duration(uncertainty)));
         vec![receipt.moment(at.middle()), doubt.unwrap_or_default(), what]
     };
-    let rows = all
-        .sorted_by_key(|(at, _)| at.middle())
-        .map(row)
-        .collect_vec();
-    let pod = &lane.pod;
-    let about = format!(
-        "{} on {}, UID {}",
-        pod.addresses.iter().join(", "),
-        pod.node.as_deref().unwrap_or("no node"),
-        pod.uid
-    );
+    let rows = events.into_iter().map(row).collect_vec();
+    let addresses = pod.addresses.iter().join(", ");
+    let node = pod.node.as_deref().unwrap_or("no node");
+    let about = format!("{addresses} on {node}, UID {}", pod.uid);
     html! {
         details {
             summary { (escape(&pod.name)) " " span.faint { (escape(&about)) } }

@@ -5,10 +5,9 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 use sluice_proto::drill::{Outcome, Traffic};
 
-use super::format::{Lane, Operation, Receipt, Role};
+use super::format::{Operation, Pod, Receipt, Role, Window};
 use super::words;
-use crate::clock::{Window, seconds};
-use crate::cluster::slice::State;
+use crate::clock::seconds;
 use crate::summary::reason;
 use crate::terminal::escape;
 
@@ -27,34 +26,28 @@ struct Scale<'a> {
 pub fn draw(receipt: &Receipt) -> Markup {
     let span = seconds(receipt.started, receipt.ended).max(1.0);
     let scale = Scale { receipt, span };
-    let by_pod = receipt
-        .operations
-        .iter()
-        .into_group_map_by(|o| o.pod.as_deref());
-    let pods = receipt.pods.iter().sorted_by_key(|lane| {
-        (
-            lane.role != Role::Old,
-            lane.deleted
-                .filter(|_| lane.role == Role::Old)
-                .unwrap_or(Timestamp::MAX),
-            lane.addressed,
-        )
+    let operations = receipt.operations.iter();
+    let by_pod = operations.into_group_map_by(|o| o.pod.as_deref());
+    let pods = receipt.pods.iter().sorted_by_key(|pod| {
+        let is_old = pod.role == Role::Old;
+        let deleted = pod.deleted.filter(|_| is_old);
+        (!is_old, deleted.unwrap_or(Timestamp::MAX), pod.addressed)
     });
-    let rows = pods
-        .map(Some)
-        .chain(by_pod.contains_key(&None).then_some(None))
-        .collect_vec();
+    let mut rows = pods.map(Some).collect_vec();
+    if by_pod.contains_key(&None) {
+        rows.push(None);
+    }
     let bottom = TOP + HEIGHT * rows.len() as f64;
     html! {
         svg.timeline role="img" aria-label="A lane for each pod, and a mark for each failure"
             viewBox={ "0 0 " (WIDTH) " " (bottom) } {
             (scale.axis(bottom))
-            @for (row, lane) in rows.iter().enumerate() {
-                @let uid = lane.map(|lane| &*lane.pod.uid);
+            @for (row, pod) in rows.iter().enumerate() {
+                @let uid = pod.map(|pod| &*pod.uid);
                 g.lane transform={ "translate(0 " (TOP + HEIGHT * row as f64) ")" } {
                     line.rule x1="0" x2=(WIDTH) {}
-                    (label(*lane))
-                    @if let Some(lane) = lane { (scale.life(lane)) }
+                    (label(*pod))
+                    @if let Some(pod) = pod { (scale.life(pod)) }
                     (scale.requests(by_pod.get(&uid).map_or(&[], Vec::as_slice)))
                     (scale.failures(uid))
                 }
@@ -91,20 +84,18 @@ pub fn legend() -> Markup {
     }
 }
 
-fn label(lane: Option<&Lane>) -> Markup {
-    let Some(Lane { pod, role, .. }) = lane else {
+fn label(pod: Option<&Pod>) -> Markup {
+    let Some(pod) = pod else {
         return html! { text y="22" { "pod unknown" } };
     };
-    let role = match role {
+    let role = match pod.role {
         Role::Old => "old",
         Role::New => "new",
         Role::Other => "other",
     };
     let address = pod.addresses.first().map(ToString::to_string);
-    let about = [Some(role.to_owned()), address, pod.node.clone()]
-        .into_iter()
-        .flatten()
-        .join(" · ");
+    let parts = [Some(role.to_owned()), address, pod.node.clone()];
+    let about = parts.into_iter().flatten().join(" · ");
     html! {
         text y="22" { title { (escape(&pod.name)) } (shorten(&pod.name)) }
         text.faint y="38" { (shorten(&about)) }
@@ -132,17 +123,12 @@ impl Scale<'_> {
 
     fn axis(&self, bottom: f64) -> Markup {
         let decade = 10_f64.powf((self.span / 10.0).log10().floor()).max(1.0);
-        let step = [1.0, 2.0, 5.0, 10.0]
-            .map(|factor| factor * decade)
-            .into_iter();
-        let step = step
-            .clone()
-            .find(|step| self.span / step <= 12.0)
-            .unwrap_or(self.span);
+        let steps = [1.0, 2.0, 5.0, 10.0].map(|factor| factor * decade);
+        let step = steps.into_iter().find(|step| self.span / step <= 12.0);
+        let step = step.unwrap_or(self.span);
         let zero = seconds(self.receipt.started, self.receipt.rollout.began);
-        let ticks = (0..=12)
-            .map(|n| f64::from(n) * step)
-            .filter(|tick| zero + tick <= self.span);
+        let ticks = (0..=12).map(|n| f64::from(n) * step);
+        let ticks = ticks.filter(|tick| zero + tick <= self.span);
         html! {
             @for tick in ticks {
                 @let x = self.at_second(zero + tick);
@@ -167,34 +153,28 @@ impl Scale<'_> {
         html! { title { (self.receipt.moment(at)) ": " (escape(about)) } }
     }
 
-    fn life(&self, lane: &Lane) -> Markup {
-        let ends = lane
-            .listings
-            .iter()
-            .skip(1)
-            .map(|next| next.at)
-            .chain([self.receipt.ended]);
+    fn life(&self, pod: &Pod) -> Markup {
+        let changes = pod.listings.iter().skip(1).map(|next| next.at);
+        let ends = changes.chain([self.receipt.ended]);
         // Of a thousand nodes, those that share a spot get one mark.
-        let routing = lane
-            .routing
-            .iter()
-            .unique_by(|one| self.x(one.at.middle()).round().to_bits());
+        let spot = |at: Window| self.x(at.middle()).round().to_bits();
+        let routing = pod.routing.iter().unique_by(|one| spot(one.at));
         html! {
-            @for (listing, latest) in lane.listings.iter().zip(ends) {
+            @for (listing, latest) in pod.listings.iter().zip(ends) {
                 @if let Some(conditions) = listing.conditions {
-                    @let class = match conditions.state() {
-                        State::Ready => "ready",
-                        State::Draining => "draining",
-                        State::Unusable => "unusable",
+                    @let class = match (conditions.ready, conditions.serving && conditions.terminating) {
+                        (true, _) => "ready",
+                        (false, true) => "draining",
+                        (false, false) => "unusable",
                     };
                     (self.bar(class, Window { earliest: listing.at, latest }, 14.0, &words::listing(listing.conditions)))
                 }
             }
-            @for exit in &lane.exits {
+            @for exit in &pod.exits {
                 @let class = if exit.forced { "exit forced" } else { "exit" };
                 (self.bar(class, exit.at, 14.0, &format!("{} ends with code {}", exit.container, exit.code)))
             }
-            @if let Some(at) = lane.deleted {
+            @if let Some(at) = pod.deleted {
                 path.deleted d={ "M" (self.x(at)) " 4v42" } { (self.title(at, "deleted")) }
             }
             @for one in routing {
@@ -202,7 +182,7 @@ impl Scale<'_> {
                     (self.title(one.at.middle(), &format!("{}: {}", one.node, reason(one.reason))))
                 }
             }
-            @if let Some(at) = lane.signal.map(Window::middle) {
+            @if let Some(at) = pod.signal.map(Window::middle) {
                 circle.signal cx=(self.x(at)) cy="19" r="4" { (self.title(at, "termination signal")) }
             }
         }
@@ -211,13 +191,10 @@ impl Scale<'_> {
     fn requests(&self, operations: &[&Operation]) -> Markup {
         let (slow, quick): (Vec<&Operation>, Vec<_>) =
             operations.iter().partition(|o| o.traffic == Traffic::Slow);
-        let accepted = quick
-            .iter()
-            .filter(|o| o.outcome == Outcome::Accepted && o.traffic != Traffic::Direct);
-        let ticks = accepted
-            .map(|o| format!("M{:.0} 27v8", self.x(o.ended)))
-            .unique()
-            .join("");
+        let routed = quick.iter().filter(|o| o.traffic != Traffic::Direct);
+        let accepted = routed.filter(|o| o.outcome == Outcome::Accepted);
+        let ticks = accepted.map(|o| format!("M{:.0} 27v8", self.x(o.ended)));
+        let ticks = ticks.unique().join("");
         let stretch = |o: &&Operation| {
             let (from, to) = (self.x(o.started), self.x(o.ended));
             format!("M{from} 41H{:.1}", (to - 2.0).max(from + 1.0))
@@ -229,11 +206,8 @@ impl Scale<'_> {
     }
 
     fn failures(&self, uid: Option<&str>) -> Markup {
-        let own = self
-            .receipt
-            .failures
-            .iter()
-            .filter(|f| f.operation.pod.as_deref() == uid);
+        let failures = self.receipt.failures.iter();
+        let own = failures.filter(|f| f.operation.pod.as_deref() == uid);
         html! {
             @for failure in own {
                 @let operation = &failure.operation;

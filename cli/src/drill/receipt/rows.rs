@@ -1,10 +1,12 @@
 //! The sentences and rows that the summary and the page share.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use jiff::Timestamp;
 use sluice_proto::drill::{Outcome, Traffic};
 
-use super::format::{Ending, Failure, Lane, Receipt, Tally};
+use super::format::{Ending, Failure, Listing, Pod, Receipt, Tally};
 use super::words::{ending, hook, outcome, title, traffic};
 use crate::clock::seconds;
 use crate::summary::{Spread, count, duration, names};
@@ -37,36 +39,30 @@ pub const RETIRED_HEADER: [&str; 8] = [
 impl Receipt {
     /// What follows the verdict.
     pub(super) fn headline(&self) -> String {
-        let counted = self
-            .traffic
-            .iter()
-            .filter(|tally| tally.traffic != Traffic::Direct);
+        let tallies = self.traffic.iter();
+        let counted = tallies.filter(|tally| tally.traffic != Traffic::Direct);
         let sent = count(counted.map(|tally| tally.sent).sum(), "request");
-        let failed = self
-            .failures
-            .iter()
-            .filter(|f| f.operation.counts_as_failure())
-            .count();
-        let forced = self.pods.iter().filter(|lane| lane.was_forced()).count();
-        let subject = &self.subject;
+        let failures = self.failures.iter();
+        let failed = failures.filter(|f| f.operation.counts_as_failure()).count();
+        let deployment = format!("{}/{}", self.subject.namespace, self.subject.deployment);
         if self.inconclusive {
-            return format!(
-                "none of {sent} is known to have reached {}/{}",
-                subject.namespace, subject.deployment
-            );
+            return format!("none of {sent} is known to have reached {deployment}");
         }
         let unfinished = match self.rollout.ending {
             Ending::Completed => "",
             _ => ", and the rollout was not seen to complete",
         };
-        let forced = match forced {
+        let forced = match self.forced_pods().len() {
             0 => String::new(),
             forced => format!(", with {}", count(forced, "forced exit")),
         };
-        format!(
-            "{}/{} dropped {failed} of {sent}{forced}{unfinished}",
-            subject.namespace, subject.deployment
-        )
+        format!("{deployment} dropped {failed} of {sent}{forced}{unfinished}")
+    }
+
+    fn forced_pods(&self) -> Vec<&String> {
+        let pods = self.pods.iter();
+        let forced = pods.filter(|pod| pod.exits.iter().any(|exit| exit.forced));
+        forced.map(|pod| &pod.name).collect()
     }
 
     pub(super) fn verdict(&self) -> &'static str {
@@ -89,104 +85,69 @@ impl Receipt {
             Some(false) => "NO: at the end, no pod was ready or requests still failed",
             None => "unknown: it was not watched until it came to rest",
         };
-        let forced = self.pods.iter().filter(|lane| lane.was_forced());
-        let forced = forced.map(|lane| &lane.pod.name).collect_vec();
-        let outages = self
-            .recoveries
-            .iter()
-            .map(|one| seconds(one.lost, one.recovered));
-        let recoveries = Spread::of(outages).map(|spread| {
-            let longest = duration(spread.max_seconds);
-            format!(
-                "{}, the slowest in {longest}",
-                count(spread.samples, "reconnection")
-            )
+        let forced = match &self.forced_pods()[..] {
+            [] => "none".to_owned(),
+            pods => names(pods),
+        };
+        let outages = self.recoveries.iter().map(|r| seconds(r.lost, r.recovered));
+        let recoveries = Spread::of(outages).map_or("none".to_owned(), |spread| {
+            let number = count(spread.samples, "reconnection");
+            format!("{number}, the slowest in {}", duration(spread.max_seconds))
         });
-        let none = || "none".to_owned();
+        let end = format!("{}: {}", ending(rollout.ending), rollout.detail);
+        let fewest = format!("{} of {}", rollout.fewest_ready, self.subject.replicas);
         vec![
-            (
-                "Rollout",
-                format!("{}: {}", ending(rollout.ending), rollout.detail),
-            ),
+            ("Rollout", end),
             ("Stopped safely", safely.to_owned()),
-            (
-                "Fewest pods ready",
-                format!("{} of {}", rollout.fewest_ready, self.subject.replicas),
-            ),
-            (
-                "Forced exits",
-                Some(names(&forced))
-                    .filter(|n| !n.is_empty())
-                    .unwrap_or_else(none),
-            ),
-            ("Recoveries", recoveries.unwrap_or_else(none)),
+            ("Fewest pods ready", fewest),
+            ("Forced exits", forced),
+            ("Recoveries", recoveries),
         ]
     }
 
     pub(super) fn circumstances(&self) -> Vec<(&'static str, String)> {
-        let (subject, settings, versions) = (&self.subject, &self.settings, &self.versions);
-        let service = || {
-            format!(
-                "the Service {}, port {}, path {}",
-                subject.service, subject.port, settings.path
-            )
-        };
-        let slow = settings
-            .slow_path
-            .as_ref()
-            .map(|path| format!(", slow requests for {path}"));
+        let subject = &self.subject;
+        let settings = &self.settings;
+        let through = settings.url.clone().unwrap_or(format!(
+            "the Service {}, port {}, path {}",
+            subject.service, subject.port, settings.path
+        ));
+        let slow = settings.slow_path.as_ref();
+        let slow = slow.map_or(String::new(), |path| format!(", slow requests for {path}"));
+        let connections = settings.persistent_connections as usize;
+        let connections = count(connections, "persistent connection");
         let concurrency = format!(
-            "{} short requests a second, {}{}; {} under way at most",
-            settings.rate,
-            count(
-                settings.persistent_connections as usize,
-                "persistent connection"
-            ),
-            slow.unwrap_or_default(),
-            self.peak_concurrency,
+            "{} short requests a second, {connections}{slow}; {} under way at most",
+            settings.rate, self.peak_concurrency,
         );
-        let harder = [
-            settings.reduced_capacity.then(|| "no surge".to_owned()),
-            settings
-                .slow_routing_seconds
-                .map(|lag| format!("routing {} late", duration(lag))),
-        ];
-        let harder = harder.into_iter().flatten().join(", ");
-        let images = subject
-            .containers
-            .iter()
-            .map(|container| &container.image)
-            .join(", ");
-        let hooks = subject
-            .containers
-            .iter()
-            .map(|c| format!("{}: {}", c.name, hook(c)))
-            .join(", ");
-        let agents = versions.agents.join(", ");
+        let mut harder = Vec::new();
+        if settings.reduced_capacity {
+            harder.push("no surge".to_owned());
+        }
+        if let Some(lag) = settings.slow_routing_seconds {
+            harder.push(format!("routing {} late", duration(lag)));
+        }
+        let images = subject.containers.iter().map(|c| &c.image).join(", ");
+        let containers = subject.containers.iter();
+        let hooks = containers.map(|c| format!("{}: {}", c.name, hook(c)));
+        let hooks = hooks.format(", ");
+        let shutdown = format!("grace period {} s; {hooks}", subject.grace_seconds);
+        let agents = self.versions.agents.join(", ");
+        let versions = format!(
+            "Sluice {agents}, plugin {}, Kubernetes {}",
+            self.versions.plugin, self.versions.kubernetes
+        );
         let mut rows = vec![
             (
                 "Through",
-                format!(
-                    "{}, from {}",
-                    settings.url.clone().unwrap_or_else(service),
-                    settings.client_node
-                ),
+                format!("{through}, from {}", settings.client_node),
             ),
             ("Concurrency", concurrency),
             ("Image", images),
-            (
-                "Shutdown",
-                format!("grace period {} s; {hooks}", subject.grace_seconds),
-            ),
+            ("Shutdown", shutdown),
             ("Strategy", subject.strategy.clone()),
-            ("Harder conditions", harder),
-            (
-                "Versions",
-                format!(
-                    "Sluice {agents}, plugin {}, Kubernetes {}",
-                    versions.plugin, versions.kubernetes
-                ),
-            ),
+            ("Harder conditions", harder.join(", ")),
+            ("Versions", versions),
             ("Drill", format!("{}, at {:.0}", self.drill, self.started)),
         ];
         rows.retain(|(_, value)| !value.is_empty());
@@ -194,72 +155,55 @@ impl Receipt {
     }
 
     pub(super) fn advice_rows(&self) -> Vec<(&'static str, String)> {
-        let (advice, subject) = (&self.advice, &self.subject);
+        let advice = &self.advice;
         let gaps = Spread::of(advice.gap_seconds.iter().copied());
         let Some((gaps, shutdown)) = gaps.zip(advice.shutdown) else {
             let why = "no sample: no deletion was seen to reach the nodes, so no delay is advised";
             return vec![("Gap", why.to_owned())];
         };
         let bound = if advice.lower_bound { "at least " } else { "" };
-        let [worst, median, delay_margin, grace_margin, longest] = [
-            gaps.max_seconds,
-            gaps.p50_seconds,
-            shutdown.pre_stop_margin_seconds,
-            shutdown.grace_margin_seconds,
-            shutdown.longest_request_seconds,
-        ]
-        .map(duration);
-        let now = subject.containers.first().map_or_else(String::new, hook);
+        let worst = duration(gaps.max_seconds);
+        let median = duration(gaps.p50_seconds);
         let samples = count(gaps.samples, "sample");
+        let gap = format!(
+            "{bound}{worst} from a deletion to the last node's commit (the worst of {samples}; median {median})"
+        );
+        let delay = format!(
+            "{bound}{} s, for that gap and a short request of {}, with a margin of {} (now: {})",
+            shutdown.pre_stop_seconds,
+            duration(shutdown.short_request_seconds),
+            duration(shutdown.pre_stop_margin_seconds),
+            self.subject.containers.first().map_or(String::new(), hook),
+        );
+        let grace = format!(
+            "at least {} s, for that delay and a request of {}, with a margin of {} (now: {} s)",
+            shutdown.grace_seconds,
+            duration(shutdown.longest_request_seconds),
+            duration(shutdown.grace_margin_seconds),
+            self.subject.grace_seconds,
+        );
         vec![
-            (
-                "Gap",
-                format!(
-                    "{bound}{worst} from a deletion to the last node's commit (the worst of {samples}; median {median})"
-                ),
-            ),
-            (
-                "preStop delay",
-                format!(
-                    "{bound}{} s, for that gap and a short request of {}, with a margin of {delay_margin} (now: {now})",
-                    shutdown.pre_stop_seconds,
-                    duration(shutdown.short_request_seconds)
-                ),
-            ),
-            (
-                "Grace period",
-                format!(
-                    "at least {} s, for that delay and a request of {longest}, with a margin of {grace_margin} (now: {} s)",
-                    shutdown.grace_seconds, subject.grace_seconds
-                ),
-            ),
+            ("Gap", gap),
+            ("preStop delay", delay),
+            ("Grace period", grace),
         ]
     }
 
     /// By title, the most frequent first, and direct requests last.
     pub(super) fn causes(&self) -> Vec<(String, Vec<&Failure>)> {
-        let groups = self
-            .failures
-            .iter()
-            .into_group_map_by(|failure| title(failure));
+        let groups = self.failures.iter().into_group_map_by(|one| title(one));
         let rank = |(title, all): &(String, Vec<&Failure>)| {
-            (
-                !all[0].operation.counts_as_failure(),
-                usize::MAX - all.len(),
-                title.clone(),
-            )
+            let is_direct = !all[0].operation.counts_as_failure();
+            (is_direct, Reverse(all.len()), title.clone())
         };
         groups.into_iter().sorted_by_key(rank).collect()
     }
 
     /// `#12 short, refused at +1.200 s on web-1: Connection refused`
-    pub(super) fn describe(
-        &self,
-        Failure {
-            operation, error, ..
-        }: &Failure,
-    ) -> String {
-        let pod = self.lane(operation.pod.as_deref());
+    pub(super) fn describe(&self, failure: &Failure) -> String {
+        let operation = &failure.operation;
+        let uid = operation.pod.as_ref();
+        let pod = self.pods.iter().find(|pod| Some(&pod.uid) == uid);
         let status = operation.status.map(|status| format!("status {status}"));
         format!(
             "#{} {}, {} at {} on {}: {}",
@@ -267,63 +211,46 @@ impl Receipt {
             traffic(operation.traffic),
             outcome(operation.outcome),
             self.moment(operation.ended),
-            pod.map_or("an unknown pod", |lane| &lane.pod.name),
-            error.clone().or(status).unwrap_or_default(),
+            pod.map_or("an unknown pod", |pod| &pod.name),
+            failure.error.clone().or(status).unwrap_or_default(),
         )
-    }
-
-    /// Accepted and failed, less the direct ones.
-    pub(super) fn requests_of(&self, lane: &Lane) -> [usize; 2] {
-        let own = self.operations.iter().filter(|o| o.was_routed_to(lane));
-        let accepted = own
-            .clone()
-            .filter(|o| o.outcome == Outcome::Accepted)
-            .count();
-        [accepted, own.filter(|o| o.outcome.is_failure()).count()]
     }
 
     /// For each deleted pod. The times after the deletion count from it.
     pub(super) fn retired_rows(&self) -> Vec<Vec<String>> {
-        let retired = self
-            .pods
-            .iter()
-            .filter_map(|lane| Some((lane.deleted?, lane)));
+        let retired = self.pods.iter().filter_map(|pod| Some((pod.deleted?, pod)));
         let retired = retired.filter(|(deleted, _)| *deleted >= self.started);
-        let row = |(deleted, lane): (Timestamp, &Lane)| {
-            let after = |at| duration(seconds(deleted, at));
-            let span = |from, to| format!("{} to {}", after(from), after(to));
-            let departures = lane.routing.iter().filter(|routing| !routing.routed);
-            let exit = lane
-                .exits
-                .iter()
-                .max_by_key(|exit| (exit.forced, exit.at.latest));
-            let exit = exit.map(|exit| {
-                let forced = if exit.forced { ", FORCED" } else { "" };
-                format!(
-                    "{}, code {}{forced}",
-                    span(exit.at.earliest, exit.at.latest),
-                    exit.code
-                )
-            });
-            let times = [
-                lane.withdrawn().map(after),
-                departures.map(|routing| routing.at.latest).max().map(after),
-                lane.signal
-                    .map(|signal| format!("by {}", after(signal.latest))),
-                exit,
-            ];
-            let times = times.map(|time| time.unwrap_or_else(|| "unknown".to_owned()));
-            let counts = self.requests_of(lane).map(|count| count.to_string());
-            [lane.pod.name.clone(), self.moment(deleted)]
-                .into_iter()
-                .chain(times)
-                .chain(counts)
-                .collect()
-        };
-        retired
-            .sorted_by_key(|(deleted, _)| *deleted)
-            .map(row)
-            .collect()
+        let retired = retired.sorted_by_key(|(deleted, _)| *deleted);
+        retired.map(|(at, pod)| self.retired_row(at, pod)).collect()
+    }
+
+    fn retired_row(&self, deleted: Timestamp, pod: &Pod) -> Vec<String> {
+        let after = |at| duration(seconds(deleted, at));
+        let is_ready = |listing: &Listing| listing.conditions.is_some_and(|c| c.ready);
+        let last_ready = pod.listings.iter().rposition(is_ready);
+        let withdrawal = last_ready.and_then(|index| pod.listings.get(index + 1));
+        let departures = pod.routing.iter().filter(|routing| !routing.routed);
+        let last_departure = departures.map(|routing| routing.at.latest).max();
+        let exit = pod.exits.iter().max_by_key(|e| (e.forced, e.at.latest));
+        let exit = exit.map(|exit| {
+            let span = format!("{} to {}", after(exit.at.earliest), after(exit.at.latest));
+            let forced = if exit.forced { ", FORCED" } else { "" };
+            format!("{span}, code {}{forced}", exit.code)
+        });
+        let own = self.operations.iter().filter(|o| o.was_routed_to(pod));
+        let accepted = own.clone().filter(|o| o.outcome == Outcome::Accepted);
+        let failed = own.filter(|o| o.outcome.is_failure());
+        let or_unknown = |time: Option<String>| time.unwrap_or("unknown".to_owned());
+        vec![
+            pod.name.clone(),
+            self.moment(deleted),
+            or_unknown(withdrawal.map(|listing| after(listing.at))),
+            or_unknown(last_departure.map(after)),
+            or_unknown(pod.signal.map(|at| format!("by {}", after(at.latest)))),
+            or_unknown(exit),
+            accepted.count().to_string(),
+            failed.count().to_string(),
+        ]
     }
 }
 
@@ -339,10 +266,8 @@ impl Tally {
             self.timeouts,
             self.errors,
         ];
-        let numbers = numbers.map(|number| number.to_string());
-        [traffic(self.traffic).to_owned()]
-            .into_iter()
-            .chain(numbers)
-            .collect()
+        let mut cells = vec![traffic(self.traffic).to_owned()];
+        cells.extend(numbers.map(|number| number.to_string()));
+        cells
     }
 }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::format::Receipt;
+use super::format::{Receipt, Tally};
 use super::rows::{DIRECT, RETIRED_HEADER, TALLY_HEADER};
 use crate::summary::count;
 use crate::terminal::{Page, Report, Span, Tone};
@@ -19,11 +19,8 @@ impl Report for Receipt {
         page.line(verdict.clone());
         pairs(&mut page, &[self.results(), self.circumstances()].concat());
 
-        table(
-            &mut page,
-            &TALLY_HEADER,
-            self.traffic.iter().map(|t| t.cells()).collect(),
-        );
+        let tallies = self.traffic.iter().map(Tally::cells).collect();
+        table(&mut page, &TALLY_HEADER, tallies);
         if self.settings.direct {
             page.line(Tone::Faint.on(DIRECT));
         }
@@ -47,10 +44,8 @@ impl Report for Receipt {
             page.line(format!("  {note}"));
         }
         page.list(Tone::Warning.on("Caveats:"), &self.caveats);
-        page.list(
-            Tone::Strong.on("The clean-up's steps:"),
-            &self.rollout.clean_up,
-        );
+        let heading = Tone::Strong.on("The clean-up's steps:");
+        page.list(heading, &self.rollout.clean_up);
         page.gap();
         page.line(verdict);
         page
@@ -68,10 +63,8 @@ fn table(page: &mut Page, header: &[&str], rows: Vec<Vec<String>>) {
     if rows.is_empty() {
         return;
     }
-    let header = header
-        .iter()
-        .map(|title| title.to_uppercase())
-        .collect_vec();
+    let header = header.iter().map(|title| title.to_uppercase());
+    let header = header.collect_vec();
     let left_out = rows.len().saturating_sub(Page::MOST_ITEMS);
     let rows = rows.into_iter().take(Page::MOST_ITEMS);
     page.gap();

@@ -5,6 +5,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
+use sluice_proto::admin::Pool;
 use sluice_proto::drill::{Order, Report};
 use tokio::time::{Interval, MissedTickBehavior};
 
@@ -16,19 +17,16 @@ use super::preflight::Target;
 use super::twin::Twin;
 use crate::bypass;
 use crate::clock::Offset;
-use crate::cluster::pod::Pod;
 use crate::context::Context;
 use crate::drill::judge::baseline::Baseline;
 use crate::drill::judge::findings::{Metadata, Observations};
 use crate::drill::judge::progress::{self, End, MOST_OPERATIONS};
 use crate::drill::judge::slow::SlowRequests;
 use crate::drill::judge::timeline::Timeline;
-use crate::drill::receipt::format::{Ending, Lane, Role, Versions};
+use crate::drill::receipt::format::{Ending, Versions};
 use crate::drill::record::{self, Record};
 use crate::drill::workload::Workload;
 use crate::error::{Error, Result, StopReason};
-use crate::fleet::admin::Admin;
-use crate::fleet::{Node, fan_out};
 use crate::summary::count;
 use crate::terminal::{self, Progress, Tone};
 
@@ -62,14 +60,15 @@ pub async fn run(
         return run_through(context, target, record, None).await;
     };
     let twin = Twin::start(context, target, lag).await?;
-    let mut outcome = run_through(context, target, record, Some(&twin)).await;
-    if let Err(error) = twin.stop().await {
-        let (_, seen) = outcome
-            .as_mut()
-            .map_err(|_| Error::Unanswerable(error.to_string()))?;
-        seen.end.1 += &format!(": {error}");
+    let outcome = run_through(context, target, record, Some(&twin)).await;
+    match (outcome, twin.stop().await) {
+        (outcome, Ok(())) => outcome,
+        (Ok((metadata, mut seen)), Err(error)) => {
+            seen.end.1 += &format!(": {error}");
+            Ok((metadata, seen))
+        }
+        (Err(_), Err(error)) => Err(Error::Unanswerable(error.to_string())),
     }
-    outcome
 }
 
 async fn run_through(
@@ -78,39 +77,29 @@ async fn run_through(
     record: &Record,
     twin: Option<&Twin>,
 ) -> Result<(Metadata, Observations)> {
-    let (stop, options) = (&context.stop, target.setup.options);
+    let stop = &context.stop;
     let routed = twin.map_or(&target.service, |twin| &twin.service);
     let mut observer = stop.or(Observer::start(context, target, routed)).await?;
     let mut metadata = stop.or(metadata(context, target, &observer)).await?;
 
-    // Only on a node that is followed can the client's connections be seen.
-    let is_partial = is_narrowed(context) || !observer.timeline.unseen.is_empty();
-    let followed = observer
-        .timeline
-        .offsets
-        .keys()
-        .map(String::as_str)
-        .collect_vec();
-    if followed.is_empty() {
-        let why = observer.timeline.unseen.values().unique().join("; ");
-        return Err(Error::Unanswerable(format!(
-            "no node's agent can be followed: {why}"
-        )));
-    }
-    let Pod { id, .. } = client::start(context, target, is_partial.then_some(followed)).await?;
-    let (client_node, cluster_ip) = (id.node.unwrap_or_default(), routed.cluster_ips[0]);
-    let mut sources = id.addresses.into_iter().filter(|_| options.url.is_none());
-    if let Some(source) = sources.find(|ip| ip.is_ipv4() == cluster_ip.is_ipv4()) {
-        stop.or(observer.follow_flows(target, &client_node, source))
-            .await?;
+    let nodes = client_nodes(context, &observer.timeline)?;
+    let id = client::start(context, target, nodes).await?.id;
+    let client_node = id.node.unwrap_or_default();
+    let cluster_ip = routed.cluster_ips[0];
+    let mut addresses = id.addresses.into_iter();
+    let source = addresses.find(|ip| ip.is_ipv4() == cluster_ip.is_ipv4());
+    if let Some(source) = source.filter(|_| target.setup.options.url.is_none()) {
+        let follow = observer.follow_flows(target, &client_node, source);
+        stop.or(follow).await?;
     }
     let link = stop.or(Link::open(context, &id.name)).await?;
     let plan = target.plan(cluster_ip).into();
     link.order(Order::Start { plan });
 
     metadata.settings.client_node.clone_from(&client_node);
-    let (mut ticks, mut slow) = (tokio::time::interval(TICK), SlowRequests::default());
+    let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut slow = SlowRequests::default();
     slow.blind = observer.flow_node.is_none();
     let session = Session {
         context,
@@ -127,30 +116,50 @@ async fn run_through(
     Ok((metadata, session.conduct(record).await?))
 }
 
+/// Where the client may run, if not everywhere. Its connections are seen only on a node that is followed.
+fn client_nodes<'a>(context: &Context, timeline: &'a Timeline) -> Result<Option<Vec<&'a str>>> {
+    let nodes = timeline.history.nodes.iter();
+    let followed = nodes.filter(|(_, node)| node.offset.is_some());
+    let followed = followed.map(|(name, _)| name.as_str()).collect_vec();
+    if followed.is_empty() {
+        let why = timeline.unseen().map(|(_, why)| why).unique().join("; ");
+        let message = format!("no node's agent can be followed: {why}");
+        return Err(Error::Unanswerable(message));
+    }
+    let is_partial = is_narrowed(context) || timeline.unseen().next().is_some();
+    Ok(is_partial.then_some(followed))
+}
+
 fn is_narrowed(context: &Context) -> bool {
     !context.options.node.is_empty() || context.options.node_selector.is_some()
 }
 
 async fn metadata(context: &Context, target: &Target<'_>, observer: &Observer) -> Result<Metadata> {
-    let (setup, cluster) = (target.setup, &context.cluster);
-    let version = async |node: &Node| Ok(Admin::open(context, node).await?.status().await?.version);
-    let agents = fan_out(context, &setup.nodes, version).await?;
-    let mut bypasses = bypass::look_for(cluster, &[&target.service.name], &observer.pods).await;
-    let url = setup.options.url.as_ref();
-    bypasses.extend(url.map(|_| "what answers at --url may choose pods itself".to_owned()));
-    bypasses
-        .extend(is_narrowed(context).then(|| "only the selected nodes were followed".to_owned()));
+    let setup = target.setup;
+    let cluster = &context.cluster;
+    let pods = &observer.watch.pods;
+    let mut bypasses = bypass::look_for(cluster, &[&target.service.name], pods).await;
+    if setup.options.url.is_some() {
+        bypasses.push("what answers at --url may choose pods itself".to_owned());
+    }
+    if is_narrowed(context) {
+        bypasses.push("only the selected nodes were followed".to_owned());
+    }
     Ok(Metadata {
         drill: setup.drill.clone(),
-        subject: target.subject.clone(),
+
         settings: setup.settings(),
         versions: Versions {
             plugin: env!("CARGO_PKG_VERSION").to_owned(),
-            agents: agents.into_iter().flatten().sorted().dedup().collect(),
+            agents: observer.journals.versions.iter().cloned().collect(),
             kubernetes: cluster.version().await?,
         },
         bypasses,
         publishes_unready: target.service.publishes_unready,
+        pool: match target.service.is_internally_local {
+            true => Pool::Local,
+            false => Pool::Cluster,
+        },
     })
 }
 
@@ -159,13 +168,11 @@ impl Session<'_> {
         let clock = self.context.clock;
         let started = clock.now();
         let baseline = self.until("checking the traffic", |this, now| {
-            let Observer {
-                requests, timeline, ..
-            } = &this.observer;
+            let timeline = &this.observer.timeline;
             let baseline = Baseline {
                 options: this.target.setup.options,
-                requests,
-                lanes: &timeline.lanes,
+                requests: &this.observer.requests,
+                timeline,
                 started,
                 slow_ones_placed: this.slow.is_done(&old_pods(this.target, timeline)),
             };
@@ -173,15 +180,11 @@ impl Session<'_> {
         });
         baseline.await?.map_err(Error::Unanswerable)?;
         let excused = self.observer.requests.excuse();
-        self.observer
-            .timeline
-            .caveats
-            .extend((excused > 0).then(|| {
-                format!(
-                    "left out: {} before the traffic ran clean",
-                    count(excused, "failure")
-                )
-            }));
+        if excused > 0 {
+            let failures = count(excused, "failure");
+            let caveat = format!("left out: {failures} before the traffic ran clean");
+            self.observer.timeline.caveats.insert(caveat);
+        }
 
         let began = clock.now();
         self.observer.timeline.last_change = began;
@@ -200,20 +203,17 @@ impl Session<'_> {
 
     /// The Deployment must still be the one that was inspected, and agreed to.
     async fn roll(&self, record: &Record) -> Result<Workload> {
-        let (cluster, before) = (&self.context.cluster, &self.target.workload);
-        let now = Workload::from(cluster.get::<Deployment>(&before.name).await?);
+        let cluster = &self.context.cluster;
+        let before = &self.target.workload;
+        let name = &before.name;
+        let now = Workload::from(cluster.get::<Deployment>(name).await?);
         let same = now.uid == before.uid && now.spec.template == before.spec.template;
         if !same || now.spec.strategy != before.spec.strategy || now.is_paused() {
-            let why = format!(
-                "the Deployment {} has changed since the drill began",
-                now.name
-            );
+            let why = format!("the Deployment {name} has changed since the drill began");
             return Err(Error::Unanswerable(why));
         }
-        Ok(cluster
-            .patch::<Deployment>(&now.name, &record.roll(&now))
-            .await?
-            .into())
+        let rolled: Deployment = cluster.patch(name, &record.roll(&now)).await?;
+        Ok(rolled.into())
     }
 
     async fn see_through(&mut self, ours: &Workload) -> Result<End> {
@@ -226,15 +226,14 @@ impl Session<'_> {
             end.or_else(|| over.then(|| (Ending::Paused, why())))
         });
         let end = end.await?;
-        match end.0 {
-            Ending::Superseded => return self.finish().await.map(|()| end),
-            Ending::Paused => drop(
-                self.context
-                    .cluster
-                    .patch::<Deployment>(&ours.name, &record::pause())
-                    .await?,
-            ),
-            _ => {}
+        if end.0 == Ending::Superseded {
+            self.finish().await?;
+            return Ok(end);
+        }
+        if end.0 == Ending::Paused {
+            let cluster = &self.context.cluster;
+            let pause = record::pause();
+            cluster.patch::<Deployment>(&ours.name, &pause).await?;
         }
         match self.settle().await {
             // The pause stands, although its aftermath was not seen to the end.
@@ -261,13 +260,9 @@ impl Session<'_> {
         let asked = Some(self.context.clock.now());
         let finished = self.until("finishing", |this, now| {
             // Conntrack's word on a connection comes by another way than the client's.
-            let Observer {
-                flow_node,
-                flows_quiet,
-                ..
-            } = &this.observer;
+            let observer = &this.observer;
             let overdue = asked < Some(now - LAST_FLOWS);
-            let heard = flow_node.is_none() || *flows_quiet > asked || overdue;
+            let heard = observer.flow_node.is_none() || observer.flows_quiet > asked || overdue;
             (this.finished && heard).then_some(())
         });
         finished.await
@@ -294,8 +289,8 @@ impl Session<'_> {
                         return Ok(decision);
                     }
                     let requests = &self.observer.requests;
-                    let (sent, failed) = (count(requests.all.len(), "request"), requests.failures);
-                    progress.show(&format!("{doing}: {sent}, {failed} failed"));
+                    let sent = count(requests.all.len(), "request");
+                    progress.show(&format!("{doing}: {sent}, {} failed", requests.failures));
                 }
             }
         }
@@ -303,12 +298,7 @@ impl Session<'_> {
 
     fn hear(&mut self, (report, own): (Report, Offset)) -> Result<()> {
         // The client shares its node's clock. One offset for both keeps their events in order.
-        let offset = self
-            .observer
-            .timeline
-            .offsets
-            .get(&self.client_node)
-            .copied();
+        let offset = self.observer.timeline.history.offset(&self.client_node);
         let same = |node: &Offset| {
             (node.seconds() - own.seconds()).abs() <= node.uncertainty() + own.uncertainty()
         };
@@ -336,37 +326,31 @@ impl Session<'_> {
     }
 
     fn steer(&mut self, now: Timestamp) -> Result<()> {
-        let Observer {
-            requests, timeline, ..
-        } = &self.observer;
+        let requests = &self.observer.requests;
+        let timeline = &self.observer.timeline;
         if self.twin.is_some_and(Twin::has_failed) {
-            return Err(Error::Unanswerable(
-                "the twin's slices cannot be copied".to_owned(),
-            ));
+            let why = "the twin's slices cannot be copied".to_owned();
+            return Err(Error::Unanswerable(why));
         }
         if requests.all.len() > MOST_OPERATIONS {
             let why = format!("a drill holds {MOST_OPERATIONS} requests at most: lower --rate");
             return Err(Error::Unanswerable(why));
         }
         let pod_behind = |connection: &_| {
-            Some(
-                requests
-                    .pod_behind(connection, &timeline.lanes)?
-                    .pod
-                    .uid
-                    .clone(),
-            )
+            let pod = requests.pod_behind(connection, &timeline.history)?;
+            Some(pod.id.uid.clone())
         };
         let wanted = old_pods(self.target, timeline);
         for order in self.slow.orders(now, &wanted, pod_behind) {
             self.link.order(order);
         }
-        let direct = self.target.setup.options.direct;
-        let aim = direct.then(|| Order::Direct {
-            addresses: timeline.targets(),
-        });
-        if let Some(aim) = aim.filter(|aim| self.aim.as_ref() != Some(aim)) {
-            self.link.order(self.aim.insert(aim).clone());
+        if self.target.setup.options.direct {
+            let addresses = timeline.targets();
+            let aim = Order::Direct { addresses };
+            if self.aim.as_ref() != Some(&aim) {
+                self.link.order(aim.clone());
+                self.aim = Some(aim);
+            }
         }
         Ok(())
     }
@@ -374,14 +358,11 @@ impl Session<'_> {
 
 /// The UIDs of those that are to have a slow request in hand.
 fn old_pods<'a>(target: &Target, timeline: &'a Timeline) -> Vec<&'a str> {
-    let slow = target.setup.options.slow_path().is_some();
-    let is_old = |lane: &&Lane| slow && lane.role == Role::Old && lane.deleted.is_none();
-    timeline
-        .lanes
-        .iter()
-        .filter(is_old)
-        .map(|lane| &*lane.pod.uid)
-        .collect()
+    if target.setup.options.slow_path().is_none() {
+        return Vec::new();
+    }
+    let staying = timeline.old_pods().filter(|pod| pod.deleted.is_none());
+    staying.map(|pod| pod.id.uid.as_str()).collect()
 }
 
 fn cut_short(error: Error) -> End {

@@ -9,7 +9,7 @@ use sluice_proto::drill::{Connection, Operation, Outcome};
 use crate::clock::{Offset, at};
 use crate::cluster::fixtures::{address, pods, port, slice};
 use crate::cluster::pod::{Exit, Pod};
-use crate::cluster::watch::Update;
+use crate::cluster::watch::{ServiceUpdate, Update};
 use crate::drill::Options;
 use crate::drill::judge::baseline::Baseline;
 use crate::drill::judge::findings::{self, Metadata, Observations};
@@ -40,38 +40,43 @@ impl Story {
     /// The client is on the node `a`, and the grace period is 10 s. Each line is one of:
     ///
     /// ```text
-    /// 100 pod 1 deleting           100 slice 1 draining, 2      100 node a 1 Terminating
+    /// 100 pod 1 deleting           100 slice 1 draining, 2      100 node a 1 Terminating [Local]
     /// 100 pod 11 with 1            100 stopping 1               100 exit 1 137 [sidecar]
-    /// 100 gone 1                   100 lost b
+    /// 100 gone 1                   100 lost b                   100 pod 2 on b
     /// 100 short 1 refused 105      (traffic, the pod or `?`, outcome, end, and then any of
     ///                              `opened=50`, `lost=90`, `status=308`, `header=web-1` and `unconnected`)
     /// ```
     pub fn of(first_pods: &str, lines: &str) -> Self {
-        let mut story = Self {
-            metadata: Metadata::default(),
-            timeline: Timeline::new(port(), at(0)),
-            requests: Requests::default(),
-        };
         let app = Container {
             name: "app".into(),
             pre_stop_seconds: Some(0),
             ..Container::default()
         };
-        story.metadata.settings.client_node = "a".into();
-        story.metadata.subject = Subject {
+        let subject = Subject {
             grace_seconds: 10,
             containers: vec![app],
             ..Subject::default()
         };
+        let mut story = Self {
+            metadata: Metadata {
+                drill: String::new(),
+                settings: Default::default(),
+                versions: Default::default(),
+                bypasses: Vec::new(),
+                publishes_unready: false,
+                pool: Pool::Cluster,
+            },
+            timeline: Timeline::new(subject, port(), at(0)),
+            requests: Requests::default(),
+        };
+        story.metadata.settings.client_node = "a".into();
         story
             .timeline
-            .hear(at(0), "a".into(), News::Following(same_clock()));
+            .hear(at(0), "a", &News::Following(same_clock()));
         for pod in pods(first_pods) {
             story.timeline.begin_with(at(0), pod, Role::Old);
         }
-        story
-            .timeline
-            .see_slice(at(0), Update::Put(slice(first_pods)));
+        story.timeline.put_slice(at(0), slice(first_pods));
         for line in lines.lines().map(str::trim).filter(|line| !line.is_empty()) {
             let words = Vec::from_iter(line.split(' '));
             story.play(words[0].parse().unwrap(), words[1], &words[2..]);
@@ -91,26 +96,42 @@ impl Story {
         match (what, words) {
             ("pod", [_, "with", other]) => {
                 pod.id.addresses = vec![address(other).ip()];
-                timeline.see_pod(now, Update::Put(pod), role);
+                timeline.see(now, ServiceUpdate::Pod(Update::Put(pod)), role);
             }
-            ("pod", _) => {
-                timeline.see_pod(now, Update::Put(pods(&words.join(" ")).remove(0)), role)
+            ("pod", [_, "on", node]) => {
+                pod.id.node = Some((*node).into());
+                timeline.see(now, ServiceUpdate::Pod(Update::Put(pod)), role);
             }
-            ("gone", _) => timeline.see_pod(now, Update::Deleted(pod), role),
-            ("stopping", _) => timeline.see_stopping(now, pod.id.uid),
-            ("slice", _) => timeline.see_slice(now, Update::Put(slice(&words.join(" ")))),
-            ("lost", [node]) => timeline.hear(now, (*node).into(), News::Lost("no agent".into())),
+            ("pod", _) => timeline.see(
+                now,
+                ServiceUpdate::Pod(Update::Put(pods(&words.join(" ")).remove(0))),
+                role,
+            ),
+            ("gone", _) => timeline.see(now, ServiceUpdate::Pod(Update::Deleted(pod)), role),
+            ("stopping", _) => {
+                let message = "Stopping container app".to_owned();
+                let uid = pod.id.uid;
+                timeline.see(now, ServiceUpdate::Event { uid, message }, role);
+            }
+            ("slice", _) => timeline.put_slice(now, slice(&words.join(" "))),
+            ("lost", [node]) => timeline.hear(now, node, &News::Lost("no agent".into())),
             ("exit", [_, code, container @ ..]) => {
                 pod.exits.push(Exit {
                     container: container.first().map_or("app", |name| name).into(),
                     code: code.parse().unwrap(),
                     finished: Some(at(millis / 1000 * 1000)),
                 });
-                timeline.see_pod(at(millis + 500), Update::Put(pod), role);
+                timeline.see(at(millis + 500), ServiceUpdate::Pod(Update::Put(pod)), role);
             }
-            ("node", [node, number, reason]) => {
-                let entry = entry(millis, address(number), from_value(json!(reason)).unwrap());
-                timeline.hear(now, (*node).into(), News::Entry(entry.into(), same_clock()));
+            ("node", [node, number, reason, pool @ ..]) => {
+                let pool = from_value(json!(pool.first().unwrap_or(&"Cluster"))).unwrap();
+                let entry = entry(
+                    millis,
+                    address(number),
+                    pool,
+                    from_value(json!(reason)).unwrap(),
+                );
+                timeline.hear(now, node, &News::Entry(entry.into(), same_clock()));
             }
             (traffic, _) => self.request(millis, traffic, words),
         }
@@ -163,7 +184,7 @@ impl Story {
         let baseline = Baseline {
             options: &Options::parse(&format!("web {flags}")).unwrap(),
             requests: &self.requests,
-            lanes: &self.timeline.lanes,
+            timeline: &self.timeline,
             started: at(0),
             slow_ones_placed: true,
         };
@@ -183,11 +204,11 @@ impl Story {
     }
 }
 
-fn entry(millis: i64, address: SocketAddr, reason: Reason) -> Entry {
+fn entry(millis: i64, address: SocketAddr, pool: Pool, reason: Reason) -> Entry {
     let step = Move {
         port: port(),
         address,
-        pool: Pool::Cluster,
+        pool,
         entered: reason.gets_traffic(),
         reason,
     };
