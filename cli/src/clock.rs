@@ -105,7 +105,7 @@ impl Offset {
 }
 
 #[cfg(test)]
-pub(crate) fn at(millis: i64) -> Timestamp {
+pub fn at(millis: i64) -> Timestamp {
     Timestamp::from_millisecond(millis).unwrap()
 }
 

@@ -1,13 +1,13 @@
 //! The API server. Every request has a deadline, and every error says what was asked.
 
 #[cfg(test)]
-pub(crate) mod fixtures;
+pub mod fixtures;
 mod kubeconfig;
 mod permission;
 pub mod pod;
 pub mod service;
 pub mod slice;
-pub(crate) mod tunnel;
+pub mod tunnel;
 pub mod watch;
 
 use std::fmt::Debug;
@@ -15,8 +15,8 @@ use std::iter;
 use std::time::Duration;
 
 use kube::Client;
-use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams};
-use kube::api::{Portforwarder, PostParams};
+use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams};
+
 use kube::core::Request;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
@@ -176,10 +176,8 @@ impl Cluster {
     /// `None` is for the kinds that are in no namespace.
     pub async fn delete_in<K: Kind>(&self, namespace: Option<&str>, name: &str) -> Result<()> {
         let delete = |request: Request| request.delete(name, &DeleteParams::default());
-        match self
-            .send::<K, IgnoredAny>("delete", namespace, delete)
-            .await
-        {
+        let outcome = self.send::<K, IgnoredAny>("delete", namespace, delete);
+        match outcome.await {
             Err(error) if error.is_status(404) => Ok(()),
             outcome => outcome.map(drop),
         }
@@ -194,17 +192,6 @@ impl Cluster {
         };
         let version = self.attempt(access, self.client.apiserver_version());
         Ok(version.await?.git_version)
-    }
-
-    pub async fn port_forward(&self, pod: &str, port: u16) -> Result<Portforwarder> {
-        type Pods = kube::Api<k8s_openapi::api::core::v1::Pod>;
-        let access = Access {
-            verb: "get".to_owned(),
-            resource: "pods/portforward".to_owned(),
-            namespace: Some(self.namespace.clone()),
-        };
-        let pods = Pods::namespaced(self.client.clone(), &self.namespace);
-        self.attempt(access, pods.portforward(pod, &[port])).await
     }
 
     async fn send<K: Kind, T: DeserializeOwned>(
@@ -238,7 +225,7 @@ impl Cluster {
 }
 
 /// For an object that the plugin makes. Unlike with `generateName`, it is known before the write.
-pub(crate) fn random_name(prefix: &str) -> String {
+pub fn random_name(prefix: &str) -> String {
     let suffix: String = iter::repeat_with(|| fastrand::digit(36)).take(8).collect();
     format!("{prefix}-{suffix}")
 }

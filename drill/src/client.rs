@@ -37,7 +37,8 @@ pub async fn run() -> Result<()> {
 }
 
 async fn obey(input: OwnedReadHalf, reports: Reports) -> Result<()> {
-    let (mut lines, mut generator) = (BufReader::new(input).lines(), None);
+    let mut lines = BufReader::new(input).lines();
+    let mut generator = None;
     loop {
         let line = timeout(SILENCE, lines.next_line()).await;
         let Some(line) = line.context("the plugin has gone silent")?? else {

@@ -71,7 +71,8 @@ pub async fn run(options: Options, terminated: impl Future<Output = ()>) -> Resu
         first_request: OnceLock::new(),
         draining: CancellationToken::new(),
     });
-    let (connections, mut terminated) = (TaskTracker::new(), pin!(terminated));
+    let connections = TaskTracker::new();
+    let mut terminated = pin!(terminated);
     loop {
         tokio::select! {
             () = &mut terminated, if reaction != Reaction::Ignore => break,

@@ -139,16 +139,10 @@ fn exit(status: &core::ContainerStatus) -> Option<Exit> {
 
 fn obstacle(status: &core::PodStatus) -> Option<Obstacle> {
     let containers = [&status.init_container_statuses, &status.container_statuses];
-    if let Some(unready) = containers
-        .into_iter()
-        .flatten()
-        .flatten()
-        .find(|c| !c.ready)
-    {
-        let (container, state) = (
-            unready.name.clone(),
-            unready.state.clone().unwrap_or_default(),
-        );
+    let mut containers = containers.into_iter().flatten().flatten();
+    if let Some(unready) = containers.find(|c| !c.ready) {
+        let container = unready.name.clone();
+        let state = unready.state.clone().unwrap_or_default();
         let waiting = state.waiting.and_then(|state| state.reason);
         let reason = waiting.or(state.terminated.and_then(|state| state.reason));
         return Some(match is_running(unready) {

@@ -2,10 +2,11 @@
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use kube::api::Portforwarder;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, Portforwarder};
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::Cluster;
+use super::{Cluster, access};
 use crate::error::Result;
 
 pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -22,8 +23,11 @@ pub struct Tunnel {
 pub struct Guard(Portforwarder);
 
 impl Cluster {
-    pub(crate) async fn tunnel(&self, pod: &str, port: u16) -> Result<Tunnel> {
-        let mut forwarder = self.port_forward(pod, port).await?;
+    pub async fn tunnel(&self, pod: &str, port: u16) -> Result<Tunnel> {
+        let mut access = access::<Pod>("get", Some(&self.namespace));
+        access.resource += "/portforward";
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
+        let mut forwarder = self.attempt(access, pods.portforward(pod, &[port])).await?;
         let ends = forwarder.take_stream(port).zip(forwarder.take_error(port));
         let (stream, refusal) = ends.expect("the port that was asked for");
         Ok(Tunnel {

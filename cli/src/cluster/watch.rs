@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use futures_util::{AsyncBufReadExt, StreamExt};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -128,16 +128,13 @@ impl<K: Kind> Watcher<K> {
             // Unlike `request_events`, this reports a refusal at once.
             cluster.client.request_stream(request).await
         };
-        let body = cluster
-            .attempt(access::<K>("watch", namespace), open)
-            .await?;
+        let access = access::<K>("watch", namespace);
+        let body = cluster.attempt(access, open).await?;
         let parse = |line: std::io::Result<String>| {
             let line = line.map_err(kube::Error::ReadEvents)?;
             serde_json::from_str(&line).map_err(kube::Error::SerdeError)
         };
-        Ok(futures_util::AsyncBufReadExt::lines(body)
-            .map(parse)
-            .boxed())
+        Ok(body.lines().map(parse).boxed())
     }
 
     async fn read(&mut self, mut events: Events<K>) -> Result<()> {
@@ -173,11 +170,8 @@ impl<K: Kind> Watcher<K> {
         let now = objects.iter().map(|o| (o.name_any(), o.clone())).collect();
         let before = std::mem::replace(&mut self.known, now);
         for (name, old) in &before {
-            if self
-                .known
-                .get(name)
-                .is_none_or(|new| new.uid() != old.uid())
-            {
+            let new = self.known.get(name);
+            if new.is_none_or(|new| new.uid() != old.uid()) {
                 self.tell(Update::Deleted(old.clone()));
             }
         }

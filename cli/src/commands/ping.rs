@@ -42,7 +42,7 @@ struct Pinger<'a> {
 pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
     let nodes = context.stop.or(fleet::discover(context)).await?;
     let mut target = Target::new(&context.cluster);
-    let journals = Journals::follow(context, &nodes, Some(&target.id())).await?;
+    let journals = Journals::follow(context, &nodes, &target.id()).await?;
     let nodes = journals.nodes.iter().cloned();
     let mut pinger = Pinger {
         context,

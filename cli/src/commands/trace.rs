@@ -37,18 +37,14 @@ pub struct Options {
 }
 
 pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
-    let Context {
-        cluster,
-        clock,
-        stop,
-        terminal,
-        ..
-    } = context;
+    let Context { cluster, stop, .. } = context;
+    let clock = context.clock;
+    let terminal = context.terminal;
     let service = stop.or(cluster.service(&options.service)).await?;
     let nodes = stop.or(fleet::discover(context)).await?;
     // The journals come first, so that they hold whatever the watches show.
-    let mut journals = Journals::follow(context, &nodes, Some(&service.id())).await?;
-    let watch = ServiceWatch::start(cluster, &service, "reason=Unhealthy", *clock);
+    let mut journals = Journals::follow(context, &nodes, &service.id()).await?;
+    let watch = ServiceWatch::start(cluster, &service, "reason=Unhealthy", clock);
     let mut watch = stop.or(watch).await?;
     terminal.stream(&Line::Start {
         service: service.id(),

@@ -66,9 +66,7 @@ pub fn labels(drill: &str) -> BTreeMap<String, String> {
         ("app.kubernetes.io/instance", drill),
         ("app.kubernetes.io/managed-by", MANAGER),
     ];
-    labels
-        .map(|(key, value)| (key.to_owned(), value.to_owned()))
-        .into()
+    BTreeMap::from(labels.map(|(key, value)| (key.to_owned(), value.to_owned())))
 }
 
 pub fn name_for(uid: &str) -> String {
@@ -78,11 +76,9 @@ pub fn name_for(uid: &str) -> String {
 /// The limits under `--reduced-capacity`. One pod must be allowed to go, or nothing would roll.
 pub fn reduced(workload: &Workload) -> Option<Limits> {
     let (_, unavailable) = workload.surge_and_unavailable()?;
-    let none = matches!(&*amount(&unavailable), "0" | "0%");
-    let unavailable = if none {
-        IntOrString::Int(1)
-    } else {
-        unavailable
+    let unavailable = match &*amount(&unavailable) {
+        "0" | "0%" => IntOrString::Int(1),
+        _ => unavailable,
     };
     Some((IntOrString::Int(0), unavailable))
 }
@@ -149,7 +145,8 @@ impl Record {
 
     /// Touches only what still is as the drill set it.
     pub fn put_back(&self, now: &Workload, pause: Pause) -> Amendment {
-        let (mut patch, mut words) = (json!({}), Vec::new());
+        let mut patch = json!({});
+        let mut words = Vec::new();
         if now.uid != self.uid {
             return Amendment::default();
         }
@@ -167,12 +164,11 @@ impl Record {
         // Resuming or rolling back must not act on what someone else has staged.
         let held = now.is_paused() && (edited || !is_paused_by_us(now));
         if pause == Pause::Lift && now.is_paused() {
-            words.push(match held {
-                true => "leave it paused, since someone else has paused or edited it".to_owned(),
-                false => "resume the rollout".to_owned(),
-            });
-            if !held {
+            if held {
+                words.push("leave it paused, since someone else has paused or edited it".into());
+            } else {
                 patch["spec"]["paused"] = Value::Null;
+                words.push("resume the rollout".into());
             }
         }
         if pause == Pause::Lift && stamp_of(now) == self.stamp.during {
@@ -180,9 +176,8 @@ impl Record {
                 set_stamp(&mut patch, self.stamp.before.as_deref());
                 words.push("roll back, since at most half of the pods were new".to_owned());
             } else {
-                words.push(
-                    "keep restartedAt, since taking it back would replace pods again".to_owned(),
-                );
+                words
+                    .push("keep restartedAt, since taking it back would replace pods again".into());
             }
         }
         let changes = patch != json!({});
@@ -205,11 +200,8 @@ fn is_ours(entry: &ManagedFieldsEntry) -> bool {
 
 /// The API server notes who last wrote each field.
 fn is_paused_by_us(now: &Workload) -> bool {
-    let mut fields = now
-        .managers
-        .iter()
-        .filter(|entry| is_ours(entry))
-        .flat_map(|entry| &entry.fields_v1);
+    let ours = now.managers.iter().filter(|entry| is_ours(entry));
+    let mut fields = ours.flat_map(|entry| &entry.fields_v1);
     fields.any(|fields| fields.0.pointer("/f:spec/f:paused").is_some())
 }
 

@@ -27,8 +27,8 @@ use crate::context::Context;
 use crate::drill::judge::findings::{self, Metadata, Observations};
 use crate::drill::options::Options;
 use crate::drill::receipt::file::{self, Files};
-use crate::drill::receipt::format::{Ending, Receipt};
-use crate::drill::record::{Pause, Record};
+use crate::drill::receipt::format::Ending;
+use crate::drill::record::Pause;
 use crate::error::{Error, Result, StopReason, Verdict};
 use crate::terminal::{self, Terminal, Tone};
 
@@ -80,31 +80,22 @@ pub fn show(terminal: Terminal, path: &Path, options: &Options) -> Result<Verdic
 
 async fn drill_deployment(context: &Context, target: &Target<'_>) -> Outcome {
     let record = target.record(context.clock.now());
-    let written = context
-        .cluster
-        .create::<ConfigMap>(&record.config_map())
-        .await;
+    let cluster = &context.cluster;
+    let written = cluster.create::<ConfigMap>(&record.config_map()).await;
     let is_ours = may_exist(&written);
     let seen = match written {
         Ok(_) => session::run(context, target, &record).await,
         Err(error) if error.is_status(409) => Err(preflight::taken(&target.subject)),
         Err(error) => Err(error),
     };
-    let steps = match is_ours {
-        true => put_back(context, &record, &seen).await,
-        false => Steps::default(),
+    if !is_ours {
+        return (seen, Steps::default());
+    }
+    let pause = match &seen {
+        Ok((_, seen)) if seen.end.0 == Ending::Paused => Pause::Keep,
+        _ => Pause::Lift,
     };
-    (seen, steps)
-}
-
-async fn put_back(
-    context: &Context,
-    record: &Record,
-    seen: &Result<(Metadata, Observations)>,
-) -> Steps {
-    let paused = matches!(seen, Ok((_, seen)) if seen.end.0 == Ending::Paused);
-    let pause = if paused { Pause::Keep } else { Pause::Lift };
-    clean_up::after(&context.cluster, record, pause).await
+    (seen, clean_up::after(cluster, &record, pause).await)
 }
 
 /// The namespace takes all else with it.
@@ -115,24 +106,21 @@ async fn drill_sample(context: &Context, setup: &Setup<'_>, sample: &Sample) -> 
     };
     let work = async {
         sample.deploy(&inside).await?;
-        let target = inside
-            .stop
-            .or(Target::inspect(&inside, setup, sample::NAME))
-            .await?;
+        let inspect = Target::inspect(&inside, setup, sample::NAME);
+        let target = inside.stop.or(inspect).await?;
         session::run(&inside, &target, &target.record(inside.clock.now())).await
     };
     let seen = work.await;
-    (
-        seen,
-        clean_up::namespace(&context.cluster, &sample.namespace).await,
-    )
+    let steps = clean_up::namespace(&context.cluster, &sample.namespace).await;
+    (seen, steps)
 }
 
 fn conclude(terminal: Terminal, (seen, steps): Outcome, files: &Files) -> Result<Verdict> {
     let (metadata, seen) = seen.inspect_err(|_| steps.complain())?;
-    let receipt: Receipt = findings::receipt(metadata, seen, steps.words.clone());
+    let receipt = findings::receipt(metadata, seen, steps.words.clone());
     // Each is tried, so that one place is enough to keep what was found.
-    let (written, printed) = (files.write(&receipt), terminal.print(&receipt));
+    let written = files.write(&receipt);
+    let printed = terminal.print(&receipt);
     if written.is_ok() {
         terminal::note(Tone::Faint.on(format!("The receipt is in {files}.")));
     }

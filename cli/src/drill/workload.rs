@@ -41,7 +41,8 @@ pub struct Workload {
 
 impl From<Deployment> for Workload {
     fn from(deployment: Deployment) -> Self {
-        let (name, metadata) = (deployment.name_any(), deployment.metadata);
+        let name = deployment.name_any();
+        let metadata = deployment.metadata;
         let status = deployment.status.unwrap_or_default();
         let message = |test: fn(&DeploymentCondition) -> bool| {
             let condition = status.conditions.iter().flatten().find(|c| test(c))?;
@@ -83,14 +84,19 @@ impl Workload {
 
     /// Why a drill would do harm, or measure something else.
     pub fn objection(&self) -> Option<String> {
-        let (updated, available, replicas) = (self.updated, self.available, self.replicas());
-        let why = match () {
-            () if self.is_paused() => "it is paused".to_owned(),
-            () if replicas == 0 => "it has no replicas".to_owned(),
-            () if self.is_rolled_out() => return None,
-            () => format!(
-                "it is not at rest: of {replicas} replicas, {updated} are up to date and {available} available"
-            ),
+        let why = if self.is_paused() {
+            "it is paused".to_owned()
+        } else if self.replicas() == 0 {
+            "it has no replicas".to_owned()
+        } else if self.is_rolled_out() {
+            return None;
+        } else {
+            format!(
+                "it is not at rest: of {} replicas, {} are up to date and {} available",
+                self.replicas(),
+                self.updated,
+                self.available
+            )
         };
         Some(format!("cannot roll the Deployment {}: {why}", self.name))
     }
@@ -201,10 +207,8 @@ pub fn port(service: &Service, named: Option<&str>) -> Result<Port, String> {
         [] => format!("the Service {} has no TCP port", service.name),
         ports => {
             let list = ports.iter().map(|port| port.number).join(", ");
-            format!(
-                "choose a port of the Service {} with --port: {list}",
-                service.name
-            )
+            let name = &service.name;
+            format!("choose a port of the Service {name} with --port: {list}")
         }
     })
 }
@@ -219,15 +223,12 @@ pub fn amount(value: &IntOrString) -> String {
 /// A hook's command stays out of the receipt, since it may hold a secret.
 fn container(container: &core::Container) -> Container {
     let hook = container.lifecycle.clone().and_then(|l| l.pre_stop);
-    let (kind, seconds) = match hook.unwrap_or_default() {
-        core::LifecycleHandler {
-            sleep: Some(sleep), ..
-        } => (Some("sleep"), sleep.seconds.try_into().ok()),
-        core::LifecycleHandler {
-            exec: Some(exec), ..
-        } => (Some("exec"), sleep_of(&exec.command.unwrap_or_default())),
-        hook if hook.http_get.is_some() => (Some("httpGet"), None),
-        hook if hook.tcp_socket.is_some() => (Some("tcpSocket"), None),
+    let hook = hook.unwrap_or_default();
+    let (kind, seconds) = match (hook.sleep, hook.exec) {
+        (Some(sleep), _) => (Some("sleep"), sleep.seconds.try_into().ok()),
+        (_, Some(exec)) => (Some("exec"), sleep_of(&exec.command.unwrap_or_default())),
+        _ if hook.http_get.is_some() => (Some("httpGet"), None),
+        _ if hook.tcp_socket.is_some() => (Some("tcpSocket"), None),
         _ => (None, Some(0)),
     };
     Container {
@@ -244,11 +245,8 @@ fn sleep_of(command: &[String]) -> Option<u32> {
     match words.collect_vec()[..] {
         [program, seconds] | [_, "-c", program, seconds] => {
             let sleeps = program.rsplit('/').next() == Some("sleep");
-            seconds
-                .trim_end_matches('s')
-                .parse()
-                .ok()
-                .filter(|_| sleeps)
+            let seconds = seconds.trim_end_matches('s').parse().ok();
+            seconds.filter(|_| sleeps)
         }
         _ => None,
     }

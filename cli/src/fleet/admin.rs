@@ -48,10 +48,8 @@ impl Admin {
     }
 
     async fn through(context: &Context, pod: &AgentPod) -> Result<Self> {
-        let (cluster, port) = (
-            context.cluster.within(&pod.namespace),
-            context.options.admin_port,
-        );
+        let cluster = context.cluster.within(&pod.namespace);
+        let port = context.options.admin_port;
         let tunnel = cluster.tunnel(&pod.name, port).await.map_err(|e| match e {
             // Without the pod's name, nodes that fail alike are reported together.
             Error::Api { message, .. } => Error::Agent(message.replace(&pod.name, "POD")),

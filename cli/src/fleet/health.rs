@@ -65,7 +65,7 @@ impl fmt::Display for Health {
 }
 
 #[cfg(test)]
-pub(crate) fn status(patch: serde_json::Value) -> Status {
+pub fn status(patch: serde_json::Value) -> Status {
     let mut status = serde_json::json!({
         "version": "1.2.3", "node": "n", "started": "2026-01-01T00:00:00Z", "live": true, "ready": true,
         "dataAgeSeconds": {"services": 40.0, "endpointslices": 2.0},

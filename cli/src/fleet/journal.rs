@@ -64,14 +64,14 @@ pub struct Journals {
 impl Journals {
     /// Returns once each node is followed or has failed to be. Those are tried again and again.
     ///
-    /// `service` is `namespace/name`, and `None` follows all.
-    pub async fn follow(context: &Context, nodes: &[Node], service: Option<&str>) -> Result<Self> {
+    /// `service` is `namespace/name`.
+    pub async fn follow(context: &Context, nodes: &[Node], service: &str) -> Result<Self> {
         let (sender, news) = mpsc::channel(1024);
         let turns = Arc::new(Semaphore::new(context.options.concurrency.get()));
         let follower = |node: &Node| Follower {
             context: context.clone(),
             node: node.clone(),
-            service: service.map(str::to_owned),
+            service: service.to_owned(),
             cursor: Cursor::default(),
             sender: sender.clone(),
             turns: turns.clone(),
@@ -154,7 +154,7 @@ impl Cursor {
 struct Follower {
     context: Context,
     node: Node,
-    service: Option<String>,
+    service: String,
     cursor: Cursor,
     sender: mpsc::Sender<(String, News)>,
     /// Bounds how many nodes reconnect at a time.
@@ -203,8 +203,11 @@ impl Follower {
         let status = control.status().await?;
         let gap = self.cursor.resume(status.started, first);
         let offset = control.offset().await?;
-        let mut path = format!("/v1/journal?follow=true&since={}", self.cursor.next);
-        path.extend(self.service.iter().map(|id| format!("&service={id}")));
+        let since = self.cursor.next;
+        let path = format!(
+            "/v1/journal?follow=true&since={since}&service={}",
+            self.service
+        );
         let admin = Admin::open(&self.context, &self.node).await?;
         let mut lines = Lines::open(admin, &path, "the journal").await?;
         // Only the first position says when "now" was. No entry comes before it.

@@ -149,7 +149,8 @@ mod tests {
                 theirs.read_u8().await?;
                 theirs.write_all(reply.as_bytes()).await
             });
-            let (mut link, mut head) = (Link::over(ours).await.unwrap(), None);
+            let mut link = Link::over(ours).await.unwrap();
+            let mut head = None;
             let fault = link.get(Request::default(), &mut head).await.err();
             assert_eq!(
                 (fault.map(|f| f.outcome), head.is_some()),

@@ -89,7 +89,8 @@ impl Generator {
     }
 
     pub fn dial(&mut self, line: u32) {
-        let ((hold, held), sender) = (oneshot::channel(), self.sender.clone());
+        let (hold, held) = oneshot::channel();
+        let sender = self.sender.clone();
         self.lines.retain(|_, waiting| !waiting.is_closed());
         self.lines.insert(line, hold);
         tokio::spawn(async move {
@@ -136,14 +137,16 @@ impl Sender {
         rate: u32,
         to: watch::Receiver<Vec<SocketAddr>>,
     ) {
-        let (mut ticks, mut turn) = (pace(rate), 0);
+        let mut ticks = pace(rate);
+        let mut turn = 0;
         while self.tick(&mut ticks).await {
             let addresses = to.borrow();
             if addresses.is_empty() || self.tasks.len() >= MOST_IN_FLIGHT {
                 continue;
             }
             turn = (turn + 1) % addresses.len();
-            let (sender, address) = (self.clone(), addresses[turn]);
+            let sender = self.clone();
+            let address = addresses[turn];
             self.tasks.spawn(async move {
                 let operation = sender.operate(traffic, address, &mut None).await;
                 sender.report(Report::Operation(operation));
@@ -152,7 +155,9 @@ impl Sender {
     }
 
     async fn persist(self: Arc<Self>) {
-        let (mut ticks, mut kept, mut lost) = (pace(PERSISTENT_RATE), None::<Kept>, None);
+        let mut ticks = pace(PERSISTENT_RATE);
+        let mut kept = None::<Kept>;
+        let mut lost = None;
         while self.tick(&mut ticks).await {
             if let Some(Kept { link, answers, .. }) = &mut kept
                 && !link.is_open().await
@@ -187,14 +192,12 @@ impl Sender {
             .ok()?;
         self.report(Report::Dialled { line, connection });
         held.await.ok()?;
-        let (mut kept, mut ticks) = (
-            Some(Kept {
-                link,
-                connection,
-                answers: 0,
-            }),
-            pace(1),
-        );
+        let mut kept = Some(Kept {
+            link,
+            connection,
+            answers: 0,
+        });
+        let mut ticks = pace(1);
         loop {
             ticks.tick().await;
             kept.as_mut()?.link.is_open().await.then_some(())?;
@@ -211,7 +214,8 @@ impl Sender {
         kept: &mut Option<Kept>,
     ) -> Operation {
         let id = self.operations.fetch_add(1, Ordering::Relaxed);
-        let (started, begun) = (Timestamp::now(), Instant::now());
+        let started = Timestamp::now();
+        let begun = Instant::now();
         let patience = match traffic {
             Traffic::Slow => self.plan.slow_patience,
             _ => self.plan.patience,
@@ -220,7 +224,8 @@ impl Sender {
         let awaited = (traffic != Traffic::Slow).then_some((id, started));
         self.unanswered().extend(awaited);
         let mut connection = kept.as_ref().map_or(unopened(to), |kept| kept.connection);
-        let (mut connected, mut head) = (false, None);
+        let mut connected = false;
+        let mut head = None;
         let work = async {
             let mut link = match kept.take() {
                 Some(kept) => kept.link,

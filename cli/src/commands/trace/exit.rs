@@ -35,7 +35,7 @@ pub struct Finding {
     /// Those that decide the order. None are named if all is well, or if the slices are at fault.
     pub nodes: Vec<String>,
     /// The least time by which the exit and the last node's commit are apart.
-    pub margin_seconds: Option<f64>,
+    margin_seconds: Option<f64>,
 }
 
 /// The kubelet's stamp has whole seconds, by its node's clock. `None` if that cannot be translated.
@@ -103,9 +103,8 @@ pub fn judge(
     let last = deciding.max_by_key(|departure| departure.at.latest);
     match orders.first().copied().unwrap_or(Order::Unknown) {
         order @ Order::UnroutedFirst => {
-            let margin = last
-                .zip(known)
-                .map(|(last, exited)| seconds(last.at.latest, exited.earliest));
+            let both = last.zip(known);
+            let margin = both.map(|(last, exited)| seconds(last.at.latest, exited.earliest));
             finding(order, Vec::new(), margin)
         }
         order @ Order::ExitedWhileRouted => {
@@ -118,37 +117,18 @@ pub fn judge(
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (container, nodes) = (&self.container, names(&self.nodes));
-        match self.order {
-            Order::AlreadyUnlisted => write!(
-                f,
-                "The slices had given the pod up before this change, in which {container} exited"
-            ),
-            Order::UnroutedFirst => write!(
-                f,
-                "Every node had stopped sending to the pod before {container} exited"
-            ),
-            Order::TooCloseToCall => write!(
-                f,
-                "Too close to call: {container} may have exited while {nodes} still sent to it"
-            ),
-            Order::Unknown if nodes.is_empty() => write!(
-                f,
-                "Unknown: {container} has exited, and the slices still offer the pod as a fallback"
-            ),
-            Order::Unknown => write!(
-                f,
-                "Unknown: {container} may have exited while {nodes} still sent to it"
-            ),
-            Order::ExitedWhileRouted if nodes.is_empty() => write!(
-                f,
-                "EXITED WHILE ROUTED: {container} has exited, and the slices still list the pod as ready"
-            ),
-            Order::ExitedWhileRouted => write!(
-                f,
-                "EXITED WHILE ROUTED: {container} exited while {nodes} still sent to it"
-            ),
-        }?;
+        let container = &self.container;
+        let nodes = names(&self.nodes);
+        let may_have = format!("{container} may have exited while {nodes} still sent to it");
+        f.write_str(&match self.order {
+            Order::AlreadyUnlisted => format!("The slices had given the pod up before this change, in which {container} exited"),
+            Order::UnroutedFirst => format!("Every node had stopped sending to the pod before {container} exited"),
+            Order::TooCloseToCall => format!("Too close to call: {may_have}"),
+            Order::Unknown if nodes.is_empty() => format!("Unknown: {container} has exited, and the slices still offer the pod as a fallback"),
+            Order::Unknown => format!("Unknown: {may_have}"),
+            Order::ExitedWhileRouted if nodes.is_empty() => format!("EXITED WHILE ROUTED: {container} has exited, and the slices still list the pod as ready"),
+            Order::ExitedWhileRouted => format!("EXITED WHILE ROUTED: {container} exited while {nodes} still sent to it"),
+        })?;
         match self.margin_seconds {
             Some(margin) => write!(f, ", by at least {}.", duration(margin)),
             None => write!(f, "."),

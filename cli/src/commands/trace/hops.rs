@@ -76,14 +76,11 @@ impl Hop {
 /// `over` says that what has not come by now is unknown, and not merely still to come.
 pub fn hops(change: &Change, history: &History, deliveries: &Deliveries, over: bool) -> Vec<Hop> {
     // Each group stays together, at the time by which it had certainly begun.
-    let mut groups: Vec<_> = pod_hops(change, history, over)
-        .into_iter()
-        .map(|(at, hop)| (at, vec![hop]))
-        .collect();
+    let alone = pod_hops(change, history, over).into_iter();
+    let mut groups = alone.map(|(at, hop)| (at, vec![hop])).collect_vec();
     for (index, step) in change.steps.iter().enumerate() {
-        let first = change.steps[..index]
-            .iter()
-            .all(|earlier| earlier.ip != step.ip);
+        let earlier = &change.steps[..index];
+        let first = earlier.iter().all(|earlier| earlier.ip != step.ip);
         let (cause, hop) = slice_hop(change, step, first);
         let place = cause.map_or(step.at, |cause| cause.max(step.at));
         groups.push((
@@ -102,18 +99,13 @@ pub fn hops(change: &Change, history: &History, deliveries: &Deliveries, over: b
 fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, Hop)> {
     let mut hops = Vec::new();
     let kubelet = |kind, what: &str| Hop::unknown(kind, "kubelet", what);
-    let leaving = change.direction == Direction::Out;
     let probe = change.probe.as_ref().filter(|_| change.deleted.is_none());
-    match (probe, change.condition) {
-        (Some((at, message)), Some(condition)) => hops.push((
-            condition.min(*at),
-            kubelet(Kind::Probe, message).seen(*at, None),
-        )),
-        _ if change.awaits_probe() => hops.push((
-            Timestamp::MIN,
-            kubelet(Kind::Probe, "no Event told of a failed probe"),
-        )),
-        _ => {}
+    if let Some(((at, message), condition)) = probe.zip(change.condition) {
+        let hop = kubelet(Kind::Probe, message).seen(*at, None);
+        hops.push((condition.min(*at), hop));
+    } else if change.awaits_probe() {
+        let hop = kubelet(Kind::Probe, "no Event told of a failed probe");
+        hops.push((Timestamp::MIN, hop));
     }
     if let Some(at) = change.deleted {
         let hop = Hop::unknown(Kind::Deletion, "API client", "deleted the pod");
@@ -121,7 +113,8 @@ fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, H
     }
     let mut cause = probe.map(|(at, _)| *at);
     for reported @ (seen, exit) in &change.exits {
-        let (actor, code) = (format!("container {}", exit.container), exit.code);
+        let actor = format!("container {}", exit.container);
+        let code = exit.code;
         let hop = |what: &str| Hop::unknown(Kind::Exit, &actor, format!("{what} with code {code}"));
         let window = exit::window(change, history, reported);
         hops.push(match window {
@@ -133,38 +126,23 @@ fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, H
         }
     }
     if over && change.exits.is_empty() && change.deleted.is_some() && !change.steps.is_empty() {
-        hops.push((
-            Timestamp::MAX,
-            Hop::unknown(Kind::Exit, "container", "no exit was seen"),
-        ));
+        let hop = Hop::unknown(Kind::Exit, "container", "no exit was seen");
+        hops.push((Timestamp::MAX, hop));
     }
-    match change.condition {
-        Some(at) => {
-            let what = if leaving {
-                "set Ready to false"
-            } else {
-                "set Ready to true"
-            };
-            hops.push((at, kubelet(Kind::Condition, what).seen(at, cause)));
-        }
-        None if change.watched && !change.has_pod_news() => {
-            hops.push((
-                Timestamp::MIN,
-                kubelet(Kind::Condition, "no change of the pod was seen"),
-            ));
-        }
-        None => {}
+    if let Some(at) = change.condition {
+        let what = format!("set Ready to {}", change.direction == Direction::In);
+        hops.push((at, kubelet(Kind::Condition, &what).seen(at, cause)));
+    } else if change.watched && !change.has_pod_news() {
+        let hop = kubelet(Kind::Condition, "no change of the pod was seen");
+        hops.push((Timestamp::MIN, hop));
     }
     if let Some(at) = change.gone {
-        let what = if change.deleted.is_some() {
-            "removed the pod"
-        } else {
-            "removed the pod, or its labels"
+        let what = match change.deleted {
+            Some(_) => "removed the pod",
+            None => "removed the pod, or its labels",
         };
-        hops.push((
-            at,
-            Hop::unknown(Kind::Removal, "API server", what).seen(at, change.deleted),
-        ));
+        let hop = Hop::unknown(Kind::Removal, "API server", what);
+        hops.push((at, hop.seen(at, change.deleted)));
     }
     hops
 }
@@ -195,14 +173,13 @@ fn slice_hop(change: &Change, step: &Step, first: bool) -> (Option<Timestamp>, H
         other => other.unwrap_or("API client"),
     };
     let what = format!("{what}, version {}", step.version.1);
-    (
-        cause,
-        Hop::unknown(Kind::Slice, actor, what).seen(step.at, cause),
-    )
+    let hop = Hop::unknown(Kind::Slice, actor, what);
+    (cause, hop.seen(step.at, cause))
 }
 
 fn node_hops(step: &Step, history: &History, deliveries: &Deliveries) -> Vec<Hop> {
-    let (mut heard, mut silent) = (Vec::new(), Vec::new());
+    let mut heard = Vec::new();
+    let mut silent = Vec::new();
     for name in history.nodes.keys() {
         match deliveries.get(&step.version, name) {
             Some(delivery) => heard.push((name, delivery)),
@@ -229,11 +206,10 @@ fn node_hops(step: &Step, history: &History, deliveries: &Deliveries) -> Vec<Hop
             .map(|hop| Hop { in_text, ..hop })
     };
     let shown = |rank| moved.len() <= FEW || [0, moved.len() / 2, moved.len() - 1].contains(&rank);
-    let mut hops = moved
-        .iter()
-        .enumerate()
-        .flat_map(|(rank, &node)| pair(node, shown(rank)))
-        .collect_vec();
+    let mut hops = Vec::new();
+    for (rank, &node) in moved.iter().enumerate() {
+        hops.extend(pair(node, shown(rank)));
+    }
     hops.extend(idle.iter().flat_map(|&node| pair(node, false)));
     let summary = |nodes: &[(&String, &Delivery)], what: &str| {
         let last = nodes
@@ -249,37 +225,31 @@ fn node_hops(step: &Step, history: &History, deliveries: &Deliveries) -> Vec<Hop
     }
     hops.extend(summary(&idle, "applied it, with no change for this pod"));
     let in_text = silent.len() <= FEW;
-    let unheard = |name: &&String| Hop::unknown(Kind::Commit, name, "was not seen to apply it");
-    hops.extend(silent.iter().map(|name| Hop {
-        in_text,
-        ..unheard(name)
-    }));
+    for name in &silent {
+        let hop = Hop::unknown(Kind::Commit, name, "was not seen to apply it");
+        hops.push(Hop { in_text, ..hop });
+    }
     if !in_text {
+        let actor = count(silent.len(), "node");
         let what = format!("were not seen to apply it: {}", names(&silent));
-        hops.push(Hop::unknown(
-            Kind::Summary,
-            &count(silent.len(), "node"),
-            what,
-        ));
+        hops.push(Hop::unknown(Kind::Summary, &actor, what));
     }
     hops
 }
 
 fn commit_text(step: &Step, delivery: &Delivery) -> String {
-    let reasons = delivery
-        .moves
-        .iter()
-        .filter(|(ip, _)| *ip == step.ip)
-        .map(|&(_, reason)| reason);
-    match reasons.min() {
-        _ if delivery.applied.is_none() => "the kernel rejected it".to_owned(),
-        Some(reason) if reason.gets_traffic() => {
-            format!("committed: sends to it ({})", summary::reason(reason))
+    if delivery.applied.is_none() {
+        return "the kernel rejected it".to_owned();
+    }
+    let own = delivery.moves.iter().filter(|(ip, _)| *ip == step.ip);
+    match own.map(|&(_, reason)| reason).min() {
+        Some(reason) => {
+            let verb = match reason.gets_traffic() {
+                true => "sends",
+                false => "stops sending",
+            };
+            format!("committed: {verb} to it ({})", summary::reason(reason))
         }
-        Some(reason) => format!(
-            "committed: stops sending to it ({})",
-            summary::reason(reason)
-        ),
         None if delivery.abridged => "committed, with too many moves to list".to_owned(),
         None => "applied it, with no change for this pod".to_owned(),
     }

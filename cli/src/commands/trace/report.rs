@@ -90,6 +90,7 @@ impl Account {
     ) -> Self {
         let hops = hops::hops(change, history, deliveries, over);
         let observed = hops.iter().find_map(|hop| hop.at);
+        let began = printed.map(|p| p.began).or(change.deleted).or(observed);
         let exits = change.exits.iter().filter(|_| over);
         Self {
             number: change.number,
@@ -103,11 +104,7 @@ impl Account {
                 Direction::Out => Cause::Unlisted,
             },
             over,
-            began: printed
-                .map(|p| p.began)
-                .or(change.deleted)
-                .or(observed)
-                .unwrap_or(change.last_news),
+            began: began.unwrap_or(change.last_news),
             late: change.late,
             hops,
             exits: exits
@@ -166,10 +163,8 @@ impl Account {
         let rows = self.hops.iter().filter(is_new).map(|hop| self.row(hop));
         page.table(&["AT", "TOOK", "ACTOR", "HOP"], rows);
         if self.late {
-            page.line(
-                Tone::Warning
-                    .on("A watch was interrupted, so the API's hops may have been seen late."),
-            );
+            let note = "A watch was interrupted, so the API's hops may have been seen late.";
+            page.line(Tone::Warning.on(note));
         }
         if !self.over {
             page.line(Tone::Faint.on("No exit has been reported yet."));
@@ -216,10 +211,9 @@ impl Report for Line {
                 nodes,
                 caveats,
             } => {
-                let known = nodes
-                    .iter()
-                    .filter_map(|node| node.clock_uncertainty_seconds);
-                let (followed, all) = (known.clone().count(), count(nodes.len(), "node"));
+                let known = nodes.iter().filter_map(|n| n.clock_uncertainty_seconds);
+                let followed = known.clone().count();
+                let all = count(nodes.len(), "node");
                 let clocks = known.reduce(f64::max).map(duration);
                 let clocks = clocks.map(|worst| format!(", whose clocks are known to ± {worst}"));
                 let clocks = clocks.unwrap_or_default();
@@ -235,15 +229,12 @@ impl Report for Line {
             }
             Self::Notice(notice) => page.line(Tone::Warning.on(notice)),
             Self::Change(account) => account.add_to(&mut page),
-            Self::End(Totals {
-                changes,
-                flagged,
-                unconfirmed,
-            }) => {
-                let changes = count(*changes, "change");
+            Self::End(totals) => {
+                let changes = count(totals.changes, "change");
                 page.line("");
                 page.line(format!(
-                    "{changes}: {flagged} with an exit while routed, {unconfirmed} unconfirmed."
+                    "{changes}: {} with an exit while routed, {} unconfirmed.",
+                    totals.flagged, totals.unconfirmed
                 ));
             }
         }

@@ -114,7 +114,8 @@ mod tests {
     fn place(wanted: &[&str], draws: &str) -> (String, u32) {
         let draw = |port: u16| draws.chars().cycle().nth(usize::from(port) - 1).unwrap();
         let pod = |c: &Connection| Some(draw(c.source_port).to_string()).filter(|pod| pod != "?");
-        let (mut slow, mut held) = (SlowRequests::default(), String::new());
+        let mut slow = SlowRequests::default();
+        let mut held = String::new();
         for now in (0..500).map(|tick| at(tick * 50)) {
             for order in slow.orders(now, wanted, pod) {
                 match order {

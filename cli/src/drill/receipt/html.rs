@@ -18,7 +18,8 @@ const MOST_ROWS: usize = 500;
 
 /// Maud escapes markup, and [`escape`] the characters that hide or reorder text.
 pub fn render(receipt: &Receipt) -> String {
-    let (verdict, headline) = (receipt.verdict(), escape(&receipt.headline()));
+    let verdict = receipt.verdict();
+    let headline = escape(&receipt.headline());
     let tallies = receipt.traffic.iter().map(Tally::cells).collect_vec();
     let page = html! {
         (DOCTYPE)

@@ -141,7 +141,8 @@ impl Scale<'_> {
     }
 
     fn bar(&self, class: &str, at: Window, y: f64, about: &str) -> Markup {
-        let (x, end) = (self.x(at.earliest), self.x(at.latest));
+        let x = self.x(at.earliest);
+        let end = self.x(at.latest);
         html! {
             rect class=(class) x=(x) y=(y) width=(format!("{:.1}", (end - x).max(3.0))) height="10" {
                 (self.title(at.earliest, about))
@@ -196,7 +197,8 @@ impl Scale<'_> {
         let ticks = accepted.map(|o| format!("M{:.0} 27v8", self.x(o.ended)));
         let ticks = ticks.unique().join("");
         let stretch = |o: &&Operation| {
-            let (from, to) = (self.x(o.started), self.x(o.ended));
+            let from = self.x(o.started);
+            let to = self.x(o.ended);
             format!("M{from} 41H{:.1}", (to - 2.0).max(from + 1.0))
         };
         html! {

@@ -62,16 +62,14 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
         };
         let is_wanted = |one: &&core::Namespace| {
             let name = one.name_any();
-            let is_sample = record::labels(&name)
-                .iter()
-                .all(|(key, value)| one.labels().get(key) == Some(value));
+            let labels = record::labels(&name);
+            let is_sample = labels.iter().all(|(k, v)| one.labels().get(k) == Some(v));
             let named = context.options.namespace.iter().all(|only| *only == name);
             is_sample && named && one.metadata.deletion_timestamp.is_none()
         };
         for sample in samples.iter().filter(is_wanted) {
-            steps
-                .delete::<core::Namespace>(cluster, None, &sample.name_any())
-                .await;
+            let name = sample.name_any();
+            steps.delete::<core::Namespace>(cluster, None, &name).await;
         }
     }
     context.terminal.print(&steps)?;
@@ -98,7 +96,8 @@ pub async fn namespace(cluster: &Cluster, name: &str) -> Steps {
 }
 
 fn command(cluster: &Cluster, record: &Record) -> String {
-    let (name, namespace) = (&record.deployment, &cluster.namespace);
+    let name = &record.deployment;
+    let namespace = &cluster.namespace;
     format!("`kubectl sluice drill deploy/{name} -n {namespace} --cleanup`")
 }
 
@@ -123,12 +122,15 @@ async fn disown(cluster: &Cluster, name: &str) -> Result<()> {
 
 impl Steps {
     async fn undo(&mut self, cluster: &Cluster, record: &Record, pause: Pause) {
-        let (here, errors) = (Some(&*cluster.namespace), self.errors.len());
-        let (drill, name) = (&record.drill, &record.deployment);
+        let here = Some(&*cluster.namespace);
+        let errors = self.errors.len();
+        let drill = &record.drill;
+        let name = &record.deployment;
         match despite_conflicts(async || self.amend(cluster, record, pause).await).await {
-            Ok(words) => self
-                .words
-                .extend(words.iter().map(|words| format!("deploy/{name}: {words}"))),
+            Ok(words) => {
+                let words = words.iter().map(|words| format!("deploy/{name}: {words}"));
+                self.words.extend(words);
+            }
             Err(error) => self.fail(&error),
         }
         // Who paused it is still needed for as long as anything is left to do.
@@ -140,35 +142,31 @@ impl Steps {
         if record.twin {
             let slices = cluster.here().labels(format!("{SERVICE_LABEL}={drill}"));
             let slices = cluster.list::<EndpointSlice>(&slices).await;
-            for slice in slices
-                .inspect_err(|error| self.fail(error))
-                .unwrap_or_default()
-            {
-                self.delete::<EndpointSlice>(cluster, here, &slice.name_any())
-                    .await;
+            let slices = slices.inspect_err(|error| self.fail(error));
+            for slice in slices.iter().flatten().map(ResourceExt::name_any) {
+                self.delete::<EndpointSlice>(cluster, here, &slice).await;
             }
             self.delete::<core::Service>(cluster, here, drill).await;
         }
         // The record stays for as long as anything that it names does.
         if pause == Pause::Keep {
             let command = command(cluster, record);
-            self.words
-                .push(format!("deploy/{name}: leave it PAUSED, until {command}"));
+            let step = format!("deploy/{name}: leave it PAUSED, until {command}");
+            self.words.push(step);
         } else if self.errors.len() == errors {
-            self.delete::<core::ConfigMap>(cluster, here, &record::name_for(&record.uid))
-                .await;
+            let map = record::name_for(&record.uid);
+            self.delete::<core::ConfigMap>(cluster, here, &map).await;
         }
     }
 
     async fn amend(&self, cluster: &Cluster, record: &Record, pause: Pause) -> Result<Vec<String>> {
-        let Some(now) = cluster.find::<Deployment>(&record.deployment).await? else {
+        let name = &record.deployment;
+        let Some(now) = cluster.find::<Deployment>(name).await? else {
             return Ok(Vec::new());
         };
         let amendment = record.put_back(&Workload::from(now), pause);
         if let Some(patch) = amendment.patch.filter(|_| !self.dry_run) {
-            cluster
-                .patch::<Deployment>(&record.deployment, &patch)
-                .await?;
+            cluster.patch::<Deployment>(name, &patch).await?;
         }
         Ok(amendment.words)
     }
@@ -178,10 +176,9 @@ impl Steps {
             true => Ok(()),
             false => cluster.delete_in::<K>(namespace, name).await,
         };
+        let kind = K::kind(&());
         match outcome {
-            Ok(()) => self
-                .words
-                .push(format!("delete the {} {name}", K::kind(&()))),
+            Ok(()) => self.words.push(format!("delete the {kind} {name}")),
             Err(error) => self.fail(&error),
         }
     }

@@ -1,6 +1,6 @@
 //! The client pod.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1 as core;
 use serde_json::{Value, json};
@@ -56,11 +56,10 @@ pub async fn start(
     target: &Target<'_>,
     nodes: Option<Vec<&str>>,
 ) -> Result<Pod> {
-    let (Context { cluster, stop, .. }, setup) = (context, target.setup);
-    let (mut spec, theirs) = (
-        confined("client", &setup.image, &["client"]),
-        target.workload.pod_spec(),
-    );
+    let Context { cluster, stop, .. } = context;
+    let setup = target.setup;
+    let theirs = target.workload.pod_spec();
+    let mut spec = confined("client", &setup.image, &["client"]);
     // It ends by itself once the plugin has gone.
     spec["restartPolicy"] = json!("Never");
     spec["terminationGracePeriodSeconds"] = json!(1);
@@ -75,18 +74,15 @@ pub async fn start(
     let pod =
         json!({"metadata": {"name": setup.drill, "labels": setup.client_labels()}, "spec": spec});
     cluster.create::<core::Pod>(&pod).await?;
-    let (progress, since) = (Progress::start(), context.clock.now());
+    let what = format!("the client, from {},", setup.image);
+    let progress = Progress::start();
+    let since = Instant::now();
     loop {
         let pod = Pod::from(stop.or(cluster.get::<core::Pod>(&setup.drill)).await?);
         if pod.running && !pod.id.addresses.is_empty() {
             return Ok(pod);
         }
-        let waited = context.clock.now().duration_since(since).unsigned_abs();
-        check_start(
-            &format!("the client, from {},", setup.image),
-            &[pod],
-            waited,
-        )?;
+        check_start(&what, &[pod], since.elapsed())?;
         progress.show("waiting for the client pod");
         stop.sleep(POLL).await?;
     }
@@ -106,11 +102,11 @@ pub fn check_start(what: &str, pods: &[Pod], waited: Duration) -> Result<()> {
         None => pod.ended.then(|| (true, "it has ended".to_owned())),
     };
     let (hopeless, why) = pods.iter().filter_map(trouble).max().unwrap_or_default();
-    match hopeless || waited > LONGEST_START {
-        true if why.is_empty() => Err(Error::Unanswerable(format!(
-            "{what} has not started in {waited:.0?}"
-        ))),
-        true => Err(Error::Unanswerable(format!("{what} does not start: {why}"))),
-        false => Ok(()),
+    if !hopeless && waited <= LONGEST_START {
+        return Ok(());
     }
+    Err(Error::Unanswerable(match why.is_empty() {
+        true => format!("{what} has not started in {waited:.0?}"),
+        false => format!("{what} does not start: {why}"),
+    }))
 }

@@ -23,80 +23,73 @@ pub struct Prompt {
 
 impl Prompt {
     pub fn new(setup: &Setup, subject: &Subject, workload: &Workload, files: &Files) -> Self {
-        let (settings, image) = (setup.settings(), &setup.image);
-        let Subject {
-            namespace,
-            deployment,
-            service,
-            port,
-            ..
-        } = subject;
-        let sample = setup.options.sample.is_some();
-        let through = match (&settings.url, settings.slow_routing_seconds) {
-            (Some(url), _) => url.clone(),
-            (None, Some(_)) => format!("{} of the twin, on port {port}", settings.path),
-            (None, None) => format!("{} of the Service {service}, on port {port}", settings.path),
-        };
-        let persistent = count(
-            settings.persistent_connections as usize,
-            "persistent connection",
-        );
-        let replicas = count(usize::try_from(subject.replicas).unwrap_or(0), "pod");
+        let settings = setup.settings();
+        let namespace = &subject.namespace;
+        let is_sample = setup.options.sample.is_some();
+        let mut steps = Vec::new();
+        if is_sample {
+            steps.push(format!(
+                "make the namespace {namespace}, with a sample application"
+            ));
+        }
+        let mut service = format!("the Service {}", subject.service);
+        if let Some(lag) = settings.slow_routing_seconds.map(duration) {
+            steps.push(format!(
+                "make a twin of {service}, whose slices follow {lag} later"
+            ));
+            service = "the twin".to_owned();
+        }
+        let image = &setup.image;
+        steps.push(format!(
+            "start a client pod in the namespace {namespace}, from {image}"
+        ));
+        let path = format!("{} of {service}, on port {}", settings.path, subject.port);
+        let connections = settings.persistent_connections;
+        steps.push(format!(
+            "send GET requests to {}: {} a second on new connections, and {} a second on {}",
+            settings.url.as_ref().unwrap_or(&path),
+            settings.rate,
+            PERSISTENT_RATE * connections,
+            count(connections as usize, "persistent connection"),
+        ));
+        if let Some(path) = &settings.slow_path {
+            steps.push(format!("keep a GET of {path} in each old pod's hands"));
+        }
+        if settings.direct {
+            steps.push(format!(
+                "send {DIRECT_RATE} GET requests a second to the pods' own addresses"
+            ));
+        }
         let limits = record::reduced(workload).filter(|_| settings.reduced_capacity);
-        let usual = workload.surge_and_unavailable();
-        let outage = workload.may_lose_every_pod(limits.as_ref().or(usual.as_ref()));
-        let is_blind = settings.url.is_some() && setup.options.pod_header.is_none();
-        let steps = [
-            sample.then(|| format!("make the namespace {namespace}, with a sample application")),
-            settings.slow_routing_seconds.map(|lag| {
-                let lag = duration(lag);
-                format!("make a twin of the Service {service}, whose slices follow {lag} later")
-            }),
-            Some(format!(
-                "start a client pod in the namespace {namespace}, from {image}"
-            )),
-            Some(format!(
-                "send GET requests to {through}: {} a second on new connections, and {} a second on {persistent}",
-                settings.rate,
-                PERSISTENT_RATE * settings.persistent_connections
-            )),
-            (settings.slow_path.as_ref())
-                .map(|path| format!("keep a GET of {path} in each old pod's hands")),
-            settings.direct.then(|| {
-                format!("send {DIRECT_RATE} GET requests a second to the pods' own addresses")
-            }),
-            limits.map(|(_, unavailable)| {
-                format!(
-                    "set maxSurge to 0, and maxUnavailable to {}",
-                    amount(&unavailable)
-                )
-            }),
-            Some(format!(
-                "REPLACE the {replicas} of the Deployment {deployment}, as `kubectl rollout restart` does"
-            )),
-            outage.then(|| {
-                "LEAVE NO POD READY for a while, since this strategy allows that".to_owned()
-            }),
-            Some(format!(
-                "pause the rollout, and leave it paused, if more than {} fail",
-                count(settings.max_errors, "request")
-            )),
-            (!sample).then(|| {
-                "roll back if it is cut short while at most half of the pods are new".to_owned()
-            }),
-            Some(match sample {
-                true => "delete the namespace".to_owned(),
-                false => {
-                    "remove what it made, and put back the settings that it changed".to_owned()
-                }
-            }),
-            is_blind.then(|| {
-                "END INCONCLUSIVE at best: with --url, only --pod-header tells that a pod answered"
-                    .to_owned()
-            }),
-            Some(format!("write the receipt to {files}")),
-        ];
-        let steps = steps.into_iter().flatten().collect();
+        if let Some((_, unavailable)) = &limits {
+            let pods = amount(unavailable);
+            steps.push(format!("set maxSurge to 0, and maxUnavailable to {pods}"));
+        }
+        steps.push(format!(
+            "REPLACE the {} of the Deployment {}, as `kubectl rollout restart` does",
+            count(usize::try_from(subject.replicas).unwrap_or(0), "pod"),
+            subject.deployment,
+        ));
+        if workload.may_lose_every_pod(limits.or(workload.surge_and_unavailable()).as_ref()) {
+            steps.push("LEAVE NO POD READY for a while, since this strategy allows that".into());
+        }
+        let most = count(settings.max_errors, "request");
+        steps.push(format!(
+            "pause the rollout, and leave it paused, if more than {most} fail"
+        ));
+        if is_sample {
+            steps.push("delete the namespace".into());
+        } else {
+            steps
+                .push("roll back if it is cut short while at most half of the pods are new".into());
+            steps.push("remove what it made, and put back the settings that it changed".into());
+        }
+        if settings.url.is_some() && setup.options.pod_header.is_none() {
+            let step =
+                "END INCONCLUSIVE at best: with --url, only --pod-header tells that a pod answered";
+            steps.push(step.into());
+        }
+        steps.push(format!("write the receipt to {files}"));
         Self { steps }
     }
 
@@ -112,16 +105,11 @@ impl Prompt {
         if options.yes {
             return Ok(true);
         }
-        terminal::note(
-            Tone::Warning.on(
-                "A rollout that drops the drill's requests drops your users' too. Begin? [y/N]",
-            ),
-        );
+        let ask = "A rollout that drops the drill's requests drops your users' too. Begin? [y/N]";
+        terminal::note(Tone::Warning.on(ask));
         let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok());
-        let answer = context
-            .stop
-            .or(async { Ok(answer.await.ok().flatten()) })
-            .await?;
+        let answer = async { Ok(answer.await.ok().flatten()) };
+        let answer = context.stop.or(answer).await?;
         let why = match answer.map(|line| line.trim().to_lowercase()).as_deref() {
             Some("y" | "yes") => return Ok(true),
             Some(_) => "the answer was not yes",
@@ -134,10 +122,8 @@ impl Prompt {
 impl Report for Prompt {
     fn page(&self) -> Page {
         let mut page = Page::default();
-        page.list(
-            Tone::Strong.on("Without --dry-run, the drill would:"),
-            &self.steps,
-        );
+        let heading = Tone::Strong.on("Without --dry-run, the drill would:");
+        page.list(heading, &self.steps);
         page
     }
 }

@@ -47,12 +47,11 @@ impl Link {
             }
         };
         if hello != (Report::Hello { version: VERSION }) {
-            return Err(lost(
-                &"it is of another version; --image names another image",
-            ));
+            let why = "it is of another version; --image names another image";
+            return Err(lost(&why));
         }
-        let ((orders, queue), (sender, reports)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (orders, queue) = mpsc::unbounded_channel();
+        let (sender, reports) = mpsc::unbounded_channel();
         let mut task = JoinSet::new();
         task.spawn(async move {
             let Err(error) = wire.run(queue, &sender).await;
@@ -100,7 +99,8 @@ impl Wire {
         mut orders: UnboundedReceiver<Order>,
         reports: &UnboundedSender<Result<(Report, Offset)>>,
     ) -> Result<Infallible> {
-        let (mut beats, mut offset) = (tokio::time::interval(HEARTBEAT), None::<Offset>);
+        let mut beats = tokio::time::interval(HEARTBEAT);
+        let mut offset = None::<Offset>;
         loop {
             tokio::select! {
                 _ = beats.tick() => self.ask_for_the_time().await?,
@@ -129,11 +129,8 @@ impl Wire {
     }
 
     async fn read(&mut self) -> Result<Report> {
-        let line = self
-            .lines
-            .next_line()
-            .await
-            .map_err(|error| lost(&describe(&error)))?;
+        let line = self.lines.next_line().await;
+        let line = line.map_err(|error| lost(&describe(&error)))?;
         let line = line.ok_or_else(|| lost(&"it has hung up"))?;
         serde_json::from_str(&line).map_err(|error| lost(&error))
     }

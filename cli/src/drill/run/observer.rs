@@ -42,7 +42,7 @@ impl Observer {
         let Context { cluster, clock, .. } = context;
         let service = &target.service;
         // The journals come first, so that they hold whatever the watches show.
-        let journals = Journals::follow(context, &target.setup.nodes, Some(&routed.id())).await?;
+        let journals = Journals::follow(context, &target.setup.nodes, &routed.id()).await?;
         let container = target.subject.serving();
         let events =
             format!("involvedObject.fieldPath=spec.containers{{{container}}},reason=Killing");

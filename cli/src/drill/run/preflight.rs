@@ -82,11 +82,9 @@ impl<'a> Setup<'a> {
     pub fn settings(&self) -> Settings {
         let options = self.options;
         let url = options.url.as_ref();
-        let path = url.map(|url| {
-            let query = url
-                .query()
-                .map_or_else(String::new, |query| format!("?{query}"));
-            format!("{}{query}", url.path())
+        let path = url.map(|url| match url.query() {
+            Some(query) => format!("{}?{query}", url.path()),
+            None => url.path().to_owned(),
         });
         Settings {
             url: url.map(ToString::to_string),
@@ -107,7 +105,8 @@ impl<'a> Setup<'a> {
 
 impl<'a> Target<'a> {
     pub async fn inspect(context: &Context, setup: &'a Setup<'a>, name: &str) -> Result<Self> {
-        let (cluster, options) = (&context.cluster, setup.options);
+        let cluster = &context.cluster;
+        let options = setup.options;
         let workload = Workload::from(cluster.get::<Deployment>(name).await?);
         let originals = cluster.list::<core::Service>(&cluster.here()).await?;
         let all = originals.iter().cloned().map(Service::from).collect_vec();
@@ -115,9 +114,8 @@ impl<'a> Target<'a> {
         let service = service.map_err(Error::Unanswerable)?;
         let port =
             workload::port(&service, options.port.as_deref()).map_err(Error::Unanswerable)?;
-        let original = originals
-            .into_iter()
-            .find(|one| one.name_any() == service.name);
+        let mut originals = originals.into_iter();
+        let original = originals.find(|one| one.name_any() == service.name);
         let original = original.expect("the list that it was chosen from");
         let subject = workload.subject(&service, &port, &target_port(&original, &port));
 
@@ -125,26 +123,7 @@ impl<'a> Target<'a> {
         if cluster.find::<core::ConfigMap>(&earlier).await?.is_some() {
             return Err(taken(&subject));
         }
-        let client = Pod {
-            labels: setup.client_labels(),
-            ..Pod::default()
-        };
-        let catcher = all.iter().find(|service| service.selects(&client));
-        let objections = [
-            workload.objection(),
-            (options.reduced_capacity && record::reduced(&workload).is_none())
-                .then(|| "the strategy Recreate has no surge to take away".to_owned()),
-            catcher.map(|s| {
-                format!(
-                    "the Service {} would select the client pod by its labels",
-                    s.name
-                )
-            }),
-            workload.owns(&client).then(|| {
-                format!("the Deployment {name} would select the client pod by its labels")
-            }),
-        ];
-        if let Some(objection) = objections.into_iter().flatten().next() {
+        if let Some(objection) = objection(setup, &workload, &all) {
             return Err(Error::Unanswerable(objection));
         }
         check_permissions(cluster, options).await?;
@@ -161,18 +140,14 @@ impl<'a> Target<'a> {
     pub fn record(&self, now: Timestamp) -> Record {
         let Setup { drill, options, .. } = self.setup;
         let twin = options.slow_routing.is_some();
-        Record::new(
-            drill,
-            &self.workload,
-            format!("{now:.3}"),
-            options.reduced_capacity,
-            twin,
-        )
+        let stamp = format!("{now:.3}");
+        Record::new(drill, &self.workload, stamp, options.reduced_capacity, twin)
     }
 
     /// `cluster_ip` is that of the Service or of its twin.
     pub fn plan(&self, cluster_ip: IpAddr) -> Plan {
-        let (options, settings) = (self.setup.options, self.setup.settings());
+        let options = self.setup.options;
+        let settings = self.setup.settings();
         let url = options.url.as_ref();
         let tls = url.is_some_and(|url| url.scheme_str() == Some("https"));
         let (host, port, name) = match url.and_then(|url| url.authority()) {
@@ -213,12 +188,31 @@ impl<'a> Target<'a> {
     }
 }
 
+/// Why the drill cannot work, or would do harm.
+fn objection(setup: &Setup, workload: &Workload, services: &[Service]) -> Option<String> {
+    if let Some(objection) = workload.objection() {
+        return Some(objection);
+    }
+    if setup.options.reduced_capacity && record::reduced(workload).is_none() {
+        return Some("the strategy Recreate has no surge to take away".to_owned());
+    }
+    let client = Pod {
+        labels: setup.client_labels(),
+        ..Pod::default()
+    };
+    let selector = match services.iter().find(|service| service.selects(&client)) {
+        Some(service) => format!("the Service {}", service.name),
+        None if workload.owns(&client) => format!("the Deployment {}", workload.name),
+        None => return None,
+    };
+    Some(format!(
+        "{selector} would select the client pod by its labels"
+    ))
+}
+
 pub fn taken(subject: &Subject) -> Error {
-    let Subject {
-        namespace,
-        deployment,
-        ..
-    } = subject;
+    let namespace = &subject.namespace;
+    let deployment = &subject.deployment;
     Error::Unanswerable(format!(
         "another drill of {deployment} is running, or has not been cleaned up: \
          see `kubectl sluice drill deploy/{deployment} -n {namespace} --cleanup --dry-run`"
@@ -227,24 +221,22 @@ pub fn taken(subject: &Subject) -> Error {
 
 /// Above all, the drill must be able to remove what it makes.
 async fn check_permissions(cluster: &Cluster, options: &Options) -> Result<()> {
-    let (here, both) = (Some(&*cluster.namespace), ["create", "delete"]);
+    let here = Some(&*cluster.namespace);
+    let both = ["create", "delete"];
     cluster.require::<Deployment>(&["patch"], here).await?;
     cluster.require::<core::ConfigMap>(&both, here).await?;
     cluster.require::<core::Pod>(&both, here).await?;
     if options.slow_routing.is_some() {
         cluster.require::<core::Service>(&both, here).await?;
-        cluster
-            .require::<EndpointSlice>(&["create", "patch", "delete"], here)
-            .await?;
+        let verbs = ["create", "patch", "delete"];
+        cluster.require::<EndpointSlice>(&verbs, here).await?;
     }
     Ok(())
 }
 
 pub fn target_port(service: &core::Service, port: &Port) -> IntOrString {
-    let mut ports = service
-        .spec
-        .iter()
-        .flat_map(|spec| spec.ports.iter().flatten());
+    let spec = service.spec.as_ref();
+    let mut ports = spec.iter().flat_map(|spec| spec.ports.iter().flatten());
     let own = ports.find(|own| own.name.as_deref().unwrap_or_default() == port.name);
     let given = own.and_then(|own| own.target_port.clone());
     given.unwrap_or(IntOrString::Int(port.number.into()))

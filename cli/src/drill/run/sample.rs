@@ -1,6 +1,6 @@
 //! `--sample`: a small application in a namespace of its own.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use k8s_openapi::api::apps::v1::Deployment;
@@ -66,38 +66,35 @@ impl Sample {
 
     pub async fn check(context: &Context) -> Result<()> {
         let cluster = &context.cluster;
-        cluster
-            .require::<core::Namespace>(&["create", "delete"], None)
-            .await
+        let verbs = ["create", "delete"];
+        cluster.require::<core::Namespace>(&verbs, None).await
     }
 
     /// What the preflight will find.
     pub fn preview(&self) -> (Subject, Workload) {
         let deployment: Deployment = from_value(self.deployment.clone()).expect("a Deployment");
         let original: core::Service = from_value(self.service.clone()).expect("a Service");
-        let (workload, service) = (Workload::from(deployment), Service::from(original.clone()));
+        let workload = Workload::from(deployment);
+        let service = Service::from(original.clone());
         let port = &service.ports[0];
-        (
-            workload.subject(&service, port, &target_port(&original, port)),
-            workload,
-        )
+        let subject = workload.subject(&service, port, &target_port(&original, port));
+        (subject, workload)
     }
 
     /// Returns once it is rolled out. The context is in its namespace.
     pub async fn deploy(&self, context: &Context) -> Result<()> {
         let Context { cluster, stop, .. } = context;
         let metadata = json!({"name": self.namespace, "labels": record::labels(&self.namespace)});
-        cluster
-            .create_in::<core::Namespace>(None, &json!({"metadata": metadata}))
-            .await?;
+        let object = json!({"metadata": metadata});
+        cluster.create_in::<core::Namespace>(None, &object).await?;
         cluster.create::<core::Service>(&self.service).await?;
         cluster.create::<Deployment>(&self.deployment).await?;
-        let (progress, since) = (Progress::start(), context.clock.now());
+        let progress = Progress::start();
+        let since = Instant::now();
         while !Workload::from(cluster.get::<Deployment>(NAME).await?).is_rolled_out() {
             progress.show("waiting for the sample's pods");
             let pods: Vec<Pod> = cluster.read::<core::Pod, _>(&cluster.here()).await?;
-            let waited = context.clock.now().duration_since(since).unsigned_abs();
-            client::check_start("the sample", &pods, waited)?;
+            client::check_start("the sample", &pods, since.elapsed())?;
             stop.sleep(POLL).await?;
         }
         Ok(())

@@ -38,7 +38,8 @@ struct Copier {
 impl Twin {
     /// The slices as they are now are copied at once.
     pub async fn start(context: &Context, target: &Target<'_>, lag: Duration) -> Result<Self> {
-        let (cluster, name) = (&context.cluster, &target.setup.drill);
+        let cluster = &context.cluster;
+        let name = &target.setup.drill;
         let made: core::Service = cluster.create(&manifest(name, &target.original)).await?;
         let mut copier = Copier {
             cluster: cluster.clone(),
@@ -46,9 +47,8 @@ impl Twin {
             owner: json!({"apiVersion": "v1", "kind": "Service", "name": name, "uid": made.uid()}),
             copies: HashMap::new(),
         };
-        let (slices, updates) = cluster
-            .watch(target.service.slices(), context.clock)
-            .await?;
+        let selection = target.service.slices();
+        let (slices, updates) = cluster.watch(selection, context.clock).await?;
         for slice in slices {
             copier.copy(Update::Put(slice)).await?;
         }
@@ -107,11 +107,8 @@ impl Copier {
         };
         let mut copy = json!({"endpoints": slice.endpoints, "ports": slice.ports});
         if let Some(name) = self.copies.get(&slice.name_any()) {
-            return self
-                .cluster
-                .patch::<EndpointSlice>(name, &copy)
-                .await
-                .map(drop);
+            self.cluster.patch::<EndpointSlice>(name, &copy).await?;
+            return Ok(());
         }
         copy["addressType"] = json!(slice.address_type);
         copy["metadata"] = json!({
