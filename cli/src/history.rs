@@ -201,12 +201,12 @@ impl History {
     pub fn assign_moves(&mut self, was_routed: impl Fn(&Life) -> bool) {
         for one in std::mem::take(&mut self.moves) {
             // A node that lags may drop an address that a newer pod has by now.
-            let is_dropped = |life: &&Life| {
+            let is_routed = |life: &Life| {
                 let last = life.moves_in(&one.node, one.pool).next_back();
-                let is_routed = last.map_or(was_routed(life), |last| last.entered);
-                !one.entered && is_routed && life.id.addresses.contains(&one.ip)
+                last.map_or(was_routed(life), |last| last.entered)
             };
-            let dropped = self.pods.iter().find(is_dropped);
+            let mut pods = self.pods.iter().filter(|_| !one.entered);
+            let dropped = pods.find(|life| life.id.addresses.contains(&one.ip) && is_routed(life));
             if let Some(life) = dropped.or_else(|| self.owner(one.ip, one.at.latest)) {
                 self.entry(&life.id.clone()).moves.push(one);
             }
@@ -234,5 +234,47 @@ impl History {
             });
         }
         &mut self.pods[index]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::at;
+    use crate::cluster::fixtures::{pods, port, slice};
+
+    fn named(name: &str, endpoints: &str) -> Slice {
+        let name = name.to_owned();
+        Slice {
+            name,
+            ..slice(endpoints)
+        }
+    }
+
+    #[test]
+    fn a_pod_that_changes_slices_stays_listed() {
+        let mut history = History::new(vec![port()]);
+        assert_eq!(history.put_slice(at(0), named("a", "1")).len(), 1);
+        assert!(history.put_slice(at(1), named("b", "1")).is_empty());
+        assert!(history.put_slice(at(2), named("a", "")).is_empty());
+        assert_eq!(history.put_slice(at(3), named("b", "")).len(), 1);
+        assert_eq!(history.pods[0].withdrawn(), Some(at(3)));
+    }
+
+    #[test]
+    fn a_pod_is_forgotten_once_it_is_gone_and_unlisted() {
+        let mut history = History::new(vec![port()]);
+        history.put_slice(at(0), slice("1, 2"));
+        for pod in pods("1, 2, 3") {
+            history.begin_with(at(0), pod);
+        }
+        for pod in pods("1, 2") {
+            history.delete_pod(at(1), pod);
+        }
+        history.put_slice(at(2), slice("2"));
+        history.forget(at(3), &[]);
+        let names = history.pods.iter().map(|life| &life.id.name).collect_vec();
+        assert_eq!(names, ["web-2", "web-3"]);
+        assert!(history.pods.iter().all(|life| life.listings.is_empty()));
     }
 }
