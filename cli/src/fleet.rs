@@ -55,7 +55,7 @@ pub async fn discover(context: &Context) -> Result<Vec<Node>> {
 
 impl Node {
     /// Looks up the agent's pods again, which a rollout replaces.
-    pub async fn refresh(&mut self, context: &Context) -> Result<()> {
+    async fn refresh(&mut self, context: &Context) -> Result<()> {
         let pods = agent_pods(context, Some(&self.name)).await?;
         *self = pair(vec![self.name.clone()], pods).remove(0);
         Ok(())

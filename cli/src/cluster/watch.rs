@@ -37,7 +37,7 @@ pub enum Update<T> {
 }
 
 impl<T> Update<T> {
-    pub fn convert<U: From<T>>(self) -> Update<U> {
+    fn convert<U: From<T>>(self) -> Update<U> {
         match self {
             Self::Put(object) => Update::Put(object.into()),
             Self::Deleted(object) => Update::Deleted(object.into()),

@@ -26,8 +26,8 @@ pub enum Kind {
 pub struct Cause {
     pub kind: Kind,
     /// The Service's ports that it leaves without an endpoint, such as `80/TCP`.
-    pub ports: Vec<String>,
-    pub message: String,
+    ports: Vec<String>,
+    message: String,
 }
 
 impl fmt::Display for Cause {

@@ -30,7 +30,7 @@ pub enum Order {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Finding {
-    pub container: String,
+    container: String,
     pub order: Order,
     /// Those that decide the order. None are named if all is well, or if the slices are at fault.
     pub nodes: Vec<String>,
