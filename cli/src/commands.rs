@@ -1,14 +1,16 @@
 //! The command line.
 
 mod completion;
-mod drill;
 mod explain;
 mod ping;
 mod status;
 mod trace;
 mod wait;
 
+use clap::CommandFactory;
+
 use crate::context::Context;
+use crate::drill;
 use crate::error::{Result, Verdict};
 use crate::options::Global;
 use crate::terminal::Terminal;
@@ -63,7 +65,7 @@ impl Invocation {
                 None => drill::run(&context(Some(drill::TIMEOUT)).await?, &options).await,
             },
             Command::Completion => completion::print_script(),
-            Command::Complete(options) => completion::run(options).await,
+            Command::Complete(options) => completion::run(Self::command(), options).await,
         }
     }
 }

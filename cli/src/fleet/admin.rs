@@ -48,10 +48,8 @@ impl Admin {
     }
 
     async fn through(context: &Context, pod: &AgentPod) -> Result<Self> {
-        let (cluster, port) = (
-            context.cluster.within(&pod.namespace),
-            context.options.admin_port,
-        );
+        let cluster = context.cluster.within(&pod.namespace);
+        let port = context.options.admin_port;
         let tunnel = cluster.tunnel(&pod.name, port).await.map_err(|e| match e {
             // Without the pod's name, nodes that fail alike are reported together.
             Error::Api { message, .. } => Error::Agent(message.replace(&pod.name, "POD")),
@@ -85,10 +83,6 @@ impl Admin {
     /// Each call walks the node's conntrack table, so keep a pause between them.
     pub async fn flows_to(&mut self, ip: IpAddr) -> Result<api::Flows> {
         self.get(&format!("/v1/flows?endpoint={ip}")).await
-    }
-
-    pub async fn flows_from(&mut self, ip: IpAddr) -> Result<api::Flows> {
-        self.get(&format!("/v1/flows?source={ip}")).await
     }
 
     /// One reading of the node's clock.

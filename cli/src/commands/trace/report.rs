@@ -5,13 +5,13 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::change::{Change, Direction};
+use super::deliveries::Deliveries;
 use super::exit::{self, Finding, Order};
 use super::hops::{self, Hop, Kind};
-use super::nodes::Nodes;
 use crate::bypass;
 use crate::clock::{Offset, seconds};
 use crate::cluster::pod::Identity;
-use crate::error::Result;
+use crate::history::History;
 use crate::summary::{Group, Remark, count, duration, estimate, group};
 use crate::terminal::{Page, Report, Span, Tone};
 
@@ -39,13 +39,13 @@ pub struct NodeClock {
 }
 
 impl NodeClock {
-    pub fn new((node, offset): &(String, Result<Offset>)) -> Self {
+    pub fn new((node, offset): &(String, Result<Offset, String>)) -> Self {
         let known = offset.as_ref().ok();
         Self {
             node: node.clone(),
             clock_offset_seconds: known.map(|offset| offset.seconds()),
             clock_uncertainty_seconds: known.map(|offset| offset.uncertainty()),
-            error: offset.as_ref().err().map(ToString::to_string),
+            error: offset.clone().err(),
         }
     }
 }
@@ -81,9 +81,16 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn new(change: &Change, nodes: &Nodes, over: bool, printed: Option<&Self>) -> Self {
-        let hops = hops::hops(change, nodes, over);
+    pub fn new(
+        change: &Change,
+        history: &History,
+        deliveries: &Deliveries,
+        over: bool,
+        printed: Option<&Self>,
+    ) -> Self {
+        let hops = hops::hops(change, history, deliveries, over);
         let observed = hops.iter().find_map(|hop| hop.at);
+        let began = printed.map(|p| p.began).or(change.deleted).or(observed);
         let exits = change.exits.iter().filter(|_| over);
         Self {
             number: change.number,
@@ -97,14 +104,12 @@ impl Account {
                 Direction::Out => Cause::Unlisted,
             },
             over,
-            began: printed
-                .map(|p| p.began)
-                .or(change.deleted)
-                .or(observed)
-                .unwrap_or(change.last_news),
+            began: began.unwrap_or(change.last_news),
             late: change.late,
             hops,
-            exits: exits.map(|exit| exit::judge(change, nodes, exit)).collect(),
+            exits: exits
+                .map(|exit| exit::judge(change, history, deliveries, exit))
+                .collect(),
             printed: printed.map(|printed| printed.hops.clone()),
         }
     }
@@ -121,10 +126,8 @@ impl Account {
     }
 
     fn row(&self, hop: &Hop) -> Vec<Span> {
-        let at = match (
-            hop.at.map(|at| seconds(self.began, at)),
-            hop.uncertainty_seconds,
-        ) {
+        let since = hop.at.map(|at| seconds(self.began, at));
+        let at = match (since, hop.uncertainty_seconds) {
             (None, _) => Tone::Warning.on("unknown"),
             (Some(at), None) => duration(at).into(),
             (Some(at), Some(uncertainty)) => estimate(at, uncertainty).into(),
@@ -139,15 +142,8 @@ impl Account {
     }
 
     fn add_to(&self, page: &mut Page) {
-        let (
-            number,
-            Identity {
-                name,
-                uid,
-                node,
-                addresses,
-            },
-        ) = (self.number, &self.pod);
+        let Identity { name, uid, .. } = &self.pod;
+        let number = self.number;
         let happened = match self.cause {
             Cause::Ready => "turned ready",
             Cause::Unready => "turned unready",
@@ -156,26 +152,19 @@ impl Account {
             Cause::Listed => "entered the slices",
             Cause::Unlisted => "left the slices",
         };
-        let (time, again) = (
-            self.began.strftime("%H:%M:%S%.3f UTC"),
-            self.printed.is_some(),
-        );
-        let again = if again { ", continued" } else { "" };
+        let time = self.began.strftime("%H:%M:%S%.3f UTC");
+        let again = self.printed.as_ref().map_or("", |_| ", continued");
         page.line("");
         page.line(Tone::Strong.on(format!("#{number} {name} {happened} at {time}{again}")));
-        let (addresses, node) = (
-            addresses.iter().join(" and "),
-            node.as_deref().unwrap_or("no node"),
-        );
+        let addresses = self.pod.addresses.iter().join(" and ");
+        let node = self.pod.node.as_deref().unwrap_or("no node");
         page.line(Tone::Faint.on(format!("UID {uid}, {addresses} on {node}")));
         let is_new = |hop: &&Hop| hop.in_text && !self.printed.iter().flatten().contains(hop);
         let rows = self.hops.iter().filter(is_new).map(|hop| self.row(hop));
         page.table(&["AT", "TOOK", "ACTOR", "HOP"], rows);
         if self.late {
-            page.line(
-                Tone::Warning
-                    .on("A watch was interrupted, so the API's hops may have been seen late."),
-            );
+            let note = "A watch was interrupted, so the API's hops may have been seen late.";
+            page.line(Tone::Warning.on(note));
         }
         if !self.over {
             page.line(Tone::Faint.on("No exit has been reported yet."));
@@ -222,10 +211,9 @@ impl Report for Line {
                 nodes,
                 caveats,
             } => {
-                let known = nodes
-                    .iter()
-                    .filter_map(|node| node.clock_uncertainty_seconds);
-                let (followed, all) = (known.clone().count(), count(nodes.len(), "node"));
+                let known = nodes.iter().filter_map(|n| n.clock_uncertainty_seconds);
+                let followed = known.clone().count();
+                let all = count(nodes.len(), "node");
                 let clocks = known.reduce(f64::max).map(duration);
                 let clocks = clocks.map(|worst| format!(", whose clocks are known to ± {worst}"));
                 let clocks = clocks.unwrap_or_default();
@@ -241,15 +229,12 @@ impl Report for Line {
             }
             Self::Notice(notice) => page.line(Tone::Warning.on(notice)),
             Self::Change(account) => account.add_to(&mut page),
-            Self::End(Totals {
-                changes,
-                flagged,
-                unconfirmed,
-            }) => {
-                let changes = count(*changes, "change");
+            Self::End(totals) => {
+                let changes = count(totals.changes, "change");
                 page.line("");
                 page.line(format!(
-                    "{changes}: {flagged} with an exit while routed, {unconfirmed} unconfirmed."
+                    "{changes}: {} with an exit while routed, {} unconfirmed.",
+                    totals.flagged, totals.unconfirmed
                 ));
             }
         }
