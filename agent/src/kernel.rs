@@ -12,6 +12,8 @@ mod read;
 mod socket;
 mod survey;
 mod teardown;
+#[cfg(test)]
+mod tests;
 
 use sluice_proto::netlink::Family;
 

@@ -13,10 +13,22 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
-use crate::config::{LogFormat, Logging};
 use backlog::Backlog;
 
 static STDERR: Backlog = Backlog::new();
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Logging {
+    pub format: LogFormat,
+    pub verbosity: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
 
 /// Starts the thread that writes. Call it once, before anything else here.
 pub fn start() -> io::Result<()> {

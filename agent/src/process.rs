@@ -87,7 +87,7 @@ pub fn restart() -> io::Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::{LogFormat, Logging};
+    use crate::logging::{LogFormat, Logging};
 
     /// Runs itself again as the process that panics.
     #[test]

@@ -1,5 +1,8 @@
 //! All that the engine asks of the kernel, and how the kernel can fail.
 
+#[cfg(any(test, feature = "fake"))]
+pub mod fake;
+
 use std::collections::HashSet;
 use std::fmt;
 use std::time::Instant;

@@ -6,8 +6,6 @@
 mod affinity;
 mod backlog;
 mod diff;
-#[cfg(test)]
-mod fake;
 mod found;
 mod lease;
 mod port;

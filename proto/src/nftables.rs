@@ -9,6 +9,8 @@ mod dump;
 mod element;
 mod rule;
 mod set;
+mod statement;
+mod verdict;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -17,8 +19,10 @@ pub use batch::{Batch, Mark, Operation};
 pub use chain::{Base, Chain, Hook};
 pub use dump::{Change, ListedChain, ListedSet, Notification, Query, Reply};
 pub use element::{Concat, Element, Fields, Value};
-pub use rule::{Interface, Rule, Statement, Verdict};
+pub use rule::{Reference, Rule};
 pub use set::{Mapping, Selector, Set, Storage};
+pub use statement::{Interface, Statement};
+pub use verdict::Verdict;
 
 /// `NFNL_SUBSYS_NFTABLES`.
 const SUBSYSTEM: u16 = 10;

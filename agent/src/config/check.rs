@@ -11,8 +11,10 @@ use sluice_engine::routing::{DetectLocal, NodePortAddresses};
 use super::command::Arguments;
 use super::document::{self, Document, Mode};
 use super::duration::GoDuration;
-use super::{Config, Conntrack, Invalid, LogFormat, Logging};
+use super::error::Invalid;
+use super::settings::{Config, Conntrack};
 use crate::address::{parse_cidr, parse_ip};
+use crate::logging::{LogFormat, Logging};
 
 pub const NODE_HINTS_GATE: &str = "PreferSameTrafficDistribution";
 pub const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";

@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::duration::GoDuration;
 use super::flags::{self, Flag, Kind};
-use super::{Action, Probe, server};
+use super::server;
 
 const ABOUT: &str = "\
 Sluice routes Kubernetes Services on this node with nftables. It replaces kube-proxy,
@@ -29,6 +29,23 @@ const MASQUERADE_PRIORITIES: std::ops::RangeFrom<i64> = -100..;
 
 const ADMIN: SocketAddr =
     SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), sluice_proto::admin::PORT);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Run,
+    Cleanup,
+    Check,
+    InitOnly,
+    WriteConfig(PathBuf),
+    /// Asks the agent that listens on this socket.
+    Probe(Probe, PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Probe {
+    Live,
+    Ready,
+}
 
 #[derive(Debug)]
 pub struct Arguments {

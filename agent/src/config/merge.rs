@@ -1,53 +1,21 @@
 //! Lays the file over the defaults, and the flags over both.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 
 use super::command::Setting;
 use super::document::{self, Document, ZERO_IS_DEFAULT};
 use super::duration::GoDuration;
+use super::error::{Error, Invalid};
+use super::file::ConfigFile;
 use super::flags::Flag;
 use super::notes::{self, Note};
-use super::{ConfigFile, Error, Invalid};
+use super::sources::Sources;
 use crate::address::parse_ip;
 
 pub struct Merged {
     pub document: Document,
     pub sources: Sources,
     pub notes: Vec<Note>,
-}
-
-/// Where the values came from, so that messages use the user's own words.
-#[derive(Default)]
-pub struct Sources {
-    file: Option<PathBuf>,
-    flags: BTreeMap<String, &'static Flag>,
-}
-
-impl Sources {
-    /// The flag that set a field, or else the field.
-    pub fn name(&self, field: &str) -> String {
-        match (self.flag(field), &self.file) {
-            (Some(flag), _) => format!("--{}", flag.name),
-            (None, Some(path)) => format!("{field} in {path:?}"),
-            (None, None) => super::flags::all()
-                .find(|flag| flag.field == field)
-                .map_or_else(|| field.to_owned(), |flag| format!("--{}", flag.name)),
-        }
-    }
-
-    pub fn flag(&self, field: &str) -> Option<&'static Flag> {
-        self.flags.get(field).copied()
-    }
-
-    pub fn blame(&self, Invalid { field, problem }: Invalid) -> Error {
-        Error::Setting {
-            setting: self.name(&field),
-            problem,
-        }
-    }
 }
 
 pub fn merge(settings: &[Setting], file: Option<&ConfigFile>) -> Result<Merged, Error> {

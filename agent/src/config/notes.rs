@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::check::{EXTERNAL_IPS_GATE, NODE_HINTS_GATE};
 use super::document::{self, Document, Mode, field};
 use super::flags::{self, Flag};
-use super::merge::Sources;
+use super::sources::Sources;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Note {

@@ -1,7 +1,12 @@
 //! Command lines and files in; settings, notes and messages out.
 
-use super::*;
+use std::time::Duration;
+
 use ipnet::IpNet;
+use sluice_engine::routing::{DetectLocal, NodePortAddresses};
+
+use super::*;
+use crate::logging::{LogFormat, Logging};
 
 const HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 const KUBEADM: &str = include_str!("kubeadm.yaml");

@@ -1,23 +1,25 @@
 mod diffs;
 mod histories;
 
+use itertools::Itertools;
 use sluice_proto::netlink::Family;
+use sluice_proto::nftables::Operation;
 
-use super::fake::Fake;
 use super::{Diff, Table, Unit};
+use crate::kernel::fake::Tables;
 use crate::routing::{Routing, Update};
 
 /// Routing, one family's table, and what the kernel would hold.
 struct Bench {
     routing: Routing,
     table: Table,
-    kernel: Fake,
+    kernel: Tables,
 }
 
 impl Bench {
     fn new(routing: Routing, family: Family) -> Self {
-        let mut kernel = Fake::new(family);
-        let (table, _) = resync(&routing, &mut kernel);
+        let mut kernel = Tables::default();
+        let (table, _) = resync(&routing, family, &mut kernel);
         Self {
             routing,
             table,
@@ -27,7 +29,7 @@ impl Bench {
 
     /// Commits the updates as one batch, and returns it.
     fn apply(&mut self, updates: impl IntoIterator<Item = Update>) -> Vec<Unit> {
-        let (family, mut batch, mut units) = (self.kernel.family, Diff::default(), Vec::new());
+        let (family, mut batch, mut units) = (self.table.family(), Diff::default(), Vec::new());
         for update in updates {
             let mut diff = Diff::default();
             for change in self
@@ -42,26 +44,54 @@ impl Bench {
         }
         batch.write(family, &mut |unit| units.push(unit));
         units.extend(self.table.reshape(&self.routing.shapes()[family as usize]));
-        units.iter().for_each(|unit| self.kernel.commit(unit));
+        commit(&mut self.kernel, &units);
         units
     }
 
     /// Starts over on top of what the kernel holds, and returns what that writes.
     fn restart(&mut self) -> Vec<Unit> {
         let units;
-        (self.table, units) = resync(&self.routing, &mut self.kernel);
+        (self.table, units) = resync(&self.routing, self.table.family(), &mut self.kernel);
         units
     }
 }
 
-fn resync(routing: &Routing, kernel: &mut Fake) -> (Table, Vec<Unit>) {
-    let (found, mut units) = (kernel.found(), Vec::new());
-    let shape = routing.shapes()[kernel.family as usize].clone();
+fn resync(routing: &Routing, family: Family, kernel: &mut Tables) -> (Table, Vec<Unit>) {
+    let (found, mut units) = (kernel.found(family), Vec::new());
+    let shape = routing.shapes()[family as usize].clone();
     let table = Table::adopt(shape, routing.everything(), &found);
     let leftovers = table.resync(found, &mut |unit| units.push(unit));
     units.extend(leftovers);
-    units.iter().for_each(|unit| kernel.commit(unit));
+    commit(kernel, &units);
     (table, units)
+}
+
+/// Stricter than the kernel: a needless write fails too.
+fn commit(kernel: &mut Tables, units: &[Unit]) {
+    for unit in units {
+        for operation in &unit.operations {
+            assert_needed(kernel, unit.family, operation);
+            let alone = Unit::new(unit.family, unit.scope.clone(), [operation.clone()]);
+            kernel.commit(alone.as_slice()).unwrap();
+        }
+    }
+}
+
+fn assert_needed(kernel: &Tables, family: Family, operation: &Operation) {
+    match operation {
+        Operation::AddElements(set, elements) => {
+            assert!(elements.iter().map(|element| &element.key).all_unique());
+            for element in elements {
+                assert_eq!(kernel.element(family, &set.name, element), None);
+            }
+        }
+        Operation::DeleteElements(set, elements) => {
+            for element in elements {
+                assert_eq!(kernel.element(family, &set.name, element), Some(element));
+            }
+        }
+        _ => {}
+    }
 }
 
 fn text(units: &[Unit]) -> String {

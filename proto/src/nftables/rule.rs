@@ -2,101 +2,16 @@
 
 mod compile;
 
-use std::fmt;
-use std::net::IpAddr;
-use std::time::Duration;
+use std::ffi::CStr;
 
-use netlink_bindings::nftables::{PushDataAttrs, VerdictCode};
-use netlink_bindings::traits::Pusher;
+use super::{Name, Statement};
+use crate::netlink::{Family, attributes};
 
-use super::{Name, Selector, Set};
-use crate::netlink::{Family, Protocol, attributes};
-
-/// A match or an action. A match that fails ends its rule.
-#[derive(Clone, Debug)]
-pub enum Statement<'a> {
-    /// `meta l4proto PROTOCOL`
-    Protocol(Protocol),
-    /// `ip saddr NETWORK/LENGTH`, or the same of another address.
-    Prefix(Selector, IpAddr, u8),
-    /// `fib saddr type local`
-    FromLocal,
-    /// `fib saddr type != local`
-    NotFromLocal,
-    /// `fib daddr type local`
-    ToLocal,
-    /// `iif 0`
-    NoInputInterface,
-    Iifname(Interface<'a>),
-    NotIifname(Interface<'a>),
-    Oifname(Interface<'a>),
-    /// `KEY @SET`
-    In(&'a [Selector], &'a Set),
-    /// `KEY != @SET`
-    NotIn(&'a [Selector], &'a Set),
-    /// `KEY vmap @MAP`
-    Vmap(&'a [Selector], &'a Set),
-    /// `dnat to KEY map @MAP`. The values of the maps, in order, are an address and a port.
-    Dnat(&'a [Selector], &'a [Set]),
-    /// `update @MAP { KEY timeout TIMEOUT : DATA }`, with the map's own selectors.
-    /// A set has no data.
-    Update(&'a Set, Duration),
-    /// `delete @MAP { KEY : DATA }`, with the map's own selectors.
-    Delete(&'a Set),
-    /// `masquerade fully-random`
-    Masquerade,
-    /// `reject`, with "port unreachable".
-    Reject,
-    /// `reject with tcp reset`
-    Reset,
-    Verdict(Verdict),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Interface<'a> {
-    Named(&'a str),
-    Prefixed(&'a str),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict {
-    Accept,
-    Drop,
-    Continue,
-    Return,
-    Jump(Name),
-    Goto(Name),
-}
-
-impl Verdict {
-    pub(super) fn write<P: Pusher>(&self, to: PushDataAttrs<P>) -> PushDataAttrs<P> {
-        let (code, chain) = match self {
-            Self::Accept => (VerdictCode::Accept, None),
-            Self::Drop => (VerdictCode::Drop, None),
-            Self::Continue => (VerdictCode::Continue, None),
-            Self::Return => (VerdictCode::Return, None),
-            Self::Jump(chain) => (VerdictCode::Jump, Some(chain)),
-            Self::Goto(chain) => (VerdictCode::Goto, Some(chain)),
-        };
-        let verdict = to.nested_verdict().push_code(code as u32);
-        match chain {
-            Some(chain) => verdict.push_chain_bytes(chain.as_bytes()).end_nested(),
-            None => verdict.end_nested(),
-        }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Accept => f.write_str("accept"),
-            Self::Drop => f.write_str("drop"),
-            Self::Continue => f.write_str("continue"),
-            Self::Return => f.write_str("return"),
-            Self::Jump(chain) => write!(f, "jump {chain}"),
-            Self::Goto(chain) => write!(f, "goto {chain}"),
-        }
-    }
+/// An object that a rule names. It cannot be deleted while the rule is there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reference {
+    Set(Name),
+    Chain(Name),
 }
 
 /// An encoded list of expressions.
@@ -117,6 +32,28 @@ impl Rule {
         attributes(&self.0).all(|ours| theirs.next().is_some_and(|t| covers(t.value, ours.value)))
             && theirs.next().is_none()
     }
+
+    pub fn references(&self) -> impl Iterator<Item = Reference> {
+        // The attributes that lead from an expression to each name.
+        const KIND: &[u16] = &[1];
+        const SET: &[u16] = &[2, 1];
+        const CHAIN: &[u16] = &[2, 2, 2, 2];
+        attributes(&self.0).filter_map(|expression| {
+            let name = |path| name_at(expression.value, path);
+            match name(KIND)?.to_bytes() {
+                b"lookup" | b"dynset" => Some(Reference::Set(name(SET)?.into())),
+                b"immediate" => Some(Reference::Chain(name(CHAIN)?.into())),
+                _ => None,
+            }
+        })
+    }
+}
+
+fn name_at<'a>(mut value: &'a [u8], path: &[u16]) -> Option<&'a CStr> {
+    for &kind in path {
+        value = attributes(value).find(|it| it.kind == kind)?.value;
+    }
+    CStr::from_bytes_until_nul(value).ok()
 }
 
 fn covers(listed: &[u8], sent: &[u8]) -> bool {

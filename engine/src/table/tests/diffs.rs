@@ -7,10 +7,10 @@ use itertools::Itertools;
 use sluice_proto::netlink::Family;
 
 use super::{Bench, text};
+use crate::kernel::fake::Tables;
 use crate::routing::fixtures::*;
 use crate::routing::{Change, Policy, Service, Update};
 use crate::table::Unit;
-use crate::table::fake::Fake;
 
 fn serving(web: Service, endpoints: &str) -> Bench {
     let mut bench = Bench::new(routing(), Family::Ip);
@@ -236,7 +236,7 @@ fn endpoints_past_the_last_slot_wait_for_one() {
 #[test]
 fn a_new_table_gets_its_draws_before_its_slots_and_its_entrances_after() {
     let mut bench = serving(web(), "1");
-    bench.kernel = Fake::new(Family::Ip);
+    bench.kernel = Tables::default();
     let written = text(&bench.restart());
     let last_draw = written.rfind("add rule try-").unwrap();
     let slot = written.find("add element slots").unwrap();

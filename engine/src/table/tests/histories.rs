@@ -3,14 +3,16 @@
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
+use itertools::Itertools;
 use sluice_proto::netlink::Family;
-use sluice_proto::nftables::{Concat, Element, Name, Set};
+use sluice_proto::nftables::{Concat, Element, Name, Operation, Reference, Rule, Selector, Set};
 
 use super::{Bench, text};
+use crate::kernel::fake::Tables;
 use crate::routing::fixtures::{Dice, ip, settings};
 use crate::routing::{Exposure, Policy, Routing};
-use crate::table::fake::Fake;
 use crate::table::sets::{Lane, SetId, frontend_key, read_target};
+use crate::table::{Scope, Unit};
 
 fn histories(mut step: impl FnMut(&mut Bench, &mut Rng, &str)) {
     for (seed, family) in (0..40).zip(Family::ALL.into_iter().cycle()) {
@@ -29,14 +31,15 @@ fn histories(mut step: impl FnMut(&mut Bench, &mut Rng, &str)) {
 }
 
 /// Reads each frontend's slots as packets would, and compares them with its pool.
-fn assert_routes(
-    Bench {
-        routing, kernel, ..
-    }: &mut Bench,
-    context: &str,
-) {
-    let family = kernel.family;
-    for port in routing
+fn assert_routes(bench: &Bench, context: &str) {
+    let family = bench.table.family();
+    let lookup = |set: SetId, key| {
+        bench
+            .kernel
+            .element(family, &set.set().name, &Element::new(key))
+    };
+    for port in bench
+        .routing
         .everything()
         .filter(|change| change.port.family == family)
     {
@@ -49,8 +52,8 @@ fn assert_routes(
             };
             for (lane, pool) in Lane::ALL.into_iter().zip(lanes) {
                 let key = frontend_key(frontend);
-                let slots = kernel.elements(&SetId::Slots(lane).set());
-                let slots = (0..).map_while(|index| slots.get(&key.clone().index(index)));
+                let slots =
+                    (0..).map_while(|index| lookup(SetId::Slots(lane), key.clone().index(index)));
                 let mut slots: Vec<_> = slots
                     .map(|s| read_target(family, s.data().unwrap()))
                     .collect();
@@ -62,16 +65,8 @@ fn assert_routes(
                 let members: Vec<_> = members.map(|(target, _)| Some(*target)).collect();
                 assert_eq!(slots, members, "{frontend} in {lane:?}, {context}");
 
-                let mut has = |c: &u32| {
-                    kernel
-                        .elements(&SetId::Upto(lane, *c).set())
-                        .contains_key(&key)
-                };
-                let classes: Vec<_> = lane
-                    .classes()
-                    .filter(&mut has)
-                    .map(|c| c as usize)
-                    .collect();
+                let has = |class: &u32| lookup(SetId::Upto(lane, *class), key.clone()).is_some();
+                let classes: Vec<_> = lane.classes().filter(has).map(|c| c as usize).collect();
                 let class = (!members.is_empty()).then(|| members.len().next_power_of_two());
                 assert_eq!(
                     classes,
@@ -87,7 +82,8 @@ fn assert_routes(
 fn incremental_writes_leave_what_a_build_from_scratch_would() {
     histories(|bench, _, context| {
         assert_routes(bench, context);
-        let (_, difference) = super::resync(&bench.routing, &mut bench.kernel.clone());
+        let family = bench.table.family();
+        let (_, difference) = super::resync(&bench.routing, family, &mut bench.kernel.clone());
         assert_eq!(text(&difference), "", "{context}");
     });
 }
@@ -95,16 +91,16 @@ fn incremental_writes_leave_what_a_build_from_scratch_would() {
 #[test]
 fn a_restart_mends_any_damage_and_a_second_one_writes_nothing() {
     histories(|bench, rng, context| {
-        let names = |kernel: &Fake| -> BTreeSet<Name> {
-            kernel
-                .sets
-                .keys()
-                .chain(kernel.chains.keys())
-                .cloned()
-                .collect()
+        let family = bench.table.family();
+        let names = |kernel: &Tables| -> BTreeSet<Name> {
+            let sets = kernel.sets(family).map(|set| &set.name);
+            sets.chain(kernel.chains(family)).cloned().collect()
         };
         let before = names(&bench.kernel);
-        (0..rng.u8(..4)).for_each(|_| damage(&mut bench.kernel, rng));
+        for _ in 0..rng.u8(..4) {
+            let unit = Unit::new(family, Scope::Table, damage(&bench.kernel, family, rng));
+            bench.kernel.commit(unit.as_slice()).unwrap();
+        }
         bench.restart();
         assert_routes(bench, context);
         assert_eq!(names(&bench.kernel), before, "{context}");
@@ -112,46 +108,68 @@ fn a_restart_mends_any_damage_and_a_second_one_writes_nothing() {
     });
 }
 
-fn damage(kernel: &mut Fake, rng: &mut Rng) {
-    let (Some(set), Some(chain)) = (
-        rng.choice(kernel.sets.keys()),
-        rng.choice(kernel.chains.keys()),
-    ) else {
-        return;
+fn damage(kernel: &Tables, family: Family, rng: &mut Rng) -> Vec<Operation> {
+    let sets: Vec<_> = kernel.sets(family).collect();
+    let chains: Vec<_> = kernel.chains(family).collect();
+    let (Some(set), Some(chain)) = (rng.choice(sets), rng.choice(chains)) else {
+        return Vec::new();
     };
-    let (set, chain) = (set.clone(), chain.clone());
-    let foreign = Set {
-        name: Name::fixed("foreign"),
-        ..SetId::ClusterIps.set()
-    };
+    let found = kernel.found(family);
+    let (_, rules) = &found.chains[chain];
+    let foreign = Name::fixed("foreign");
     match rng.u8(..20) {
-        0 => *kernel = Fake::new(kernel.family),
-        1 => kernel.sets.get_mut(&set).unwrap().0.key = &[],
-        2..5 => drop(kernel.sets.remove(&set)),
-        5..7 => drop(kernel.chains.get_mut(&chain).unwrap().1.pop()),
-        7 => drop(
-            kernel
-                .sets
-                .insert(foreign.name.clone(), (foreign, Default::default())),
-        ),
-        8 => drop(
-            kernel
-                .chains
-                .insert(foreign.name, kernel.chains[&chain].clone()),
-        ),
+        0 => vec![Operation::DeleteTable],
+        1 => {
+            let mut operations = delete_set(kernel, family, set);
+            operations.push(Operation::AddSet(Set {
+                key: &[Selector::Sport],
+                ..set.clone()
+            }));
+            operations
+        }
+        2..5 => delete_set(kernel, family, set),
+        5..7 => refill(chain, &rules[..rules.len().saturating_sub(1)]),
+        7 => vec![Operation::AddSet(Set {
+            name: foreign,
+            ..SetId::ClusterIps.set()
+        })],
+        8 => [
+            vec![Operation::AddChain(foreign.clone(), None)],
+            refill(&foreign, rules),
+        ]
+        .concat(),
         9..12 => {
-            let key = Concat::default().ip(ip("203.0.113.7"));
-            kernel
-                .sets
-                .get_mut(&set)
-                .unwrap()
-                .1
-                .insert(key.clone(), Element::new(key));
+            let stray = Element::new(Concat::default().ip(ip("203.0.113.7")));
+            vec![Operation::AddElements(set.clone(), vec![stray])]
         }
         _ => {
-            for (_, elements) in kernel.sets.values_mut() {
-                elements.retain(|_, _| rng.u8(..8) > 0);
-            }
+            let thin = |set: &Set| {
+                let lost = kernel
+                    .elements(family, &set.name)
+                    .filter(|_| rng.u8(..8) == 0);
+                Operation::DeleteElements(set.clone(), lost.cloned().collect())
+            };
+            kernel.sets(family).map(thin).collect()
         }
     }
+}
+
+/// The rules that use the set have to go first.
+fn delete_set(kernel: &Tables, family: Family, set: &Set) -> Vec<Operation> {
+    let reference = Reference::Set(set.name.clone());
+    let mut operations = Vec::new();
+    for (chain, (_, mut rules)) in kernel.found(family).chains {
+        rules.retain(|rule| !rule.references().contains(&reference));
+        operations.extend(refill(&chain, &rules));
+    }
+    operations.push(Operation::DeleteSet(set.name.clone()));
+    operations
+}
+
+fn refill(chain: &Name, rules: &[Rule]) -> Vec<Operation> {
+    let add = |rule: &Rule| Operation::AddRule(chain.clone(), rule.clone());
+    let flush = Operation::FlushChain(chain.clone());
+    std::iter::once(flush)
+        .chain(rules.iter().map(add))
+        .collect()
 }

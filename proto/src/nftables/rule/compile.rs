@@ -10,10 +10,9 @@ use netlink_bindings::nftables::{
 use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_header, push_nested_header};
 
-use super::{Interface, Statement};
 use crate::netlink::Family;
 use crate::nftables::set::{padded_len, source_offset};
-use crate::nftables::{Concat, Mapping, Selector, Set};
+use crate::nftables::{Concat, Interface, Mapping, Selector, Set, Statement};
 
 pub fn expressions(family: Family, statements: &[Statement<'_>]) -> Vec<u8> {
     let mut compiler = Compiler {

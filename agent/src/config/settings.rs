@@ -1,0 +1,79 @@
+//! The settings, once they have been checked.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::Uri;
+use sluice_engine::routing::{DetectLocal, NodePortAddresses, Settings};
+use sluice_proto::netlink::Family;
+
+use crate::logging::Logging;
+
+/// The settings in force. Every value has been checked.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub node_name: String,
+    pub kubeconfig: Option<PathBuf>,
+    /// A URL with a scheme and a host, and without a password.
+    pub master: Option<Uri>,
+    /// How often a small cluster's objects are compared with a list.
+    pub config_sync_period: Duration,
+    /// Replaces the Node's IP of its family. `None` stands for the wildcard.
+    pub bind_address: Option<IpAddr>,
+    pub bind_address_hard_fail: bool,
+    /// `None` switches the server off.
+    pub healthz_address: Option<SocketAddr>,
+    pub metrics_address: Option<SocketAddr>,
+    pub detect_local: DetectLocal,
+    pub node_port_addresses: NodePortAddresses,
+    pub masquerade_all: bool,
+    /// Priority of the postrouting chain that masquerades.
+    pub masquerade_priority: i32,
+    /// A change that has waited twice this long makes the agent unhealthy.
+    pub sync_period: Duration,
+    /// The feature gate `PreferSameTrafficDistribution`.
+    pub node_hints: bool,
+    /// The feature gate `AllowServiceExternalIPs`.
+    pub external_ips: bool,
+    pub conntrack: Conntrack,
+    pub oom_score_adj: i32,
+    pub logging: Logging,
+    /// `None` switches the admin API off.
+    pub admin_address: Option<SocketAddr>,
+    pub probe_socket: Option<PathBuf>,
+    /// How long to wait for another proxy after SIGTERM. Zero is not at all.
+    pub hand_over: Duration,
+}
+
+impl Config {
+    /// `families` are those that the kernel has.
+    pub fn routing(&self, families: Vec<Family>) -> Settings {
+        let listeners = [
+            self.healthz_address,
+            self.metrics_address,
+            self.admin_address,
+        ];
+        Settings {
+            families,
+            bind_address: self.bind_address,
+            detect_local: self.detect_local.clone(),
+            node_port_addresses: self.node_port_addresses.clone(),
+            masquerade_all: self.masquerade_all,
+            masquerade_priority: self.masquerade_priority,
+            listeners: listeners.into_iter().flatten().collect(),
+        }
+    }
+}
+
+/// Conntrack sysctls. A zero leaves the kernel's value alone.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Conntrack {
+    pub max_per_core: u32,
+    pub min: u32,
+    pub tcp_established_timeout: Duration,
+    pub tcp_close_wait_timeout: Duration,
+    pub tcp_be_liberal: bool,
+    pub udp_timeout: Duration,
+    pub udp_stream_timeout: Duration,
+}

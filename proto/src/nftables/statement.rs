@@ -1,0 +1,53 @@
+//! The statements that rules are written in.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::{Selector, Set, Verdict};
+use crate::netlink::Protocol;
+
+/// A match or an action. A match that fails ends its rule.
+#[derive(Clone, Debug)]
+pub enum Statement<'a> {
+    /// `meta l4proto PROTOCOL`
+    Protocol(Protocol),
+    /// `ip saddr NETWORK/LENGTH`, or the same of another address.
+    Prefix(Selector, IpAddr, u8),
+    /// `fib saddr type local`
+    FromLocal,
+    /// `fib saddr type != local`
+    NotFromLocal,
+    /// `fib daddr type local`
+    ToLocal,
+    /// `iif 0`
+    NoInputInterface,
+    Iifname(Interface<'a>),
+    NotIifname(Interface<'a>),
+    Oifname(Interface<'a>),
+    /// `KEY @SET`
+    In(&'a [Selector], &'a Set),
+    /// `KEY != @SET`
+    NotIn(&'a [Selector], &'a Set),
+    /// `KEY vmap @MAP`
+    Vmap(&'a [Selector], &'a Set),
+    /// `dnat to KEY map @MAP`. The values of the maps, in order, are an address and a port.
+    Dnat(&'a [Selector], &'a [Set]),
+    /// `update @MAP { KEY timeout TIMEOUT : DATA }`, with the map's own selectors.
+    /// A set has no data.
+    Update(&'a Set, Duration),
+    /// `delete @MAP { KEY : DATA }`, with the map's own selectors.
+    Delete(&'a Set),
+    /// `masquerade fully-random`
+    Masquerade,
+    /// `reject`, with "port unreachable".
+    Reject,
+    /// `reject with tcp reset`
+    Reset,
+    Verdict(Verdict),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Interface<'a> {
+    Named(&'a str),
+    Prefixed(&'a str),
+}
