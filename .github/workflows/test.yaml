@@ -14,6 +14,9 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade test builds the last release from the history.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup default 1.95 && rustup component add clippy rustfmt
       # The cluster suite runs kubelets, which need root.

@@ -4,6 +4,7 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::path::Path;
 
+use procfs::{FromReadSI, KernelStats};
 use tracing::{info, warn};
 
 use crate::config::{Config, Conntrack};
@@ -109,13 +110,11 @@ impl Machine {
     /// `/sys`, the kernel makes it read-only outside the initial network namespace.
     fn read(buckets: &Path, stat: &Path) -> io::Result<Self> {
         // The table serves the whole machine, so a cgroup's share of the CPUs is no guide.
-        let stat = fs::read_to_string(stat)?;
-        let cpus = stat
-            .lines()
-            .filter(|line| line.starts_with("cpu") && !line.starts_with("cpu "));
+        let stat = KernelStats::from_file(stat, procfs::current_system_info());
+        let cpus = stat.map_err(io::Error::other)?.cpu_time.len();
         Ok(Self {
             initial_namespace: !fs::metadata(buckets)?.permissions().readonly(),
-            cpus: cpus.count().max(1) as u64,
+            cpus: cpus.max(1) as u64,
             buckets: fs::read_to_string(buckets)?
                 .trim()
                 .parse()
@@ -199,7 +198,7 @@ mod tests {
         fs::set_permissions(sysctl("buckets"), PermissionsExt::from_mode(buckets_mode)).unwrap();
         fs::write(
             proc.path().join("stat"),
-            "cpu  1\ncpu0 1\ncpu1 1\ncpu2 1\nintr 1\n",
+            "cpu  3 3 3 3\ncpu0 1 1 1 1\ncpu1 1 1 1 1\ncpu2 1 1 1 1\nctxt 1\nbtime 1\nprocesses 1\n",
         )
         .unwrap();
         let settings = Conntrack {

@@ -1,16 +1,26 @@
-//! A small cluster: a control plane, two nodes and a client outside, on one LAN.
+//! A bare control plane, two nodes and a client outside, on one LAN.
+//!
+//! No kubelet or controller runs: pods are network namespaces, and tests write the slices.
+
+mod barrier;
+mod control_plane;
+mod lease;
+mod node;
+mod proxy;
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
-use crate::barrier::{self, Barrier};
-use crate::cluster::{Api, Lease};
-use crate::network::{Lan, Netns};
-use crate::{
-    Endpoint, Finished, Host, Launch, Node, Proxy, Resource, Served, Service, Slice, plan,
-};
+use self::barrier::Barrier;
+pub use self::control_plane::{ControlPlane, User};
+pub use self::lease::Lease;
+pub use self::node::{Node, Pod};
+pub use self::proxy::{Launch, Program, Proxy};
+use crate::api::{Api, Endpoint, Resource, Served, Service, Slice};
+use crate::network::{Host, Lan, Netns, plan};
+use crate::process::Finished;
 
 pub struct Bed {
     /// Oldest first. They come before the rest so that they are killed first.

@@ -10,25 +10,25 @@
 //! client.assert_reaches(&web.cluster_ip(), &[&backend]);
 //! ```
 //!
+//! Each of [`network`], [`traffic`], [`api`], [`bed`] and [`cluster`] uses only those before it.
+//!
 //! Everything here panics when it fails, with a message that says what was tried.
 
-mod barrier;
-mod bed;
+pub mod api;
+pub mod bed;
 pub mod cluster;
+pub mod json;
 mod metrics;
 pub mod network;
 mod process;
-mod proxy;
-pub mod real;
 pub mod sandbox;
 pub mod traffic;
 mod wait;
 
-pub use bed::Bed;
-pub use cluster::{Endpoint, Resource, Served, Service, Slice};
+pub use api::{Endpoint, Resource, Served, Service, Slice};
+pub use bed::{Bed, Launch, Node, Pod, Program, Proxy};
 pub use metrics::{Metrics, Sample};
-pub use network::{Family, Host, Ips, Node, Pod, Subnet, plan};
+pub use network::{Family, Host, Ips, Subnet, plan};
 pub use process::{Finished, Process};
-pub use proxy::{Launch, Program, Proxy};
 pub use traffic::{Flow, Frontend, Outcome, Protocol, Steady, Target};
 pub use wait::{eventually, eventually_eq, wait_for, wait_within};

@@ -1,4 +1,4 @@
-//! Prometheus' text format, for label values without commas or escapes.
+//! Prometheus' text format. Escapes in label values stay as they are.
 
 use std::collections::BTreeMap;
 
@@ -38,29 +38,76 @@ impl Metrics {
     }
 
     /// The samples that match a selector such as `requests_total{code="200"}`.
-    pub fn select(&self, selector: &str) -> impl Iterator<Item = &Sample> {
+    /// That none does is an error, since a mistyped name or label would look the same.
+    pub fn try_select(&self, selector: &str) -> Result<Vec<&Sample>, String> {
         let (name, labels) = split(selector);
-        self.samples.iter().filter(move |sample| {
+        let is_match = |sample: &&Sample| {
             let has = |(key, value)| sample.labels.get(key) == Some(value);
             sample.name == name && labels.iter().all(has)
-        })
+        };
+        let samples = Vec::from_iter(self.samples.iter().filter(is_match));
+        if samples.is_empty() {
+            return Err(format!("no series matches {selector}"));
+        }
+        Ok(samples)
     }
 
-    /// The sum of the samples that match, of which there must be one at least.
+    /// The samples that match, of which there must be one at least.
+    #[track_caller]
+    pub fn select(&self, selector: &str) -> std::vec::IntoIter<&Sample> {
+        match self.try_select(selector) {
+            Ok(samples) => samples.into_iter(),
+            Err(error) => panic!("{error}"),
+        }
+    }
+
     #[track_caller]
     pub fn sum(&self, selector: &str) -> f64 {
-        let values = self.select(selector).map(|sample| sample.value);
-        let Some(sum) = values.reduce(|sum, value| sum + value) else {
-            panic!("no series matches {selector}");
-        };
-        sum
+        self.select(selector).map(|sample| sample.value).sum()
     }
 }
 
 fn split(series: &str) -> (&str, BTreeMap<String, String>) {
     let (name, labels) = series.split_once('{').unwrap_or((series, ""));
-    let labels = labels.trim_end_matches('}').split(',');
-    let labels = labels.filter_map(|label| label.split_once('='));
-    let labels = labels.map(|(key, value)| (key.to_owned(), value.trim_matches('"').to_owned()));
-    (name, labels.collect())
+    let mut rest = labels.trim_end_matches('}');
+    let mut labels = BTreeMap::new();
+    while !rest.is_empty() {
+        let Some((key, value, after)) = first_label(rest) else {
+            panic!("cannot read the labels of {series}");
+        };
+        labels.insert(key.to_owned(), value.to_owned());
+        rest = after.trim_start_matches(',');
+    }
+    (name, labels)
+}
+
+/// The key, the value, and what follows.
+fn first_label(labels: &str) -> Option<(&str, &str, &str)> {
+    let (key, rest) = labels.split_once("=\"")?;
+    let mut quotes = rest.match_indices('"').map(|(at, _)| at);
+    let end = quotes.find(|&at| !rest[..at].ends_with('\\'))?;
+    Some((key, &rest[..end], &rest[end + 1..]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SCRAPE: &str = "errors{code=\"500\",path=\"a,b\"} 2\nerrors{code=\"503\"} 1\n";
+
+    #[test]
+    fn only_a_selector_that_matches_selects() {
+        let metrics = Metrics::parse(SCRAPE);
+        assert_eq!(metrics.sum("errors"), 3.0);
+        assert_eq!(metrics.sum(r#"errors{path="a,b"}"#), 2.0);
+        for mistyped in ["erors", r#"errors{cod="500"}"#, r#"errors{code="50"}"#] {
+            assert!(metrics.try_select(mistyped).is_err(), "{mistyped}");
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "cannot read the labels")]
+    fn a_malformed_label_is_not_ignored() {
+        Metrics::parse(SCRAPE).sum("errors{code}");
+    }
 }

@@ -5,12 +5,11 @@ mod commits;
 mod host;
 mod lan;
 mod netns;
-mod node;
 pub mod plan;
+pub mod ruleset;
 
 pub use address::{Family, Ips, Subnet};
 pub use commits::{Commits, is_change};
 pub use host::{Host, Response};
 pub use lan::Lan;
 pub use netns::Netns;
-pub use node::{Node, Pod};

@@ -5,13 +5,16 @@ use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs::process::{Stat, Status};
 use tempfile::TempDir;
 
 use crate::network::Netns;
-use crate::{sandbox, wait_for};
+use crate::sandbox;
+use crate::wait::wait_for;
 
 /// A running program. Dropping it kills it, and shows its log if a test is failing.
 pub struct Process {
@@ -45,6 +48,33 @@ impl Process {
 
     pub fn id(&self) -> u32 {
         self.child().id()
+    }
+
+    /// Its folder in `/proc`.
+    #[track_caller]
+    pub fn proc(&self) -> procfs::process::Process {
+        procfs::process::Process::new(self.id().cast_signed()).expect("a running process")
+    }
+
+    /// A size in its status, such as `vmrss`.
+    #[track_caller]
+    pub fn memory_kib(&self, size: impl FnOnce(Status) -> Option<u64>) -> u64 {
+        let status = self.proc().status().expect("read a status");
+        size(status).expect("a process with memory")
+    }
+
+    /// The time that its threads have run.
+    #[track_caller]
+    pub fn processor_time(&self) -> Duration {
+        let stat = self.proc().stat().expect("read statistics");
+        Duration::from_secs(stat.utime + stat.stime).div_f64(procfs::ticks_per_second() as f64)
+    }
+
+    /// The statistics of each thread, but for any that ends meanwhile.
+    #[track_caller]
+    pub fn threads(&self) -> Vec<Stat> {
+        let tasks = self.proc().tasks().expect("list the threads");
+        tasks.filter_map(|task| task.ok()?.stat().ok()).collect()
     }
 
     /// Standard output and standard error so far.

@@ -51,3 +51,11 @@ pub fn eventually_eq<T: PartialEq + Debug>(
         seen => Err(seen),
     });
 }
+
+/// Waits for something that takes kubelets and controllers a while.
+#[track_caller]
+pub fn patiently<T, E: Debug>(what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
+    // Each attempt costs the API server a request, and the cluster needs the processor.
+    let paced = || attempt().inspect_err(|_| sleep(Duration::from_millis(200)));
+    wait_within(Duration::from_secs(180), what, paced)
+}

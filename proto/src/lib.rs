@@ -3,8 +3,6 @@
 //! This crate turns bytes into values and back. It opens no socket and knows no
 //! policy, and no input makes it panic.
 
-#[cfg(target_os = "linux")]
-pub mod addresses;
 pub mod admin;
 #[cfg(target_os = "linux")]
 pub mod conntrack;

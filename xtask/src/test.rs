@@ -1,6 +1,7 @@
 //! `cargo xtask test`
 
 mod kernel;
+mod released;
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -75,7 +76,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     }
 
     let left_out = cluster::obstacle(options.filter.is_some())?;
-    let built = thread::scope(|scope| {
+    let (built, released) = thread::scope(|scope| {
         // The image's build ends with minutes on one core. `include` repeats it, and any error.
         if left_out.is_none() {
             scope.spawn(|| image::build(workspace, image::AGENT));
@@ -84,10 +85,12 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         let mut clippy = workspace.cargo(&["clippy", "--locked", "--workspace", "--all-targets"]);
         process::run(clippy.args(["--", "--deny=warnings"]))?;
         lint_fuzz_targets(workspace)?;
-        workspace.build_for_tests()
+        let built = workspace.build_for_tests()?;
+        anyhow::Ok((built, released::provide(workspace)?))
     })?;
     let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--no-fail-fast"]);
     built.expose(&mut tests)?;
+    tests.env("SLUICE_RELEASED", released);
     tools.expose(&mut tests)?;
     if left_out.is_none() {
         cluster::include(workspace, &built, &mut tests)?;

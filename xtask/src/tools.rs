@@ -2,6 +2,7 @@
 
 mod conda;
 mod debian;
+mod programs;
 mod release;
 
 use std::env;
@@ -12,103 +13,11 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use self::Source::{Actionlint, Debian, Etcd, Helm, Kubernetes};
+pub use self::programs::{CHECKS, CLUSTER, GUEST, KUBE_PROXY, MONITORING, NODES, TEST_BED};
+use self::programs::{CURL, ETCD_VERSION, KUBERNETES_VERSION, Program};
 use self::release::Releases;
 use crate::process::announce;
 use crate::workspace::Workspace;
-
-const KUBERNETES_VERSION: &str = "1.34.3";
-const ETCD_VERSION: &str = "3.4.16";
-const HELM_VERSION: &str = "4.2.0";
-const ACTIONLINT_VERSION: &str = "1.7.12";
-
-/// A program's name, and where to get it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Program(&'static str, Source);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Source {
-    /// Holds the package's name.
-    Debian(&'static str),
-    Etcd,
-    Kubernetes,
-    Helm,
-    Actionlint,
-}
-
-/// A control plane and nodes in namespaces, and the means to look at them.
-pub const TEST_BED: &[Program] = &[
-    Program("etcd", Etcd),
-    Program("kube-apiserver", Kubernetes),
-    Program("kubectl", Kubernetes),
-    Program("ip", Debian("iproute2")),
-    Program("nft", Debian("nftables")),
-    Program("nsenter", Debian("util-linux")),
-    Program("strace", Debian("strace")),
-    Program("unshare", Debian("util-linux")),
-];
-
-/// What the virtual machine of `test --kernel` holds: a test bed, and enough to boot.
-pub const GUEST: &[Program] = &[
-    Program("etcd", Etcd),
-    Program("kube-apiserver", Kubernetes),
-    Program("cat", Debian("coreutils")),
-    Program("conntrack", Debian("conntrack")),
-    Program("depmod", Debian("kmod")),
-    Program("ip", Debian("iproute2")),
-    Program("mkdir", Debian("coreutils")),
-    Program("modprobe", Debian("kmod")),
-    Program("mount", Debian("mount")),
-    Program("nft", Debian("nftables")),
-    Program("sh", Debian("dash")),
-    Program("strace", Debian("strace")),
-    Program("stty", Debian("coreutils")),
-    Program("true", Debian("coreutils")),
-    Program("unshare", Debian("util-linux")),
-];
-
-/// The proxy to compare with, and what it runs.
-pub const KUBE_PROXY: &[Program] = &[
-    Program("kube-proxy", Kubernetes),
-    Program("conntrack", Debian("conntrack")),
-    Program("iptables", Debian("iptables")),
-];
-
-/// What the cluster suite needs with either provider.
-pub const CLUSTER: &[Program] = &[
-    Program("helm", Helm),
-    Program("kube-proxy", Kubernetes),
-    Program("kubectl", Kubernetes),
-    Program("nft", Debian("nftables")),
-];
-
-/// What turns a test bed into a cluster that runs containers.
-pub const NODES: &[Program] = &[
-    Program("kube-controller-manager", Kubernetes),
-    Program("kube-scheduler", Kubernetes),
-    Program("kubelet", Kubernetes),
-    Program("containerd", Debian("containerd")),
-    Program("runc", Debian("runc")),
-    // The CNI plugins are on no `PATH`.
-    Program("/usr/lib/cni/ptp", Debian("containernetworking-plugins")),
-];
-
-/// For the tests of the dashboard and the alerts.
-pub const MONITORING: &[Program] = &[
-    Program("kube-controller-manager", Kubernetes),
-    Program("prometheus", Debian("prometheus")),
-    Program("promtool", Debian("prometheus")),
-];
-
-/// For the lints, and for the tests of the release downloads.
-pub const CHECKS: &[Program] = &[
-    Program("actionlint", Actionlint),
-    Program("helm", Helm),
-    Program("shellcheck", Debian("shellcheck")),
-    CURL,
-];
-
-const CURL: Program = Program("curl", Debian("curl"));
 
 /// The folders that hold the programs, in the order of preference.
 pub struct Tools {
@@ -132,8 +41,9 @@ impl Tools {
         let mut tools = Self::from_environment()?;
         tools.folders.push(downloads.clone());
         tools.folders.extend(conda::installed(&prefix));
-        debian::install(&tools, &tools.missing(&wanted))?;
-        if let Some(conda) = conda::find(&tools).filter(|_| !tools.missing(&wanted).is_empty()) {
+        tools.install_packages(&wanted)?;
+        let conda = conda::NAMES.iter().find_map(|name| tools.find(name));
+        if let Some(conda) = conda.filter(|_| !tools.missing(&wanted).is_empty()) {
             // conda-forge does not have these versions for every processor.
             match conda::install(&conda, &prefix) {
                 Ok(folder) => tools.folders.push(folder),
@@ -141,12 +51,17 @@ impl Tools {
             }
         }
         for program in tools.missing(&wanted) {
-            debian::install(&tools, &tools.missing(&[CURL]))?;
+            tools.install_packages(&[CURL])?;
             Releases::from_environment()?.fetch(program, &downloads).with_context(|| {
                 format!("cannot get {}; put it on PATH, or in the folder that KUBEBUILDER_ASSETS names", program.0)
             })?;
         }
         Ok(tools)
+    }
+
+    fn install_packages(&self, wanted: &[Program]) -> Result<()> {
+        let path = env::join_paths(&self.folders)?;
+        debian::install(self.find("apt-get"), &path, &self.missing(wanted))
     }
 
     fn from_environment() -> Result<Self> {
@@ -201,6 +116,7 @@ impl Tools {
 
 #[cfg(test)]
 mod tests {
+    use super::programs::Source::{Etcd, Kubernetes};
     use super::*;
 
     #[test]

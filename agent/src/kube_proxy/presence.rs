@@ -1,10 +1,13 @@
 //! Looks for kube-proxy's process and its ports. What another user could fake does not count.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+use procfs::net::{TcpNetEntries, TcpNetEntry};
+use procfs::process::{FDTarget, Process, Status};
+use procfs::{FromBufReadSI, FromRead};
 
 use crate::config::Config;
 use crate::kernel::lock::is_trusted;
@@ -23,55 +26,40 @@ pub fn is_visible(config: &Config) -> io::Result<bool> {
 pub fn listens_on(ports: &[u16]) -> io::Result<bool> {
     let mut listeners = listeners("/proc/net/tcp")?;
     listeners.extend(self::listeners("/proc/net/tcp6")?);
-    listeners.retain(|listener| ports.contains(&listener.port) && is_trusted(listener.user));
+    listeners.retain(|listener| {
+        ports.contains(&listener.local_address.port()) && is_trusted(listener.uid)
+    });
     if listeners.is_empty() {
         return Ok(false);
     }
-    let descriptors = fs::read_dir("/proc/self/fd")?.flatten();
-    let own: HashSet<PathBuf> = descriptors
-        .filter_map(|descriptor| fs::read_link(descriptor.path()).ok())
-        .collect();
-    let is_own =
-        |listener: &Listener| own.contains(Path::new(&format!("socket:[{}]", listener.inode)));
-    Ok(!listeners.iter().all(is_own))
-}
-
-#[derive(Debug, PartialEq)]
-struct Listener {
-    port: u16,
-    user: u32,
-    inode: u64,
+    let descriptors = Process::myself().and_then(|process| process.fd());
+    for descriptor in descriptors.map_err(io::Error::other)?.flatten() {
+        if let FDTarget::Socket(own) = descriptor.target {
+            listeners.retain(|listener| listener.inode != own);
+        }
+    }
+    Ok(!listeners.is_empty())
 }
 
 /// The kernel lists listeners first. The rest can take seconds to read on a busy node.
-fn listeners(path: &str) -> io::Result<Vec<Listener>> {
+fn listeners(path: &str) -> io::Result<Vec<TcpNetEntry>> {
     let file = match File::open(path) {
         // A kernel without IPv6.
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         file => file?,
     };
-    let mut listeners = Vec::new();
-    for line in BufReader::new(file).lines().skip(1) {
-        match read_listener(&line?) {
-            Some(listener) => listeners.push(listener),
-            None => break,
+    let mut start = String::new();
+    for line in BufReader::new(file).lines() {
+        let line = line?;
+        // The heading of the column of states, or the state `LISTEN`.
+        if !matches!(line.split_whitespace().nth(3), Some("st" | "0A")) {
+            break;
         }
+        start.push_str(&line);
+        start.push('\n');
     }
-    Ok(listeners)
-}
-
-fn read_listener(line: &str) -> Option<Listener> {
-    const LISTEN: &str = "0A";
-    let fields: Vec<_> = line.split_whitespace().collect();
-    let [_, local, _, LISTEN, _, _, _, user, _, inode, ..] = fields[..] else {
-        return None;
-    };
-    let (_, port) = local.split_once(':')?;
-    Some(Listener {
-        port: u16::from_str_radix(port, 16).ok()?,
-        user: user.parse().ok()?,
-        inode: inode.parse().ok()?,
-    })
+    let entries = TcpNetEntries::from_buf_read(start.as_bytes(), procfs::current_system_info());
+    Ok(entries.map_err(io::Error::other)?.0)
 }
 
 fn has_process() -> io::Result<bool> {
@@ -89,7 +77,6 @@ fn has_process() -> io::Result<bool> {
 
 /// Not the owner of its files, which any process can turn into root.
 fn real_user(process: &Path) -> Option<u32> {
-    let status = fs::read_to_string(process.join("status")).ok()?;
-    let users = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
-    users.split_whitespace().next()?.parse().ok()
+    let status = Status::from_file(process.join("status")).ok()?;
+    Some(status.ruid)
 }

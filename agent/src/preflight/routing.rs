@@ -1,7 +1,7 @@
 //! Whether the settings fit this node, and which Services would turn away a whole family.
 
 use sluice_engine::routing::{
-    Change, Node, NodePortAddresses, ObjectName, Routing, Service, Settings, Update,
+    Change, Node, NodePortAddresses, ObjectName, Routing, Service, Update,
 };
 use sluice_proto::netlink::Family;
 
@@ -15,7 +15,7 @@ use crate::observe::ip_family;
 pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Finding>> {
     let mut findings = Vec::new();
     let mut routing = Routing::new(config.routing(kernel::families()));
-    routing.apply(Update::Addresses(kernel::addresses::all()?));
+    routing.apply(Update::Addresses(kernel::addresses::all().await?));
     list(client, config, |name, node: Node| {
         routing.apply(Update::Node(Change::Put(name, node)));
     })

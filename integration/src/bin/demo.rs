@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use clap::Parser;
-use sluice_integration::cluster::{ControlPlane, User};
+use sluice_integration::bed::{ControlPlane, User};
 use sluice_integration::network::Commits;
 use sluice_integration::traffic::Tally;
 use sluice_integration::{

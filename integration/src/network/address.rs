@@ -3,8 +3,6 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::Frontend;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
     V4,
@@ -59,10 +57,6 @@ impl Ips {
 
     pub fn both(self) -> [IpAddr; 2] {
         Family::BOTH.map(|family| self.get(family))
-    }
-
-    pub fn port(self, port: u16) -> Frontend {
-        Frontend::new(self.both(), port)
     }
 
     /// The subnets that hold these addresses alone.

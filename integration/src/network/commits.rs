@@ -11,7 +11,7 @@ use sluice_proto::netlink::{Body, Message, messages};
 use sluice_proto::nftables::Notification;
 use socket2::Socket;
 
-use super::Netns;
+use super::netns::Netns;
 
 /// `NFNLGRP_NFTABLES`, as a bit.
 const NFTABLES_GROUP: u32 = 1 << 6;

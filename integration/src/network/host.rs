@@ -1,14 +1,16 @@
 //! Anything with a name, a network namespace and an address of each family.
 
-use std::net::SocketAddr;
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Family, Ips, Netns, Subnet};
-use crate::traffic::Server;
+use super::address::{Family, Ips, Subnet};
+use super::netns::Netns;
+use crate::wait::wait_for;
 
 #[derive(Clone)]
 pub struct Host {
@@ -96,9 +98,19 @@ impl Host {
         self.netns.ip(&commands.join("\n"));
     }
 
-    /// Answers probes on `port` with this host's name, until the server is dropped.
-    pub fn listen(&self, port: u16) -> Server {
-        Server::start(self, port)
+    /// Waits until packets pass a new link, which the kernel activates in the background.
+    pub(crate) fn wait_for_link(&self, peer: Ips) {
+        const CLOSED_PORT: u16 = 9;
+        for ip in peer.both() {
+            let address = SocketAddr::new(ip, CLOSED_PORT);
+            let connect = || TcpStream::connect_timeout(&address, Duration::from_millis(50));
+            wait_for(&format!("the link of {}", self.name), || {
+                match self.netns.enter(connect) {
+                    Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(()),
+                    outcome => Err((address, outcome)),
+                }
+            });
+        }
     }
 
     /// A source port that no recent flow had, so that conntrack sees a new connection.

@@ -2,7 +2,10 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::{Host, Ips, Netns, plan};
+use super::address::Ips;
+use super::host::Host;
+use super::netns::Netns;
+use super::plan;
 
 pub struct Lan {
     /// Holds the switch, and is the nodes' default route. It forwards nothing.
@@ -13,7 +16,7 @@ pub struct Lan {
 impl Lan {
     pub fn create() -> Self {
         let gateway = Host::new("gateway", Netns::create(), plan::GATEWAY);
-        add_bridge(&gateway.netns, "switch");
+        gateway.netns.add_bridge("switch");
         gateway.assign("switch", plan::GATEWAY, plan::LAN);
         // Without a route, IPv6 would answer with an error where IPv4 stays silent.
         gateway.netns.ip("route add blackhole ::/0");
@@ -34,11 +37,4 @@ impl Lan {
         host.wait_for_link(plan::GATEWAY);
         host
     }
-}
-
-/// The address is fixed, because a bridge would otherwise change it as ports come and go.
-pub(super) fn add_bridge(netns: &Netns, name: &str) {
-    netns.ip(&format!(
-        "link add {name} address 02:00:00:00:00:01 up type bridge mcast_snooping 0"
-    ));
 }

@@ -103,10 +103,17 @@ impl Netns {
         self.run("ip", &["-batch", "-"], &format!("{commands}\n"))
     }
 
-    /// Runs a script of `nft`, as one transaction.
+    /// Runs a script of `nft`, as one transaction. Other programs' tables are in `ruleset`.
     #[track_caller]
     pub fn nft(&self, script: &str) -> String {
         self.run("nft", &["--file", "-"], &format!("{script}\n"))
+    }
+
+    /// The address is fixed, because a bridge would otherwise change it as ports come and go.
+    pub(crate) fn add_bridge(&self, name: &str) {
+        self.ip(&format!(
+            "link add {name} address 02:00:00:00:00:01 up type bridge mcast_snooping 0"
+        ));
     }
 
     /// Joins this namespace to `peer` with a veth pair, whose end here is up.

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use super::{Ips, Subnet};
+use super::address::{Ips, Subnet};
 
 /// Joins the gateway, the API server, the nodes and the outside clients.
 pub const LAN: Subnet = subnet([192, 168, 7, 0], [0xfd00, 0x7], 8);

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::Duration;
 
-use super::{Answer, Frontend, Outcome, Target};
-use crate::{Host, Ips};
+use super::flow::{Answer, Outcome};
+use super::target::{Frontend, Target};
+use crate::network::{Host, Ips};
 
 /// Namespaces pass packets within microseconds, so this much silence is a drop.
 const SILENCE: Duration = Duration::from_millis(200);

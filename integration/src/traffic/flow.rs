@@ -8,8 +8,9 @@ use std::time::Duration;
 use nix::sys::socket::{MsgFlags, recv, setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
-use super::{Protocol, Target, sctp};
-use crate::{Family, Host, Ips, wait_for};
+use super::sctp;
+use super::target::{Protocol, Target};
+use crate::network::{Family, Host};
 
 /// TCP repeats a SYN after a second. Giving up earlier keeps that from hiding a lost packet.
 const HANDSHAKE: Duration = Duration::from_millis(900);
@@ -73,18 +74,6 @@ impl Host {
     /// Asks once, on a new flow.
     pub fn probe(&self, target: Target) -> Outcome {
         self.flow(target).ask()
-    }
-
-    /// Waits until packets pass a new link, which the kernel activates in the background.
-    pub(crate) fn wait_for_link(&self, peer: Ips) {
-        for target in &peer.port(9).protocol(Protocol::Tcp) {
-            wait_for(&format!("the link of {}", self.name), || {
-                match self.flow(target).ask_within(Duration::from_millis(50)) {
-                    Outcome::Reset => Ok(()),
-                    outcome => Err((target, outcome)),
-                }
-            });
-        }
     }
 }
 

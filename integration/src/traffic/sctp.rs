@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use crc::{CRC_32_ISCSI, Crc};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::Family;
+use crate::network::Family;
 
 const INIT: u8 = 1;
 const INIT_ACK: u8 = 2;

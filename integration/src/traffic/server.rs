@@ -7,15 +7,22 @@ use std::thread::{self, JoinHandle};
 use socket2::{SockRef, Socket};
 
 use super::sctp;
-use crate::{Family, Host};
+use crate::network::{Family, Host};
 
 /// Answers on one port, in both families and all protocols, until it is dropped.
 pub struct Server {
     workers: Vec<(Socket, JoinHandle<io::Result<()>>)>,
 }
 
+impl Host {
+    /// Answers probes on `port` with this host's name, until the server is dropped.
+    pub fn listen(&self, port: u16) -> Server {
+        Server::start(self, port)
+    }
+}
+
 impl Server {
-    pub(crate) fn start(host: &Host, port: u16) -> Self {
+    fn start(host: &Host, port: u16) -> Self {
         let mut server = Self {
             workers: Vec::new(),
         };

@@ -5,10 +5,12 @@ use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::{Frontend, Outcome, Target};
-use crate::{Host, eventually};
+use super::flow::Outcome;
+use super::target::{Frontend, Target};
+use crate::network::Host;
+use crate::wait::eventually;
 
 /// Leaves the processor to the programs under test.
 const PAUSE: Duration = Duration::from_micros(500);
@@ -19,6 +21,8 @@ pub struct Tally {
     /// By backend.
     pub answered: BTreeMap<String, usize>,
     pub failed: BTreeMap<(Target, Outcome), usize>,
+    /// When the last connection of a [`Steady`] that failed began.
+    last_failure: Option<Instant>,
 }
 
 impl Tally {
@@ -42,6 +46,17 @@ impl Tally {
         assert!(self.total() > 0, "no connection was made");
         assert!(self.failed.is_empty(), "connections failed: {self:?}");
     }
+
+    /// Asserts that no connection failed that began more than `limit` after a fault.
+    #[track_caller]
+    pub fn assert_recovered_within(&self, limit: Duration, fault: Instant) {
+        let outage = self.last_failure.map(|last| last.duration_since(fault));
+        let outage = outage.unwrap_or_default();
+        assert!(
+            outage <= limit,
+            "connections failed for {outage:?}: {self:?}"
+        );
+    }
 }
 
 /// Connects to each target in turn, one connection at a time, until it is stopped or dropped.
@@ -60,6 +75,14 @@ impl Shared {
     fn tally(&self) -> MutexGuard<'_, Tally> {
         self.tally.lock().expect("a sound tally")
     }
+
+    fn record(&self, began: Instant, target: Target, outcome: Outcome) {
+        let mut tally = self.tally();
+        if outcome.backend().is_none() {
+            tally.last_failure = Some(began);
+        }
+        tally.record(target, outcome);
+    }
 }
 
 impl Steady {
@@ -71,8 +94,9 @@ impl Steady {
                 .cycle()
                 .take_while(|_| !state.stop.load(Ordering::Relaxed))
             {
+                let began = Instant::now();
                 let outcome = client.probe(target);
-                state.tally().record(target, outcome);
+                state.record(began, target, outcome);
                 thread::sleep(PAUSE);
             }
         });

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::{fmt, vec};
 
-use crate::Family;
+use crate::network::{Family, Ips};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
@@ -97,6 +97,12 @@ impl Frontend {
     #[track_caller]
     pub fn target(&self, family: Family, protocol: Protocol) -> Target {
         self.family(family).protocol(protocol).0[0]
+    }
+}
+
+impl Ips {
+    pub fn port(self, port: u16) -> Frontend {
+        Frontend::new(self.both(), port)
     }
 }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use expect_test::expect_file;
 use serde_json::{Value, json};
-use sluice_integration::real::{deploy_path, run};
+use sluice_integration::cluster::{deploy_path, run};
 use sluice_integration::sandbox;
 
 /// The placeholders of the plain manifests.

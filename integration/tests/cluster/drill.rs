@@ -8,7 +8,8 @@ use std::fs;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sluice_integration::real::{Cluster, Release, items};
+use sluice_integration::cluster::{Cluster, Release};
+use sluice_integration::json::{field, items};
 
 use self::ground::{Ground, causes, old_pods, sample, time};
 pub use self::safety::*;
@@ -144,7 +145,7 @@ pub fn a_sample_that_drains_passes(cluster: &Cluster) {
     let name = receipt["subject"]["namespace"]
         .as_str()
         .expect("a namespace");
-    let mut namespaces = cluster.api.list("/api/v1/namespaces").into_iter();
+    let mut namespaces = cluster.api.list_at("/api/v1/namespaces").into_iter();
     assert!(
         !namespaces
             .any(|one| one["metadata"]["name"] == name && one["status"]["phase"] == "Active")
@@ -229,7 +230,7 @@ pub fn slow_routing_makes_a_short_delay_fail(cluster: &Cluster) {
             .map(|pod| pod["uid"].to_string())
             .collect()
     );
-    let untied = items(&receipt["failures"]).filter(|failure| failure["pod"].is_null());
+    let untied = items(&receipt["failures"]).filter(|failure| field(failure, "pod").is_null());
     assert_eq!(
         (causes(&receipt), untied.count()),
         (["routingLagged"].into(), 0)
@@ -254,7 +255,7 @@ pub fn one_replica_without_surge_has_no_endpoint(cluster: &Cluster) {
         "LEAVE NO POD READY",
     );
     let receipt = ground.drill("deploy/web --reduced-capacity -H connection:close", 1);
-    let refused = items(&receipt["failures"]).filter(|failure| failure["pod"].is_null());
+    let refused = items(&receipt["failures"]).filter(|failure| field(failure, "pod").is_null());
     let refused = BTreeSet::from_iter(refused.filter_map(|failure| failure["cause"].as_str()));
     assert_eq!(refused, ["noEndpoint"].into());
     assert_eq!(

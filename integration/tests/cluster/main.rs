@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use std::sync::{OnceLock, PoisonError, RwLock};
 
 use libtest_mimic::{Arguments, Trial};
-use sluice_integration::real::{self, Cluster};
+use sluice_integration::cluster::{self, Cluster};
 
 /// Pairs tests with their names. One that is left out is dead code, which the lints refuse.
 macro_rules! named {
@@ -97,11 +97,11 @@ fn trial(&(name, test): &Test, exclusive: bool) -> Trial {
         test(cluster);
         Ok(())
     };
-    Trial::test(name, run).with_ignored_flag(!real::is_prepared())
+    Trial::test(name, run).with_ignored_flag(!cluster::is_prepared())
 }
 
 fn main() -> ExitCode {
-    real::run_node_if_asked();
+    cluster::run_node_if_asked();
     let mut arguments = Arguments::from_args();
     // They mostly wait. With more threads, an exclusive test could get in between the shared ones.
     arguments.test_threads.get_or_insert(SHARED.len());
@@ -128,11 +128,11 @@ fn main() -> ExitCode {
     if !wanted {
         return run();
     }
-    if !real::is_prepared() {
+    if !cluster::is_prepared() {
         eprintln!("The tests that need a cluster are NOT RUN here: see `cargo xtask cluster`.");
         return run();
     }
-    real::with_cluster(|cluster| {
+    cluster::with_cluster(|cluster| {
         CLUSTER.get_or_init(|| cluster);
         run()
     })

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use sluice_integration::real::{App, Cluster, Node, Pod, Release, Workload, patiently};
+use sluice_integration::cluster::{App, Cluster, Node, Pod, Release, Workload, patiently};
 
 pub fn endpoints_outlast_the_slice_controller(cluster: &Cluster) {
     let (space, clients) = (cluster.namespace("no-controller"), &cluster.clients);
@@ -144,7 +144,7 @@ pub fn the_script_removes_rules_that_nobody_took_over(cluster: &Cluster) {
         Release::NAMESPACE,
         &leaving.name,
     ];
-    cluster.api.kubectl(&delete);
+    cluster.kubectl.run(&delete);
     assert!(sluice.has_table(&nodes[0], "sluice"));
 
     let cleaned = sluice.clean_up("sluice", nodes);
@@ -214,7 +214,7 @@ fn wait_for_event(cluster: &Cluster, pod: &Pod, reason: &str, times: u64) {
         Release::NAMESPACE
     );
     patiently(&format!("the event {reason} for {}", pod.name), || {
-        let events = cluster.api.list(&path);
+        let events = cluster.api.list_at(&path);
         let count: u64 = events.iter().filter_map(|e| e["count"].as_u64()).sum();
         (count >= times).then_some(()).ok_or(events)
     });

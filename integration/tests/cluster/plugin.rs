@@ -6,8 +6,9 @@ mod runner;
 mod trace;
 
 use nix::sys::signal::Signal;
-use serde_json::{Value, json};
-use sluice_integration::real::{App, Cluster, Release, items, run};
+use serde_json::json;
+use sluice_integration::cluster::{App, Cluster, Release, run};
+use sluice_integration::json::{items, number};
 
 pub use self::explain::*;
 use self::roles::{bind, install_roles};
@@ -111,7 +112,7 @@ pub fn ping_times_each_node_and_removes_what_it_made(cluster: &Cluster) {
     let space = cluster.namespace("plugin-ping");
     let plugin = Plugin::new(cluster, &space.name);
     let objects =
-        || ["services", "endpointslices"].map(|kind| cluster.api.list(&space.path(kind)).len());
+        || ["services", "endpointslices"].map(|kind| cluster.api.list_at(&space.path(kind)).len());
     let ping = plugin.start("ping --count=3 --interval=0 --patience=1m");
     for sequence in 1..=3 {
         let flip = ping.next("flip");
@@ -193,11 +194,11 @@ pub fn kubectl_finds_the_plugin_and_completes_its_arguments(cluster: &Cluster) {
     std::os::unix::fs::symlink(runner::path(), folder.path().join("kubectl-sluice"))
         .expect("a link");
     let kubectl = |line: &str| {
-        let mut kubectl = cluster.api.command("kubectl");
+        let mut kubectl = cluster.kubectl.command("kubectl");
         run(kubectl.env("PATH", folder.path()).args(line.split(' ')))
     };
     let save = "./kubectl-sluice completion > $0 && chmod +x $0";
-    let mut shell = cluster.api.command("sh");
+    let mut shell = cluster.kubectl.command("sh");
     run(shell
         .current_dir(&folder)
         .args(["-c", save, "kubectl_complete-sluice"]));
@@ -214,9 +215,4 @@ pub fn kubectl_finds_the_plugin_and_completes_its_arguments(cluster: &Cluster) {
             format!("{expected}\n:4\n")
         );
     }
-}
-
-#[track_caller]
-fn number(value: &Value) -> f64 {
-    value.as_f64().expect("a number")
 }

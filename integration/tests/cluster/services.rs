@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::slice;
 
 use serde_json::{Value, json};
-use sluice_integration::plan;
-use sluice_integration::real::orders::Order;
-use sluice_integration::real::{
+use sluice_integration::cluster::orders::Order;
+use sluice_integration::cluster::{
     App, Cluster, ENDPOINTS_PER_SLICE, Pod, Release, deploy_path, patiently,
 };
+use sluice_integration::plan;
 
 pub fn an_unready_pod_gets_no_connections_until_it_recovers(cluster: &Cluster) {
     let (space, clients) = (cluster.namespace("readiness"), &cluster.clients);
@@ -149,7 +149,7 @@ pub fn both_latency_metrics_move(cluster: &Cluster) {
             "sluice_apply_latency_seconds_count",
             "kubeproxy_network_programming_duration_seconds_count",
         ]
-        .map(|name| metrics.select(name).map(|sample| sample.value).sum::<f64>())
+        .map(|name| metrics.sum(name))
     };
     let agents = sluice.agents();
     assert_eq!(agents.len(), cluster.nodes.len());
@@ -192,14 +192,16 @@ pub fn the_preflight_passes_with_the_charts_role_and_a_hosts_file(cluster: &Clus
         "containers": [container],
     });
     let pods = format!("/api/v1/namespaces/{}/pods", Release::NAMESPACE);
-    api.create(&pods, &json!({"metadata": {"name": "check"}, "spec": spec}));
+    api.create_at(&pods, &json!({"metadata": {"name": "check"}, "spec": spec}));
     let phase = patiently("the check to end", || {
         match api.get(&format!("{pods}/check"))["status"]["phase"].take() {
             phase if phase == "Succeeded" || phase == "Failed" => Ok(phase),
             phase => Err(phase),
         }
     });
-    let log = api.kubectl(&["logs", "-n", Release::NAMESPACE, "check"]);
+    let log = cluster
+        .kubectl
+        .run(&["logs", "-n", Release::NAMESPACE, "check"]);
     assert!(phase == "Succeeded" && !log.contains("may not"), "{log}");
     api.delete(&format!("{pods}/check"));
 }
@@ -207,6 +209,6 @@ pub fn the_preflight_passes_with_the_charts_role_and_a_hosts_file(cluster: &Clus
 pub fn the_api_server_accepts_the_plain_manifests(cluster: &Cluster) {
     let folder = format!("--kustomize={}", deploy_path("manifests").display());
     let apply = ["apply", &folder, "--dry-run=server", "--validate=strict"];
-    let applied = cluster.api.kubectl(&apply);
+    let applied = cluster.kubectl.run(&apply);
     assert!(applied.contains("daemonset.apps/sluice"), "{applied}");
 }

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use serde_json::json;
-use sluice_integration::cluster::Lease;
+use sluice_integration::bed::Lease;
 use sluice_integration::{Bed, Family, Ips, Launch, Protocol, Resource, Service, Slice, plan};
 use sluice_proto::kubernetes::MEDIA_TYPE;
 

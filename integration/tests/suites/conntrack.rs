@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
+use sluice_integration::network::ruleset::{DROP, NfChainPolicy, NfFamily, NfHook, Table, l4proto};
 use sluice_integration::{
     Bed, Endpoint, Family, Flow, Frontend, Host, Launch, Node, Outcome, Protocol, Service, Slice,
     eventually_eq, plan, wait_for,
@@ -355,11 +356,10 @@ fn with_lasting_attempts() -> Bed {
 }
 
 fn silence(pod: &Host) {
-    pod.netns.nft(
-        "add table inet silence
-         add chain inet silence input { type filter hook input priority 0; }
-         add rule inet silence input meta l4proto { tcp, udp, sctp } drop",
-    );
+    let firewall = Table::new(NfFamily::INet, "silence")
+        .filter_chain(NfHook::Input, NfChainPolicy::Accept)
+        .rule([l4proto(&["tcp", "udp", "sctp"]), DROP]);
+    pod.netns.add_table(&firewall);
 }
 
 fn a_repeated_syn_reaches_the_successor_of_a_silent_endpoint() {

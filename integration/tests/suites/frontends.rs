@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 use sluice_integration::{
     Bed, Family, Frontend, Host, Ips, Launch, Protocol, Resource, Service, eventually_eq, plan,
 };
+use socket2::{Domain, Socket, Type};
 
 tests![
     every_external_frontend_reaches_every_endpoint,
@@ -17,6 +19,7 @@ tests![
     a_family_that_the_node_lacks_has_no_node_ports,
     localhost_closes_a_family_without_a_cidr,
     node_ports_follow_interface_addresses_inside_their_cidrs,
+    node_ports_follow_an_address_whose_notification_was_lost,
     node_ports_on_all_addresses_leave_out_loopback,
     a_family_without_a_cidr_has_node_ports_on_all_addresses,
     a_file_for_iptables_mode_has_node_ports_on_all_addresses,
@@ -186,6 +189,29 @@ fn node_ports_follow_interface_addresses_inside_their_cidrs() {
     bed.a.remove_addresses("eth0", range.nth(1));
     wait_until_served(&bed.outside, &frontend, false);
     bed.outside.assert_dropped(&frontend);
+}
+
+fn node_ports_follow_an_address_whose_notification_was_lost() {
+    let range = plan::PUBLIC.part(1, 4);
+    let bed = with_node_port_addresses(&range.cidrs());
+    let backend = bed.a.pod("backend");
+    let web = bed.serve(&Service::new("web").node_port(), [backend.endpoint()]);
+    let agent = bed.proxy(&bed.a);
+
+    agent.signal(Signal::SIGSTOP);
+    // Each notification takes more than 512 bytes of the socket's buffer.
+    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None).expect("a socket");
+    let buffer = socket.recv_buffer_size().expect("the default size");
+    let ip = plan::SPARE.nth(1).v4;
+    let flap = format!("address add {ip} dev lo\naddress delete {ip}/32 dev lo\n");
+    bed.a.netns.ip(&flap.repeat(buffer / 512));
+    let added = bed.a.add_addresses("eth0", range.nth(1));
+    agent.signal(Signal::SIGCONT);
+    wait_until_served(&bed.outside, &web.node_port(&added), true);
+
+    // The subscription has outlived the overrun.
+    bed.a.remove_addresses("eth0", added.ips);
+    wait_until_served(&bed.outside, &web.node_port(&added), false);
 }
 
 fn node_ports_on_all_addresses_leave_out_loopback() {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use serde_json::{Value, json};
-use sluice_integration::cluster::User;
+use sluice_integration::bed::User;
 use sluice_integration::network::Response;
 use sluice_integration::{
     Bed, Family, Host, Launch, Protocol, Proxy, Resource, Service, Slice, eventually,

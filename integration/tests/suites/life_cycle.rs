@@ -3,7 +3,8 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use sluice_integration::cluster::{ControlPlane, Lease, User};
+use sluice_integration::bed::{ControlPlane, Lease, User};
+use sluice_integration::network::ruleset::{NfFamily, Table};
 use sluice_integration::{Bed, Launch, Service, Slice, eventually_eq, plan};
 
 tests![
@@ -43,7 +44,10 @@ fn cleanup_removes_both_tables_and_nothing_else() {
     let web = bed.serve(&Service::new("web").affinity(60), [backend.endpoint()]);
     bed.a
         .netns
-        .nft("add table ip kube-proxy; add table inet firewall");
+        .add_table(&Table::new(NfFamily::IP, "kube-proxy"));
+    bed.a
+        .netns
+        .add_table(&Table::new(NfFamily::INet, "firewall"));
     let cleanup = Launch::default().flag("--cleanup");
 
     let refused = bed.run_proxy(&bed.a, &cleanup);

@@ -3,6 +3,9 @@
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
+use sluice_integration::network::ruleset::{
+    DROP, NfChainPolicy, NfFamily, NfHook, Table, ct_state,
+};
 use sluice_integration::{Bed, Family, Frontend, Host, Ips, Launch, Program, Protocol};
 
 tests![
@@ -106,11 +109,10 @@ fn a_rule_that_leads_to_loopback_still_works() {
 /// A flow that is tracked and never answered passes the nat chains with each packet.
 fn a_flow_from_before_the_table_goes_on() {
     let bed = open_bed();
-    bed.a.netns.nft(
-        "add table ip firewall
-         add chain ip firewall input { type filter hook input priority 0; }
-         add rule ip firewall input ct state invalid drop",
-    );
+    let firewall = Table::new(NfFamily::IP, "firewall")
+        .filter_chain(NfHook::Input, NfChainPolicy::Accept)
+        .rule([ct_state("invalid"), DROP]);
+    bed.a.netns.add_table(&firewall);
     let server = bind(&bed.a, PRIVATE.v4, PORT);
     let client = bind(&bed.a, Ipv4Addr::LOCALHOST, 0);
     send(&client, &server, "before");

@@ -299,11 +299,7 @@ fn sizes_follow_the_cluster() {
 fn process_metrics_describe_the_agent() {
     let bed = Bed::start();
     let agent = bed.proxy(&bed.a);
-    let status = std::fs::read_to_string(format!("/proc/{}/status", agent.id())).expect("a status");
-    let resident = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
-    let resident: f64 = resident.expect("a size").trim().parse().expect("a number");
+    let resident = agent.memory_kib(|status| status.vmrss) as f64;
     let metrics = agent.metrics();
     let ratio = metrics.sum("process_resident_memory_bytes") / (resident * 1024.0);
     assert!(

@@ -1,7 +1,8 @@
 //! `sluice --check`, and the same findings in the log of a starting agent.
 
 use serde_json::json;
-use sluice_integration::cluster::User;
+use sluice_integration::bed::User;
+use sluice_integration::network::ruleset::Table;
 use sluice_integration::{Bed, Finished, Launch, Node, Program, Resource, eventually, plan};
 
 tests![
@@ -175,8 +176,6 @@ fn the_rules_of_kube_proxy_are_reported() {
 
 fn calicos_table_is_reported() {
     let bed = Bed::without_proxies();
-    bed.a
-        .netns
-        .nft("add table ip calico; add chain ip calico filter-FORWARD");
+    bed.a.netns.add_table(&Table::calico());
     assert_found(&bed, "Calico", "nftablesMode");
 }

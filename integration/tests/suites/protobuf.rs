@@ -5,7 +5,8 @@ use std::io::Read;
 use bytes::Bytes;
 use prost::Message;
 use serde_json::{Value, json};
-use sluice_integration::cluster::{Api, Lease};
+use sluice_integration::api::Api;
+use sluice_integration::bed::Lease;
 use sluice_integration::{Bed, Endpoint, Family, Resource, Service, Slice, plan};
 use sluice_proto::kubernetes::{self as wire, ListDecoder, MEDIA_TYPE, WatchDecoder, WatchEvent};
 

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use sluice_integration::cluster::ControlPlane;
+use sluice_integration::bed::ControlPlane;
 use sluice_integration::{
     Bed, Endpoint, Family, Ips, Launch, Protocol, Proxy, Service, Slice, eventually, plan, sandbox,
 };

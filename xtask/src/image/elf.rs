@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-
-/// The segment that names the dynamic linker.
-const PT_INTERP: u32 = 3;
+use object::LittleEndian;
+use object::elf::{EM_AARCH64, EM_X86_64, FileHeader64, PT_INTERP};
+use object::read::elf::{FileHeader, ProgramHeader};
 
 pub struct Executable {
     pub bytes: Vec<u8>,
@@ -23,19 +23,18 @@ impl Executable {
     }
 
     fn parse(bytes: Vec<u8>) -> Option<Self> {
-        // 64 bits, little-endian.
-        bytes.strip_prefix(b"\x7fELF\x02\x01")?;
-        let short = |at| field(&bytes, at).map(u16::from_le_bytes);
-        let architecture = match short(18)? {
-            62 => "amd64",
-            183 => "arm64",
+        let header = FileHeader64::<LittleEndian>::parse(&*bytes).ok()?;
+        let endian = header.endian().ok()?;
+        let architecture = match header.e_machine(endian) {
+            EM_X86_64 => "amd64",
+            EM_AARCH64 => "arm64",
             _ => return None,
         };
-        let first = usize::try_from(u64::from_le_bytes(field(&bytes, 32)?)).ok()?;
-        let (size, count) = (usize::from(short(54)?), usize::from(short(56)?));
-        let segments = bytes.get(first..)?;
-        let kinds = (0..count).map(|index| field(segments, index * size).map(u32::from_le_bytes));
-        let is_static = !kinds.collect::<Option<Vec<_>>>()?.contains(&PT_INTERP);
+        let segments = header.program_headers(endian, &*bytes).ok()?;
+        // This segment names the dynamic linker.
+        let is_static = !segments
+            .iter()
+            .any(|segment| segment.p_type(endian) == PT_INTERP);
         Some(Self {
             bytes,
             architecture,
@@ -44,17 +43,13 @@ impl Executable {
     }
 }
 
-fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn arm_program(segment: u8) -> Vec<u8> {
         let mut bytes = vec![0; 64 + 2 * 56];
-        bytes[..6].copy_from_slice(b"\x7fELF\x02\x01");
+        bytes[..7].copy_from_slice(b"\x7fELF\x02\x01\x01");
         for (at, value) in [(18, 183), (32, 64), (54, 56), (56, 2), (120, segment)] {
             bytes[at] = value;
         }

@@ -17,6 +17,7 @@ use serde_json::Value;
 use self::archive::Archive;
 use self::machine::Machine;
 use self::packages::{Kernel, Packages};
+use super::released;
 use crate::process::{self, announce};
 use crate::tools::{self, Tools};
 use crate::workspace::Workspace;
@@ -57,6 +58,7 @@ pub fn run(workspace: &Workspace, package: Option<&Path>, filter: Option<&str>) 
     archive.add("init", include_bytes!("kernel/init.sh"))?;
     archive.add("arguments", arguments.join("\n").as_bytes())?;
     archive.add_program("sluice", &agent)?;
+    archive.add_program("sluice-released", &released::provide(workspace)?)?;
     archive.add_program("suites", &suites)?;
     for (name, path) in tools.paths(tools::GUEST) {
         archive.add_program(name, &path)?;

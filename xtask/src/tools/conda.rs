@@ -7,17 +7,14 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION, Tools};
+use super::programs::{ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION};
 use crate::process::{self, announce};
 
 /// Written last. An environment cannot be built aside and moved, since it records its own path.
 const COMPLETE: &str = ".complete";
 
-pub fn find(tools: &Tools) -> Option<PathBuf> {
-    ["micromamba", "mamba", "conda"]
-        .into_iter()
-        .find_map(|name| tools.find(name))
-}
+/// The installers, in the order of preference.
+pub const NAMES: [&str; 3] = ["micromamba", "mamba", "conda"];
 
 /// The folder with the programs, if an earlier installation ran to its end.
 pub fn installed(prefix: &Path) -> Option<PathBuf> {

@@ -1,23 +1,25 @@
 //! Programs from the system's packages.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::{fs, io};
 
 use anyhow::{Result, bail};
 
-use super::{Program, Source, Tools};
+use super::programs::{Program, Source};
 use crate::process::{self, announce};
 
 /// Installs the packages of those programs that have one, or tells the user how to.
-pub fn install(tools: &Tools, programs: &[Program]) -> Result<()> {
+pub fn install(apt: Option<PathBuf>, path: &OsStr, programs: &[Program]) -> Result<()> {
     let packages = packages(programs);
     if packages.is_empty() {
         return Ok(());
     }
     let list = packages.join(" ");
-    let Some(apt) = tools.find("apt-get") else {
+    let Some(apt) = apt else {
         bail!("install these packages (as Debian names them), then try again: {list}");
     };
     // A process's folder belongs to its effective user.
@@ -29,8 +31,8 @@ pub fn install(tools: &Tools, programs: &[Program]) -> Result<()> {
     announce("Installing", &list);
     let run = |args: &[&str]| {
         let mut command = Command::new(&apt);
-        tools.expose(&mut command)?;
         command
+            .env("PATH", path)
             .env("DEBIAN_FRONTEND", "noninteractive")
             .stdout(io::stderr());
         // A machine that has just started may be installing updates.
@@ -67,16 +69,15 @@ mod tests {
 
     #[test]
     fn without_apt_the_message_names_each_package_once() {
-        let nothing = Tools {
-            folders: Vec::new(),
-        };
         let programs = [
             Program("unshare", Source::Debian("util-linux")),
             Program("etcd", Source::Etcd),
             Program("nft", Source::Debian("nftables")),
             Program("nsenter", Source::Debian("util-linux")),
         ];
-        let message = install(&nothing, &programs).unwrap_err().to_string();
+        let message = install(None, OsStr::new(""), &programs)
+            .unwrap_err()
+            .to_string();
         assert!(message.ends_with(": nftables util-linux"), "{message}");
     }
 }

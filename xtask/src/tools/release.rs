@@ -10,7 +10,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION, Program, Source};
+use super::programs::{
+    ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION, Program, Source,
+};
 use crate::process::{self, announce};
 
 const HELM: &str = "https://get.helm.sh";

@@ -5,56 +5,40 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Instant;
 use std::{fs, thread};
 
-use serde_json::Value;
-use sluice_integration::cluster::{ControlPlane, User};
-use sluice_integration::network::Netns;
+use sluice_integration::api::Api;
+use sluice_integration::bed::{ControlPlane, User};
 use sluice_integration::{Host, Resource};
 use sluice_proto::kubernetes::{ListDecoder, MEDIA_TYPE, WatchDecoder, WatchEvent};
-use ureq::Agent;
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::http::Method;
 
 use crate::objects;
 use crate::workload::Change;
 
-pub struct Client {
-    agent: Agent,
-    netns: Netns,
-    authorization: String,
-}
+pub struct Client(Api);
 
 impl Client {
     pub fn new(control: &ControlPlane, host: &Host, user: User) -> Self {
-        let kubeconfig = fs::read(control.kubeconfig(user, ControlPlane::address()));
-        let kubeconfig: Value =
-            serde_json::from_slice(&kubeconfig.expect("a kubeconfig")).expect("JSON");
-        let path = kubeconfig["clusters"][0]["cluster"]["certificate-authority"].as_str();
-        let pem = fs::read(path.expect("an authority")).expect("read the certificate");
-        let roots = [Certificate::from_pem(&pem).expect("a certificate")];
-        #[expect(deprecated, reason = "ring is the provider of the whole workspace")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::new_with_certs(&roots))
-            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-        let config = Agent::config_builder().proxy(None).tls_config(tls.build());
-        Self {
-            agent: config.build().into(),
-            netns: host.netns.clone(),
-            authorization: format!("Bearer {}", user.token()),
-        }
+        let certificate = fs::read(control.certificate()).expect("read the certificate");
+        let server = ControlPlane::address();
+        // No timeout: a watch lasts as long as its scenario.
+        Self(Api::over_tls(
+            &host.netns,
+            server,
+            &certificate,
+            user.token(),
+            None,
+        ))
     }
 
     /// Replaces the slice. Returns when the request began.
     pub fn write(&self, change: &Change) -> Instant {
         let object = objects::slice(&change.slice);
-        let request = self.agent.put(url(&Resource::Slices.named(&object.name)));
-        let request = request
-            .header("Authorization", &self.authorization)
-            .header("Accept", MEDIA_TYPE)
-            .content_type(MEDIA_TYPE);
-        let (began, response) = self
-            .netns
-            .enter(|| (Instant::now(), request.send(&object.bytes)));
-        let response = response.unwrap_or_else(|error| panic!("PUT {}: {error}", object.name));
-        discard(response.into_body().into_reader());
+        let path = Resource::Slices.named(&object.name);
+        let headers = [("Accept", MEDIA_TYPE), ("Content-Type", MEDIA_TYPE)];
+        let began = Instant::now();
+        let body = self.0.send(&Method::PUT, &path, &headers, &object.bytes);
+        let body = body.unwrap_or_else(|error| panic!("PUT {path}: {error}"));
+        discard(body.into_reader());
         began
     }
 
@@ -96,16 +80,8 @@ impl Client {
 
     fn get(&self, resource: Resource, query: &str) -> impl Read + Send + use<> {
         let path = format!("{}?{query}", resource.path(None));
-        let request = self.agent.get(url(&path)).header("Accept", MEDIA_TYPE);
-        let request = request.header("Authorization", &self.authorization);
-        let response = self.netns.enter(|| request.call());
-        let response = response.unwrap_or_else(|error| panic!("GET {path}: {error}"));
-        response.into_body().into_reader()
+        self.0.stream(&path, MEDIA_TYPE)
     }
-}
-
-fn url(path: &str) -> String {
-    format!("https://{}{path}", ControlPlane::address())
 }
 
 fn discard(body: impl Read) -> u64 {

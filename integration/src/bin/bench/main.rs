@@ -11,6 +11,7 @@ mod netlink;
 mod objects;
 mod report;
 mod rig;
+mod run;
 mod scenario;
 mod series;
 mod station;
@@ -27,7 +28,8 @@ use clap::{Parser, ValueEnum};
 use sluice_integration::sandbox;
 
 use report::Report;
-use scenario::{Plan, Run, Scenario};
+use run::{Plan, Run};
+use scenario::Scenario;
 
 /// Measures Sluice in private network namespaces. Keep the machine quiet meanwhile.
 #[derive(Parser)]

@@ -6,7 +6,7 @@
 use std::net::Ipv4Addr;
 
 use prost::encoding::{WireType, encode_key, encode_varint};
-use sluice_integration::cluster::NAMESPACE;
+use sluice_integration::api::NAMESPACE;
 use sluice_integration::plan;
 
 use crate::workload::{Shape, Slice, TARGET_PORT, cluster_ip};

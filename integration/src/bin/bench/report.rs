@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::{fmt, fs, io, thread};
 
+use procfs::{CpuInfo, Current};
 use serde::Serialize;
 
 use crate::chart::{self, Breakdown, Point};
@@ -116,13 +117,12 @@ impl Report {
 
 impl Machine {
     fn this() -> Self {
-        let read = |path| fs::read_to_string(path).unwrap_or_default();
-        let cpuinfo = read("/proc/cpuinfo");
-        let model = cpuinfo.lines().find(|line| line.starts_with("model name"));
-        let model = model.and_then(|line| line.split_once(": "));
+        let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        let processors = CpuInfo::current().ok();
+        let model = processors.as_ref().and_then(|all| all.model_name(0));
         Self {
-            kernel: read("/proc/sys/kernel/osrelease").trim().to_owned(),
-            processor: model.map_or("unknown", |(_, name)| name).to_owned(),
+            kernel: release.trim().to_owned(),
+            processor: model.unwrap_or("unknown").to_owned(),
             cpus: thread::available_parallelism().map_or(1, usize::from),
         }
     }

@@ -6,7 +6,7 @@ use std::{fmt, thread};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
-use sluice_integration::cluster::{ControlPlane, Lease, User};
+use sluice_integration::bed::{ControlPlane, Lease, User};
 use sluice_integration::{Bed, Launch, Process, Program, Proxy, Resource, wait_within};
 
 use crate::client::Client;

@@ -91,7 +91,7 @@ impl Twin {
     fn write(&self, old: &Workload, new: &Workload) {
         let api = &self.bed.api;
         let [old, new] = &[old, new].map(|service| match self.program {
-            Program::Sluice => service.clone(),
+            Program::Sluice | Program::Released => service.clone(),
             Program::KubeProxy => exceptions::for_kube_proxy(service),
         });
         // A Service cannot change its first family.

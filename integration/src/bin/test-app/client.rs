@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use sluice_integration::real::orders::{Failure, Order, Tally};
+use sluice_integration::cluster::orders::{Failure, Order, Tally};
 use socket2::SockRef;
 use ureq::Agent;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};

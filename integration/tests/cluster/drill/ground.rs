@@ -6,14 +6,15 @@ use std::{fs, thread};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use sluice_integration::cluster::{App, Cluster, Namespace, Workload, patiently};
+use sluice_integration::json::{field, items, text};
 use sluice_integration::plan::TARGET_PORT;
-use sluice_integration::real::{App, Cluster, Space, Workload, items, patiently};
 
 use crate::plugin::{Plugin, Running};
 
 pub struct Ground<'a> {
     cluster: &'a Cluster,
-    pub space: Space<'a>,
+    pub space: Namespace<'a>,
     /// The prefix. The files stay, for a look after a failure.
     pub receipt: PathBuf,
 }
@@ -103,7 +104,7 @@ impl<'a> Ground<'a> {
         let kinds = ["pods", "services", "endpointslices", "configmaps"];
         let all = kinds
             .iter()
-            .flat_map(|kind| self.cluster.api.list(&self.space.path(kind)));
+            .flat_map(|kind| self.cluster.api.list_at(&self.space.path(kind)));
         let staying = all.filter(|object| object["metadata"]["deletionTimestamp"].is_null());
         let names = staying.map(|object| object["metadata"]["name"].to_string());
         names.filter(|name| name.contains("sluice-drill")).collect()
@@ -133,9 +134,11 @@ pub fn old_pods(receipt: &Value) -> impl Iterator<Item = &Value> {
 
 /// A failure to reconnect counts as what lay behind it.
 pub fn causes(receipt: &Value) -> BTreeSet<&str> {
-    let failures = items(&receipt["failures"]);
-    failures
-        .filter_map(|f| f["underlyingCause"].as_str().or(f["cause"].as_str()))
+    items(&receipt["failures"])
+        .map(|failure| match field(failure, "underlyingCause") {
+            Value::Null => text(&failure["cause"]),
+            underlying => text(underlying),
+        })
         .collect()
 }
 

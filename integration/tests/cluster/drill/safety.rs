@@ -4,8 +4,9 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+use sluice_integration::cluster::{App, Cluster, Workload, patiently};
+use sluice_integration::json::{field, items};
 use sluice_integration::plan::TARGET_PORT;
-use sluice_integration::real::{App, Cluster, Workload, items, patiently};
 
 use super::ground::{Ground, causes, sample};
 
@@ -79,7 +80,7 @@ pub fn ctrl_c_and_a_crash_leave_the_deployment_as_it_was(cluster: &Cluster) {
         ]),
         json!([false, "interrupted", null, true])
     );
-    assert!(items(&receipt["operations"]).all(|operation| operation["pod"].is_null()));
+    assert!(items(&receipt["operations"]).all(|operation| field(operation, "pod").is_null()));
     assert!(!receipt.to_string().contains("hush"));
 
     ground.wait_for_rollout("web");

@@ -1,7 +1,8 @@
 //! `explain`, with real controllers behind the slices.
 
 use serde_json::json;
-use sluice_integration::real::{App, Cluster, Space, items};
+use sluice_integration::cluster::{App, Cluster, Namespace};
+use sluice_integration::json::items;
 
 use super::runner::Plugin;
 
@@ -70,7 +71,7 @@ pub fn explain_says_who_gets_traffic_and_why(cluster: &Cluster) {
 
     let backend = json!({"service": {"name": "web", "port": {"number": 80}}});
     let ingress = json!({"metadata": {"name": "door"}, "spec": {"defaultBackend": backend}});
-    cluster.api.create(
+    cluster.api.create_at(
         &format!(
             "/apis/networking.k8s.io/v1/namespaces/{}/ingresses",
             space.name
@@ -87,7 +88,7 @@ pub fn explain_says_who_gets_traffic_and_why(cluster: &Cluster) {
 }
 
 /// More Services for the pods of `web`, each with a mistake.
-fn assert_causes_are_named(space: &Space, plugin: &Plugin) {
+fn assert_causes_are_named(space: &Namespace, plugin: &Plugin) {
     let ports = |target| json!([{"port": 80, "targetPort": target}]);
     for (name, mut spec, code, words) in [
         (
@@ -125,7 +126,7 @@ fn assert_causes_are_named(space: &Space, plugin: &Plugin) {
                 .entry(key)
                 .or_insert(usual);
         }
-        space.api.create(
+        space.api.create_at(
             &space.path("services"),
             &json!({"metadata": {"name": name}, "spec": spec}),
         );

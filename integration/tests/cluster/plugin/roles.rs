@@ -3,12 +3,11 @@
 use std::fs;
 use std::sync::Once;
 
-use sluice_integration::real::{Cluster, deploy_path, patiently, run};
+use sluice_integration::cluster::{Cluster, deploy_path, patiently, run};
 
 pub fn install_roles(cluster: &Cluster) {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
-        let api = &cluster.api;
         let chart = deploy_path("chart").display().to_string();
         let values =
             "--set=image.repository=r,image.tag=t,apiServer=https://a,pluginRole.enabled=true,\
@@ -22,7 +21,7 @@ pub fn install_roles(cluster: &Cluster) {
                 .helm(&["template", "sluice", &chart, values, only]),
         )
         .expect("room");
-        run(api
+        run(cluster.kubectl
             .command("kubectl")
             .args(["apply", "-f"])
             .arg(roles.path()));
@@ -32,7 +31,7 @@ pub fn install_roles(cluster: &Cluster) {
 /// Creates a binding, and waits until `kubectl auth can-i` allows `proof`.
 pub fn bind(cluster: &Cluster, user: &str, binding: &str, proof: &str) {
     let kubectl = |line: String| {
-        let mut kubectl = cluster.api.command("kubectl");
+        let mut kubectl = cluster.kubectl.command("kubectl");
         kubectl.args(line.split(' '));
         kubectl
     };

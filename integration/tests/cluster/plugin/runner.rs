@@ -12,7 +12,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Deserializer, Value};
-use sluice_integration::real::{Cluster, patiently};
+use sluice_integration::cluster::{Cluster, patiently};
 
 /// Only a failing test waits this long.
 const PATIENCE: Duration = Duration::from_secs(200);
@@ -42,7 +42,7 @@ impl<'a> Plugin<'a> {
     }
 
     fn command(&self, line: &str) -> Command {
-        let mut command = self.cluster.api.command(path());
+        let mut command = self.cluster.kubectl.command(path());
         // A busy machine must not look like a node that is down.
         command.args(["-n", self.namespace, "--request-timeout=1m"]);
         command.args(line.split_whitespace());

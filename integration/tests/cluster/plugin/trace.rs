@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use jiff::{SignedDuration, Timestamp};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use sluice_integration::real::{App, Cluster, Pod, Workload, items};
+use sluice_integration::cluster::{App, Cluster, Pod, Workload};
+use sluice_integration::json::{field, items, number};
 
-use super::number;
 use super::runner::{Plugin, Running};
 
 /// Returns once the trace has begun, on a Service whose pods are all routed.
@@ -22,7 +22,7 @@ fn begin(
     let trace = plugin.start("trace svc/web");
     let start = trace.next("start");
     assert!(
-        items(&start["nodes"]).all(|node| node["error"].is_null()),
+        items(&start["nodes"]).all(|node| field(node, "error").is_null()),
         "{start}"
     );
     (trace, pods)

@@ -10,7 +10,7 @@ use sluice_integration::{Bed, Endpoint, Family, Host, Ips, Launch, Protocol, Ser
 use sluice_proto::admin::{self as api, PORT};
 use socket2::{Domain, Socket, Type};
 
-use super::sluice;
+use super::client::sluice;
 
 // Each needs a second user id.
 tests![

@@ -1,6 +1,5 @@
 //! What clients can cost the agent.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use serde_json::{Value, json};
 use sluice_integration::{Bed, Endpoint, Family, Proxy, Service, Slice, plan, wait_for};
 use sluice_proto::admin::{self as api, PORT};
 
-use super::{connect, get, sluice};
+use super::client::{connect, get, sluice};
 
 tests![
     clients_that_do_not_read_take_bounded_memory_and_lose_it,
@@ -61,26 +60,18 @@ fn read_status(mut stream: &TcpStream) -> u16 {
     status.parse().expect("a status")
 }
 
-/// A figure of `/proc/PID/status`.
-fn memory_mib(agent: &Proxy, field: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", agent.id())).expect("a status");
-    let line = status.lines().find_map(|line| line.strip_prefix(field));
-    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-    kib.expect("the field") >> 10
-}
-
 /// The clock ticks for which the threads with these names have run.
 fn ticks(agent: &Proxy, names: &[&str]) -> u64 {
-    let mut sum = 0;
-    for task in fs::read_dir(format!("/proc/{}/task", agent.id())).expect("threads") {
-        let stat = fs::read_to_string(task.expect("a thread").path().join("stat"));
-        let stat = stat.unwrap_or_default();
-        if names.iter().any(|name| stat.contains(&format!("({name})"))) {
-            let times = stat.split(' ').skip(13).take(2);
-            sum += times.map(|t| t.parse::<u64>().expect("ticks")).sum::<u64>();
-        }
+    let mut threads = agent.threads();
+    threads.retain(|thread| names.contains(&thread.comm.as_str()));
+    for name in names {
+        let exists = threads.iter().any(|thread| thread.comm == *name);
+        assert!(exists, "the agent has no thread named {name}");
     }
-    sum
+    threads
+        .iter()
+        .map(|thread| thread.utime + thread.stime)
+        .sum()
 }
 
 fn assert_whole(agent: &Proxy) {
@@ -92,14 +83,14 @@ fn assert_whole(agent: &Proxy) {
 fn clients_that_do_not_read_take_bounded_memory_and_lose_it() {
     let (bed, agent) = start(&wide_service());
     assert_whole(&agent);
-    let before = memory_mib(&agent, "VmRSS:");
+    let before = agent.memory_kib(|status| status.vmrss) >> 10;
 
     let crowd = Vec::from_iter((0..120).map(|_| ask(&bed, PATH)));
     bed.sync();
     assert_eq!(agent.health("/livez").status, 200);
     assert!(get::<api::Status>(&agent, "/v1/status").live);
     let statuses = Vec::from_iter(crowd.iter().map(read_status));
-    let grown = memory_mib(&agent, "VmHWM:") - before;
+    let grown = (agent.memory_kib(|status| status.vmhwm) >> 10) - before;
     assert!(grown <= 32, "it grew by {grown} MiB");
     let count = |status| statuses.iter().filter(|&&seen| seen == status).count();
     assert!(count(200) >= 32 && count(429) > 0, "{statuses:?}");
@@ -108,7 +99,7 @@ fn clients_that_do_not_read_take_bounded_memory_and_lose_it() {
     // The crowd fills the room, and has to give way.
     assert_whole(&agent);
     wait_for("the memory to be given back", || {
-        let kept = memory_mib(&agent, "VmRSS:").saturating_sub(before);
+        let kept = (agent.memory_kib(|status| status.vmrss) >> 10).saturating_sub(before);
         if kept <= 4 { Ok(()) } else { Err(kept) }
     });
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use sluice_integration::{Bed, Endpoint, Family, Node, Protocol, Service, eventually_eq, plan};
 use sluice_proto::admin::{FlowLine, PORT};
 
-use super::{follow_lines, sluice};
+use super::client::{follow_lines, sluice};
 
 tests![
     a_follower_hears_where_each_connection_went_even_a_refused_one,

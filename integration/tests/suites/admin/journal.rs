@@ -7,7 +7,7 @@ use serde_json::json;
 use sluice_integration::{Bed, Endpoint, Family, Node, Proxy, Service, Slice, plan};
 use sluice_proto::admin::{self as api, Entry, JournalLine, PORT};
 
-use super::{follow_lines, get, sluice};
+use super::client::{follow_lines, get, sluice};
 
 tests![
     an_entry_names_its_slice_its_reasons_and_its_times,

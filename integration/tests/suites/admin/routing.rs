@@ -9,7 +9,7 @@ use sluice_integration::{
 };
 use sluice_proto::admin::{self as api, FrontendKind, Pool, Reason};
 
-use super::{get, sluice};
+use super::client::{get, sluice};
 
 tests![
     a_service_shows_its_frontends_reasons_and_slots,

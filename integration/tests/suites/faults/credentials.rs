@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use procfs::process::FDTarget;
 use serde_json::json;
-use sluice_integration::cluster::{ControlPlane, User};
-use sluice_integration::{Bed, Launch, Proxy, eventually, sandbox};
+use sluice_integration::bed::{ControlPlane, User};
+use sluice_integration::{Bed, Launch, Proxy, Resource, eventually, sandbox};
 use tempfile::TempDir;
 
 use super::scene::sluice;
@@ -197,9 +198,10 @@ fn files_that_never_end_are_refused() {
 
     let stopped = Proxy::spawn(&bed.control, &bed.a, &launch(&silent));
     eventually("the agent to open the kubeconfig", || {
-        let files = fs::read_dir(format!("/proc/{}/fd", stopped.id())).expect("a process");
-        let mut files = files.flatten();
-        files.any(|file| fs::read_link(file.path()).is_ok_and(|path| path == silent))
+        let files = stopped.proc().fd().expect("its descriptors");
+        files
+            .flatten()
+            .any(|file| matches!(file.target, FDTarget::Path(path) if path == silent))
     });
     assert_eq!(stopped.terminate().status.code(), Some(0));
 
@@ -231,10 +233,7 @@ fn a_plugin_runs_once_and_delays_no_probe() {
     eventually("the plugin to run", || setup.runs() > 0);
     assert_eq!(agent.health("/livez").status, 200);
 
-    let events = || {
-        let events = bed.api.get("/apis/events.k8s.io/v1/events");
-        events["items"].as_array().map_or(0, Vec::len)
-    };
+    let events = || bed.api.list(Resource::Events).len();
     let before = events();
     fs::write(setup.path("go"), "").expect("write a file");
     bed.sync();

@@ -110,9 +110,9 @@ fn a_kube_proxy_that_was_there_first_gets_a_quiet_node() {
     agent.wait_for_line(&[IN_STEP]);
 
     // `unshare` passes no signal on.
-    let children = format!("/proc/{0}/task/{0}/children", agent.id());
-    let pid = fs::read_to_string(children).expect("the agent's id");
-    let pid = nix::unistd::Pid::from_raw(pid.trim().parse().expect("one child"));
+    let unshare = agent.proc().task_main_thread().expect("a thread");
+    let children = unshare.children().expect("the agent's id");
+    let pid = nix::unistd::Pid::from_raw(children[0].cast_signed());
     nix::sys::signal::kill(pid, Signal::SIGTERM).expect("a signal");
     let finished = agent.wait();
     assert!(finished.status.success(), "{finished:?}");

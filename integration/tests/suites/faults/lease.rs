@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use sluice_integration::json::field;
 use sluice_integration::{Bed, Family, Node, Service, Slice, Steady, wait_for, wait_within};
 
 use super::scene::{kube_proxy, sluice};
@@ -20,7 +21,9 @@ fn lease(node: &Node, family: Family) -> Option<u64> {
     let list = ["--json", "list", "set", family.nft(), "sluice", "lease"];
     let listing = node.netns.run("nft", &list, "");
     let listing: serde_json::Value = serde_json::from_str(&listing).expect("JSON from nft");
-    listing["nftables"][1]["set"]["elem"][0]["elem"]["expires"].as_u64()
+    // An empty set has no such key.
+    let elements = field(&listing["nftables"][1], "set").get("elem")?;
+    field(&elements[0]["elem"], "expires").as_u64()
 }
 
 /// Spares a test the wait. The agent must have ended.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
+use sluice_integration::network::ruleset::Table;
 use sluice_integration::{
     Bed, Family, Launch, Node, Proxy, Service, Slice, Steady, eventually, plan, wait_within,
 };
@@ -47,8 +48,7 @@ fn kube_proxys_tables(node: &Node) -> [String; 2] {
 fn nftables_rules_stop_deciding_once_kube_proxy_stops() {
     let bed = stop_deciding("nftables", |bed, old| {
         // Calico may choose its mode by whether kube-proxy's table has a chain.
-        let calico = "add table ip calico; add chain ip calico filter-FORWARD";
-        bed.a.netns.nft(calico);
+        bed.a.netns.add_table(&Table::calico());
         let agent = bed.start_proxy(&bed.a, &in_a_pod(sluice()));
         agent.wait_for_line(&["ip6 kube-proxy is present"]);
         old.kill();

@@ -3,19 +3,17 @@
 use std::io::{ErrorKind, Read};
 use std::thread;
 
-use nix::sys::signal::Signal;
 use rustix::process::Uid;
-use sluice_integration::{Bed, Node, eventually, wait_for};
+use sluice_integration::{Bed, Node, eventually};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::scene::{Scene, sluice};
+use super::scene::sluice;
 
 // Each needs a second user id.
 tests![
     a_stranger_who_holds_the_name_changes_nothing,
     a_stranger_who_connects_is_no_successor_and_no_writer,
     an_agent_of_the_release_is_waited_for_even_behind_a_full_backlog,
-    a_standby_of_the_release_is_a_successor,
 ];
 
 const ROOT: u32 = 0;
@@ -105,53 +103,30 @@ fn a_stranger_who_connects_is_no_successor_and_no_writer() {
 }
 
 /// The release's writer listens, and never accepts until it is told to stop.
+/// This stand-in has a backlog that is short enough to fill. `upgrades` runs the real one.
 fn an_agent_of_the_release_is_waited_for_even_behind_a_full_backlog() {
-    for backlog_is_full in [false, true] {
-        let bed = Bed::without_proxies();
-        let release = listen(ROOT, &bed.a);
-        let _crowd = backlog_is_full.then(|| crowd(&bed.a));
-        let agent = bed.spawn_proxy(&bed.a, &sluice());
-        agent.wait_for_line(&[STANDING_BY]);
+    let bed = Bed::without_proxies();
+    let release = listen(ROOT, &bed.a);
+    let _crowd = crowd(&bed.a);
+    let agent = bed.spawn_proxy(&bed.a, &sluice());
+    agent.wait_for_line(&[STANDING_BY]);
 
-        let is_open = |mut peer: &Socket| {
-            peer.set_nonblocking(true).expect("a socket");
-            let read = peer.read(&mut [0]);
-            read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
-        };
-        let is_root = |peer: &Socket| {
-            let credentials = nix::sys::socket::sockopt::PeerCredentials;
-            nix::sys::socket::getsockopt(peer, credentials).is_ok_and(|peer| peer.uid() == ROOT)
-        };
-        eventually("the standby to show itself", || {
-            release
-                .accept()
-                .is_ok_and(|(peer, _)| is_root(&peer) && is_open(&peer))
-        });
-        assert_eq!(bed.a.netns.nft("list tables"), "");
+    let is_open = |mut peer: &Socket| {
+        peer.set_nonblocking(true).expect("a socket");
+        let read = peer.read(&mut [0]);
+        read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    };
+    let is_root = |peer: &Socket| {
+        let credentials = nix::sys::socket::sockopt::PeerCredentials;
+        nix::sys::socket::getsockopt(peer, credentials).is_ok_and(|peer| peer.uid() == ROOT)
+    };
+    eventually("the standby to show itself", || {
+        release
+            .accept()
+            .is_ok_and(|(peer, _)| is_root(&peer) && is_open(&peer))
+    });
+    assert_eq!(bed.a.netns.nft("list tables"), "");
 
-        drop(release);
-        agent.wait_for_line(&[IN_STEP]);
-    }
-}
-
-/// The release's standby connects, and takes over when the connection ends.
-fn a_standby_of_the_release_is_a_successor() {
-    let mut scene = Scene::on(Bed::without_proxies(), &sluice().flag("--hand-over=60s"));
-    let agent = scene.agent();
-    agent.signal(Signal::SIGTERM);
-    agent.wait_for_line(&["to take over"]);
-    scene.assert_follows_changes();
-
-    let standby = as_user(ROOT, &scene.bed.a, socket);
-    standby.connect(&name()).expect("a connection");
-    let finished = agent.wait();
-    assert!(
-        finished.output.contains("another agent is standing by"),
-        "{finished:?}"
-    );
-    assert_eq!(
-        wait_for("the connection's end", || (&standby).read(&mut [0])),
-        0
-    );
-    scene.stop_traffic();
+    drop(release);
+    agent.wait_for_line(&[IN_STEP]);
 }

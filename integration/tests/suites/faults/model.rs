@@ -14,7 +14,6 @@ use std::{env, thread};
 use fastrand::Rng;
 use sluice_integration::{Bed, Node};
 
-use super::scene::memory_kib;
 use events::{ANCHOR, Events};
 use report::Report;
 use subject::Subject;
@@ -89,7 +88,7 @@ fn random_histories_end_as_the_model_says() {
                 );
             }
         }
-        let memory = memory_kib(&subjects[1].agent, "VmRSS:");
+        let memory = subjects[1].agent.memory_kib(|status| status.vmrss);
         report.memory_kib.push((began.elapsed(), memory));
     }
 

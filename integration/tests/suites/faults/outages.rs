@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
-use sluice_integration::cluster::{ControlPlane, Lease, User};
+use sluice_integration::bed::{ControlPlane, Lease, User};
+use sluice_integration::network::ruleset::{
+    DROP, NfChainPolicy, NfFamily, NfHook, Table, tcp_port,
+};
 use sluice_integration::{
     Bed, Process, Protocol, Proxy, Service, Slice, eventually, sandbox, wait_for, wait_within,
 };
@@ -196,28 +199,25 @@ fn a_restored_etcd_that_has_passed_the_agents_version_wins() {
 }
 
 /// The local ports of the node's connections to the API server.
-fn api_ports(scene: &Scene) -> Vec<String> {
-    let read = || fs::read_to_string("/proc/thread-self/net/tcp");
-    let sockets = scene.bed.a.netns.enter(read).expect("the TCP sockets");
-    let server = format!(":{:04X}", ControlPlane::PORT);
-    let port = |line: &str| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let (_, port) = fields[1].split_once(':')?;
-        fields[2].ends_with(&server).then(|| format!("0x{port}"))
-    };
-    sockets.lines().filter_map(port).collect()
+fn api_ports(scene: &Scene) -> Vec<u16> {
+    let mut sockets = scene.agent().proc().tcp().expect("the TCP sockets");
+    sockets.retain(|socket| socket.remote_address.port() == ControlPlane::PORT);
+    assert!(!sockets.is_empty(), "no connection to the API server");
+    Vec::from_iter(sockets.iter().map(|socket| socket.local_address.port()))
 }
 
 fn a_watch_that_dies_silently_is_replaced_within_15_seconds() {
     let mut scene = Scene::start();
-    let (agent, ports) = (scene.agent(), api_ports(&scene).join(", "));
+    let agent = scene.agent();
     // As if a middlebox had forgotten these connections. New ones pass.
-    scene.bed.a.netns.nft(&format!(
-        "add table ip middlebox
-         add chain ip middlebox in {{ type filter hook input priority 0; }}
-         add rule ip middlebox in tcp sport {} tcp dport {{ {ports} }} drop",
-        ControlPlane::PORT
-    ));
+    let middlebox = Table::new(NfFamily::IP, "middlebox")
+        .filter_chain(NfHook::Input, NfChainPolicy::Accept)
+        .rule([
+            tcp_port("sport", &[ControlPlane::PORT]),
+            tcp_port("dport", &api_ports(&scene)),
+            DROP,
+        ]);
+    scene.bed.a.netns.add_table(&middlebox);
     let died = Instant::now();
     scene.write_change();
     for target in &scene.moving.cluster_ip().protocol(Protocol::Tcp) {

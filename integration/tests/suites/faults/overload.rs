@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use sluice_integration::cluster::{ControlPlane, NAMESPACE};
+use sluice_integration::api::NAMESPACE;
+use sluice_integration::bed::ControlPlane;
 use sluice_integration::{Family, Protocol, Served, Service, Slice, plan, wait_within};
 
-use super::scene::{Scene, memory_kib};
+use super::scene::Scene;
 
 tests![
     ten_thousand_changes_in_a_burst,
@@ -88,7 +89,7 @@ fn ten_thousand_changes_in_a_burst() {
     };
     write(0..10);
     scene.bed.sync();
-    let before = memory_kib(&agent, "RssAnon:");
+    let before = agent.memory_kib(|status| status.rssanon);
 
     write(10..10 + ROUNDS / 2);
     // The rest piles up, and arrives faster than any server could make it.
@@ -100,8 +101,9 @@ fn ten_thousand_changes_in_a_burst() {
         .map(|(n, service)| (service, endpoints(n, 9 + ROUNDS)));
     wait_for_slots(&scene, &Vec::from_iter(last));
 
-    let growth =
-        memory_kib(&agent, "VmHWM:").saturating_sub(memory_kib(&agent, "RssFile:") + before);
+    let growth = agent
+        .memory_kib(|status| status.vmhwm)
+        .saturating_sub(agent.memory_kib(|status| status.rssfile) + before);
     assert!(growth < 8 << 10, "memory grew by {growth} KiB at its peak");
     assert_eq!(agent.metric("sluice_commit_errors_total"), 0.0);
     scene.stop_traffic();
@@ -110,7 +112,7 @@ fn ten_thousand_changes_in_a_burst() {
 fn ten_thousand_endpoints_that_move_between_slices() {
     let mut scene = Scene::start();
     let (agent, large) = (scene.agent(), small_service(&scene, "large"));
-    let before = memory_kib(&agent, "VmHWM:");
+    let before = agent.memory_kib(|status| status.vmhwm);
     let write = |slice: u32, shift: u32| {
         let first = 100 * slice + shift;
         store_slice(&scene.bed.control, &large, slice, first..first + 100);
@@ -124,7 +126,7 @@ fn ten_thousand_endpoints_that_move_between_slices() {
     (0..100).rev().for_each(|slice| write(slice, 100));
     wait_for_slots(&scene, &[(&large, 100..10_100)]);
 
-    let growth = memory_kib(&agent, "VmHWM:") - before;
+    let growth = agent.memory_kib(|status| status.vmhwm) - before;
     assert!(growth < 32 << 10, "memory grew by {growth} KiB at its peak");
     assert_eq!(agent.metric("sluice_commit_errors_total"), 0.0);
     scene.stop_traffic();

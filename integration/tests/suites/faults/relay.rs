@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Instant;
 
 use prost::Message;
-use sluice_integration::cluster::Api;
+use sluice_integration::api::Api;
 use sluice_integration::{Host, Ips, Launch};
 use sluice_proto::kubernetes::Status;
 use socket2::SockRef;

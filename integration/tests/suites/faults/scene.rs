@@ -1,15 +1,19 @@
 //! The stage of most faults: one agent, and a Service under a steady flow of new connections.
 
 use std::cell::Cell;
-use std::fs;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use sluice_integration::{
-    Bed, Launch, Pod, Process, Program, Proxy, Served, Service, Slice, Steady, wait_for,
+    Bed, Launch, Pod, Program, Proxy, Served, Service, Slice, Steady, wait_for,
 };
 
 use super::listing::Listing;
+
+/// How long damage to the table may cost connections. An agent under attack repairs once a
+/// second, and the rest is for a busy machine.
+pub const REPAIR: Duration = Duration::from_secs(5);
 
 pub fn sluice() -> Launch {
     Launch::of(Program::Sluice)
@@ -127,23 +131,16 @@ impl Scene {
         steady.stop().assert_no_failures();
     }
 
-    /// Runs a fault that must cost connections. It has to wait for the repair itself.
+    /// Runs a fault that may cost connections for [`REPAIR`]. It has to wait for the repair itself.
     #[track_caller]
     pub fn excusing(&self, fault: impl FnOnce()) {
         let steady = self.steady.as_ref().expect("traffic");
         self.pass(12);
         steady.take().assert_no_failures();
+        let began = Instant::now();
         fault();
         // The connection that was under way may be one of the victims.
         self.pass(1);
-        steady.take();
+        steady.take().assert_recovered_within(REPAIR, began);
     }
-}
-
-/// A figure of `/proc/PID/status` that is given in KiB, such as `VmRSS`.
-pub fn memory_kib(process: &Process, field: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).expect("a status");
-    let line = status.lines().find_map(|line| line.strip_prefix(field));
-    let figure = line.and_then(|line| line.split_whitespace().next()?.parse().ok());
-    figure.unwrap_or_else(|| panic!("no {field} in {status}"))
 }

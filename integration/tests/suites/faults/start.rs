@@ -1,6 +1,6 @@
 //! An agent that starts where it cannot work says why, and what to do about it.
 
-use sluice_integration::cluster::User;
+use sluice_integration::bed::User;
 use sluice_integration::{Bed, Family, Resource, Service, Slice, eventually, plan};
 
 use super::injection;
@@ -63,10 +63,9 @@ fn a_wrong_way_to_the_cluster_is_explained_and_the_rules_stay() {
         scene.agent().terminate();
         let agent = bed.spawn_proxy(&bed.a, &launch);
         eventually("several attempts", || {
-            agent
-                .metrics()
-                .select(ERRORS)
-                .any(|errors| errors.value >= 3.0)
+            let metrics = agent.metrics();
+            let errors = metrics.try_select(ERRORS);
+            errors.is_ok_and(|errors| errors.iter().any(|errors| errors.value >= 3.0))
         });
         assert_told_once(&agent.log(), "cannot follow endpointslices", fix);
         scene.wait_for_listing(&before);

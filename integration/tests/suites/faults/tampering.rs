@@ -1,10 +1,12 @@
 //! Other programs that change Sluice's tables, or their own.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use sluice_integration::{Family, Outcome, Process, Protocol, Service, eventually, wait_for};
+use sluice_integration::network::ruleset::{
+    ACCEPT, MASQUERADE, NfFamily, Table, oifname, tcp_port_in,
+};
+use sluice_integration::{Family, Outcome, Protocol, Service, eventually, wait_for};
 
 use super::scene::Scene;
 
@@ -103,12 +105,10 @@ fn flows_that_began_without_rules_are_freed() {
     scene.excusing(|| {
         agent.signal(Signal::SIGSTOP);
         // A firewall's reload. Its own rules keep connection tracking and NAT switched on.
-        node.netns.nft(
-            "flush ruleset
-             add table inet firewall
-             add chain inet firewall out { type nat hook postrouting priority 100; }
-             add rule inet firewall out oifname nowhere masquerade",
-        );
+        let firewall = Table::new(NfFamily::INet, "firewall")
+            .source_nat_chain()
+            .rule([oifname("nowhere"), MASQUERADE]);
+        node.netns.replace_ruleset(&firewall);
         let udp = web.protocol(Protocol::Udp);
         let mut flows = Vec::from_iter(udp.into_iter().map(|target| scene.client.flow(target)));
         for flow in &mut flows {
@@ -131,21 +131,11 @@ fn flows_that_began_without_rules_are_freed() {
     scene.stop_traffic();
 }
 
-fn processor_time(process: &Process) -> Duration {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).expect("statistics");
-    let (_, fields) = stat.rsplit_once(") ").expect("a name in brackets");
-    let times = fields.split(' ').skip(11).take(2);
-    let ticks: u64 = times
-        .map(|ticks| ticks.parse::<u64>().expect("ticks"))
-        .sum();
-    Duration::from_millis(10 * ticks)
-}
-
 fn a_persistent_adversary_causes_no_busy_loop() {
     const BURST: f64 = 11.0;
     let mut scene = Scene::start();
     let (agent, began) = (scene.agent(), Instant::now());
-    let (readings, used) = (agent.metric(READINGS), processor_time(&agent));
+    let (readings, used) = (agent.metric(READINGS), agent.processor_time());
     let mut attacks = 0.0;
     // Goes on until an agent that answered every attack would be far past the limit.
     while attacks < 3.0 * (BURST + began.elapsed().as_secs_f64()) || agent.metric(REPAIRS) < 14.0 {
@@ -154,7 +144,7 @@ fn a_persistent_adversary_causes_no_busy_loop() {
         attacks += 1.0;
     }
     let readings = agent.metric(READINGS) - readings;
-    let (used, elapsed) = (processor_time(&agent) - used, began.elapsed());
+    let (used, elapsed) = (agent.processor_time() - used, began.elapsed());
     assert!(
         readings <= BURST + 1.0 + elapsed.as_secs_f64(),
         "{readings} readings for {attacks} attacks in {elapsed:?}"
@@ -175,15 +165,18 @@ fn changes_to_other_tables_cost_nothing() {
     let mut scene = Scene::start();
     let (agent, node) = (scene.agent(), &scene.bed.a);
     let readings = agent.metric(READINGS);
-    for table in ["ip filter", "ip6 sluice-not", "inet sluice"] {
+    for (family, name) in [
+        (NfFamily::IP, "filter"),
+        (NfFamily::IP6, "sluice-not"),
+        (NfFamily::INet, "sluice"),
+    ] {
+        let table = Table::new(family, name)
+            .port_set("slots", &[1, 2])
+            .chain("pick")
+            .rule([tcp_port_in("dport", "slots"), ACCEPT]);
         for _ in 0..5 {
-            node.netns.nft(&format!(
-                "add table {table}
-                 add set {table} slots {{ type inet_service; elements = {{ 1, 2 }}; }}
-                 add chain {table} pick
-                 add rule {table} pick tcp dport @slots accept"
-            ));
-            node.netns.nft(&format!("delete table {table}"));
+            node.netns.add_table(&table);
+            node.netns.delete_table(&table);
         }
     }
     // Notifications keep their order, so by this repair the agent has heard all the others.

@@ -1,49 +1,99 @@
-//! Tables that earlier releases wrote, as `nft` listed them.
+//! The last release and this agent take a node from each other, as in a rolling update.
 
-use sluice_integration::{Bed, Family, Service, Slice, Steady, plan};
+use nix::sys::signal::Signal;
+use sluice_integration::{
+    Bed, Family, Flow, Launch, Program, Protocol, Proxy, Service, Slice, Steady, plan,
+};
 
-use super::scene::sluice;
 use crate::affinity::pins;
 
-tests![the_table_of_0_1_0_is_taken_over_with_its_pins];
+tests![an_upgrade_and_a_rollback_keep_every_connection_and_pin];
 
-/// It has no lease. It has the Services, pods and clients of the test.
-const RELEASE: &str = include_str!("upgrades/0.1.0.nft");
+const IN_STEP: &str = "in step with the cluster";
 
-fn the_table_of_0_1_0_is_taken_over_with_its_pins() {
+/// Which comes first in a rolling update.
+#[derive(Clone, Copy)]
+enum First {
+    Successor,
+    Sigterm,
+}
+
+fn launch(program: Program) -> Launch {
+    Launch::of(program).flag("--hand-over=60s")
+}
+
+/// Replaces the agent of node `a`, and returns when the successor has written its table.
+#[track_caller]
+fn replace(bed: &Bed, successor: Program, first: First) {
+    let old = bed.proxy(&bed.a);
+    let spawn = || bed.spawn_proxy(&bed.a, &launch(successor));
+    let new = match first {
+        First::Successor => {
+            let new = spawn();
+            new.wait_for_line(&["standing by"]);
+            old.signal(Signal::SIGTERM);
+            new
+        }
+        First::Sigterm => {
+            old.signal(Signal::SIGTERM);
+            old.wait_for_line(&["to take over"]);
+            spawn()
+        }
+    };
+    assert_handed_over(&old);
+    new.wait_for_line(&[IN_STEP]);
+}
+
+#[track_caller]
+fn assert_handed_over(agent: &Proxy) {
+    let finished = agent.wait();
+    assert!(finished.status.success(), "{finished:?}");
+    assert!(
+        finished.output.contains("another agent is standing by"),
+        "{finished:?}"
+    );
+    // Had both written at once, it would have taken the other's writes for tampering.
+    assert!(!finished.output.contains("repaired"), "{finished:?}");
+}
+
+fn an_upgrade_and_a_rollback_keep_every_connection_and_pin() {
     let bed = Bed::without_proxies();
-    let ([client, first, second], far) =
-        (bed.a.pods(["client", "first", "second"]), bed.b.pod("far"));
-    let services = [
-        (80, Service::new("web")),
-        (81, Service::new("sticky").affinity(3600)),
-    ];
-    let [web, sticky] = services.map(|(n, service)| {
-        let served = bed
-            .api
-            .put_service(&service.cluster_ips(plan::SERVICES.nth(n)));
-        let endpoints = [&first, &second, &far].map(|pod| pod.endpoint());
-        bed.api.put_slice(&Slice::new(served.name(), endpoints));
-        served.cluster_ip()
-    });
+    let [client, first, second] = bed.a.pods(["client", "first", "second"]);
+    let far = bed.b.pod("far");
     let crowd = (150..158).map(|n| bed.outside.add_addresses("eth0", plan::LAN.nth(n)));
     let crowd = Vec::from_iter(crowd);
-    bed.a.netns.nft(RELEASE);
-    let (pinned, steady) = (pins(&crowd, &sticky), Steady::start(&client, &web));
-    steady.wait_for_more(30);
+    let endpoints = || [&first, &second, &far].map(|pod| pod.endpoint());
 
-    let agent = bed.spawn_proxy(&bed.a, &sluice());
-    agent.wait_for_line(&["in step with the cluster"]);
-    for family in Family::BOTH {
-        let table = bed.a.table(family);
-        assert!(
-            table.contains("@lease") && !table.contains("hairpins"),
-            "{table}"
-        );
+    bed.start_proxy(&bed.a, &launch(Program::Released));
+    let web = bed.serve(&Service::new("web"), endpoints()).cluster_ip();
+    let sticky = Service::new("sticky").affinity(3600);
+    let sticky = bed.serve(&sticky, endpoints()).cluster_ip();
+    let moving = bed.serve(&Service::new("moving"), []).cluster_ip();
+    let pinned = pins(&crowd, &sticky);
+    let mut flows = Vec::from_iter(web.into_iter().map(|target| client.flow(target)));
+    flows.retain(|flow| flow.target.protocol != Protocol::Sctp);
+    let answers = Vec::from_iter(flows.iter_mut().map(Flow::ask));
+    assert!(answers.iter().all(|outcome| outcome.backend().is_some()));
+    // The second client is an endpoint too, so some of its connections come back to it.
+    let traffic = [&client, &first].map(|pod| Steady::start(pod, &web));
+
+    for (successor, order, backend) in [
+        (Program::Sluice, First::Successor, &second),
+        (Program::Released, First::Successor, &far),
+        (Program::Sluice, First::Sigterm, &second),
+        (Program::Released, First::Sigterm, &far),
+    ] {
+        replace(&bed, successor, order);
+        // Only the release's table has no lease, so each has replaced the other's rules.
+        let has_lease = Family::BOTH.map(|family| bed.a.table(family).contains("lease"));
+        assert_eq!(has_lease, [successor == Program::Sluice; 2]);
+        bed.set_slice(&Slice::new("moving", [backend.endpoint()]));
+        client.assert_reaches(&moving, &[backend]);
+        assert_eq!(pins(&crowd, &sticky), pinned);
+        assert_eq!(Vec::from_iter(flows.iter_mut().map(Flow::ask)), answers);
+        for steady in &traffic {
+            steady.wait_for_more(60);
+            steady.take().assert_no_failures();
+        }
     }
-    first.assert_reaches(&web, &[&first, &second, &far]);
-    assert_eq!(pins(&crowd, &sticky), pinned);
-    client.assert_reaches(&web, &[&first, &second, &far]);
-    steady.wait_for_more(30);
-    steady.stop().assert_no_failures();
 }

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use sluice_integration::cluster::{ControlPlane, Lease, NAMESPACE, User};
+use sluice_integration::api::NAMESPACE;
+use sluice_integration::bed::{ControlPlane, Lease, User};
 use sluice_integration::{Bed, Pod, Process, Service, plan, sandbox};
 
 const PORT: u16 = 10257;

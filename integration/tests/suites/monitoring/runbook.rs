@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use sluice_integration::cluster::{ControlPlane, NAMESPACE, User};
+use sluice_integration::api::NAMESPACE;
+use sluice_integration::bed::{ControlPlane, User};
+use sluice_integration::network::ruleset::{NfChainPolicy, NfFamily, NfHook, Table};
 use sluice_integration::{Bed, Family, Launch, Protocol, Served, plan, sandbox, wait_for};
 
 use super::controller;
@@ -128,20 +130,16 @@ fn the_commands_lead_from_a_silent_service_to_each_cause() {
     );
     client.assert_reaches(&frontend, &[&pod]);
 
-    let wall = |hook| {
-        format!(
-            "table inet wall {{ chain c {{ type filter hook {hook} priority 0; policy drop; }}; }}"
-        )
-    };
-    bed.a.netns.nft(&wall("forward"));
+    let wall = |hook| Table::new(NfFamily::INet, "wall").filter_chain(hook, NfChainPolicy::Drop);
+    bed.a.netns.add_table(&wall(NfHook::Forward));
     client.assert_dropped(&frontend);
     shell.expect(
         "The firewall",
         &["table inet wall", "policy drop"],
         &["UNREPLIED"],
     );
-    bed.a.netns.nft("delete table inet wall");
-    pod.netns.nft(&wall("input"));
+    bed.a.netns.delete_table(&wall(NfHook::Forward));
+    pod.netns.add_table(&wall(NfHook::Input));
     client.assert_dropped(&frontend);
     shell.expect(
         "The firewall",

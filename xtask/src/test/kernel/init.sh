@@ -5,7 +5,7 @@ if [ $$ != 1 ]; then
     echo "this script is for the virtual machine of: cargo xtask test --kernel" >&2
     exit 2
 fi
-export PATH=/bin SLUICE=/bin/sluice
+export PATH=/bin SLUICE=/bin/sluice SLUICE_RELEASED=/bin/sluice-released
 
 # The machine stops at once, so the console has to drain first.
 trap 'echo "guest status: $?"; stty -F /dev/console sane; echo b >/proc/sysrq-trigger' EXIT

@@ -3,9 +3,10 @@
 //! The time is from API write to the commit, as in [`super::change`]. The agent's own
 //! figure is shown too, since it goes on until the old endpoint's pins are swept.
 
-use super::{Run, kernel_memory};
+use super::kernel_memory;
 use crate::report::Report;
 use crate::rig::Contender;
+use crate::run::Run;
 use crate::series::{self, median_commit, median_total};
 use crate::stats::Target::AtMost;
 use crate::stats::Unit::Seconds;

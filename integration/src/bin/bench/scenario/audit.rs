@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::Run;
 use crate::report::Report;
 use crate::rig::Contender;
+use crate::run::Run;
 use crate::series::{self, Stopwatch, median_commit};
 use crate::stats::Target::AtMost;
 use crate::stats::Unit::Seconds;

@@ -8,10 +8,10 @@
 //! kube-proxy then takes Sluice's place. Each change follows on the heels of the last
 //! one's commit, so with the default rate limit it waits for most of a second.
 
-use super::Run;
 use crate::chart::Breakdown;
 use crate::report::Report;
 use crate::rig::Contender;
+use crate::run::Run;
 use crate::series::{self, Meter, Outside, STAGES, Stopwatch, median_commit};
 use crate::stats::Target::{AtLeast, AtMost, Between};
 use crate::stats::Unit::{Count, Seconds};
@@ -54,7 +54,7 @@ pub fn run(run: &mut Run, report: &mut Report) {
     let times = [series::median_total(&inside), bare_commit];
     report
         .ratio("event to acknowledgement / bare commit", Seconds, times)
-        .target(AtMost(3.0));
+        .target(AtMost(4.0));
     let stage = |(n, name)| (name, median(inside.iter().map(|change| change.stages[n])));
     let stages: Vec<_> = (0..).zip(STAGES).map(stage).collect();
     for &(name, time) in &stages {

@@ -10,9 +10,9 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::Run;
 use crate::report::Report;
 use crate::rig::{Contender, Rig};
+use crate::run::Run;
 use crate::stats::Target::AtLeast;
 use crate::stats::Unit::Seconds;
 use crate::stats::median;

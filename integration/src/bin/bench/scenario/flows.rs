@@ -12,9 +12,9 @@ use sluice_integration::{
     Endpoint, Family, Protocol, Proxy, Resource, Service, Slice, eventually, plan, wait_for,
 };
 
-use super::Run;
 use crate::report::Report;
 use crate::rig::{Contender, Rig};
+use crate::run::Run;
 use crate::series::{self, Outside, Stopwatch, median_commit};
 use crate::stats::Target::AtMost;
 use crate::stats::Unit::Seconds;

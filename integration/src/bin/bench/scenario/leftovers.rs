@@ -3,9 +3,9 @@
 //! Every commit walks all chains of all tables, and kube-proxy has a chain for each
 //! endpoint. Both times are taken as in [`super::change`].
 
-use super::Run;
 use crate::report::Report;
 use crate::rig::{Contender, Rig};
+use crate::run::Run;
 use crate::series::{self, median_commit, median_total};
 use crate::stats::Unit::Seconds;
 

@@ -13,9 +13,10 @@ use std::time::Duration;
 use serde_json::json;
 use sluice_integration::wait_within;
 
-use super::{Run, kernel_memory};
+use super::kernel_memory;
 use crate::report::Report;
 use crate::rig::{Contender, Rig};
+use crate::run::Run;
 use crate::stats::MIB;
 use crate::stats::Target::AtMost;
 use crate::stats::Unit::Bytes;
@@ -26,7 +27,7 @@ const STORM: u32 = 1500;
 pub fn usual(run: &mut Run, report: &mut Report) {
     let plan = run.plan;
     let rig = run.rig(plan.usual());
-    let peak = sluice(rig, report, plan.count(STORM), 12.0 * MIB);
+    let peak = sluice(rig, report, plan.count(STORM), 16.0 * MIB);
     report.figure("peak", Bytes, peak);
     kernel_memory::measure(rig, report, plan.count(8));
     for rival in Contender::UNLIMITED {

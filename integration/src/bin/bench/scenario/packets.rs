@@ -6,9 +6,9 @@
 
 use sluice_integration::Proxy;
 
-use super::{Plan, Run};
 use crate::report::Report;
 use crate::rig::Contender;
+use crate::run::{Plan, Run};
 use crate::station::Station;
 use crate::stats::Target::{AtLeast, AtMost};
 use crate::stats::Unit::{BytesPerSecond, Seconds};

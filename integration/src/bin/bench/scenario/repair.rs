@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Batch, Name, Operation};
 
-use super::Run;
 use crate::report::Report;
 use crate::rig::Contender;
+use crate::run::Run;
 use crate::stats::Unit::Seconds;
 use crate::stats::median;
 use crate::{commits, netlink};

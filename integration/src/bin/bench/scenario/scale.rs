@@ -7,9 +7,10 @@
 //! For the packets, the small cluster's node stays, with its rules, and takes turns
 //! with the large one's as in [`super::packets`].
 
-use super::{Run, change, packets};
+use super::{change, packets};
 use crate::report::Report;
 use crate::rig::Contender;
+use crate::run::Run;
 use crate::series::{self, median_total};
 use crate::stats::Target::{AtLeast, AtMost};
 use crate::stats::Unit::{BytesPerSecond, Seconds};

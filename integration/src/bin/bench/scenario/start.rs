@@ -17,9 +17,9 @@ use std::time::Instant;
 
 use sluice_integration::Resource;
 
-use super::Run;
 use crate::report::Report;
 use crate::rig::{Contender, Rig};
+use crate::run::Run;
 use crate::stats::Target::{AtLeast, AtMost};
 use crate::stats::Unit::{Bytes, Count, Seconds};
 use crate::stats::median;

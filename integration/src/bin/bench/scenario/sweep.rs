@@ -3,10 +3,10 @@
 //! The method is that of [`super::change`], on a cluster of its own for each size.
 //! The bare watch is the one that ran beside Sluice.
 
-use super::Run;
 use crate::chart::Point;
 use crate::report::Report;
 use crate::rig::Contender;
+use crate::run::Run;
 use crate::series::{self, median_commit};
 use crate::stats::{Unit, median};
 

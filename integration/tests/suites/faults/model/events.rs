@@ -1,7 +1,7 @@
 //! Random changes, each made to the API server and to the reference alike.
 
 use fastrand::Rng;
-use sluice_integration::cluster::Api;
+use sluice_integration::api::Api;
 use sluice_integration::{self as bed, Pod, Resource, plan};
 
 use super::reference::{Cluster, Endpoint, Exposure, Service, Slice, State};

@@ -1,6 +1,6 @@
 //! A node in the model test: its agent, its traffic, and what has been done to it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use nix::sys::signal::Signal;
@@ -10,7 +10,9 @@ use sluice_integration::{Bed, Family, Frontend, Node, Pod, Proxy, Steady, wait_w
 use super::reference::{self, Cluster};
 use crate::faults::listing::Listing;
 use crate::faults::relay::{Fault, Relay};
-use crate::faults::scene::sluice;
+use crate::faults::scene::{REPAIR, sluice};
+
+const IN_STEP: &str = "in step with the cluster";
 
 /// Several times the agent's longest pause between attempts.
 const RECOVERY: Duration = Duration::from_secs(60);
@@ -41,6 +43,12 @@ pub struct Connections {
     pub excused: usize,
 }
 
+/// What has been done to the tables since they were last right.
+struct Damage {
+    latest: Instant,
+    families: Vec<Family>,
+}
+
 pub struct Subject<'a> {
     steady: Steady,
     _client: Pod,
@@ -51,7 +59,9 @@ pub struct Subject<'a> {
     /// The table's own chains and sets, as a fresh agent wrote them.
     fixed: Listing,
     outage: bool,
-    damaged: bool,
+    /// Whether the agent was killed or cut off since the tables were last right.
+    hindered: bool,
+    damage: Option<Damage>,
     pub connections: Connections,
     pub failures: Vec<Tally>,
 }
@@ -61,13 +71,14 @@ impl<'a> Subject<'a> {
     pub fn start(bed: &'a Bed, node: &'a Node, anchor: &Frontend) -> Self {
         let (relay, client) = (Relay::start(&bed.api, node), node.pod("client"));
         let agent = Proxy::spawn(&bed.control, node, &relay.launch(sluice()));
-        agent.wait_for_line(&["in step with the cluster"]);
+        agent.wait_for_line(&[IN_STEP]);
         Self {
             steady: Steady::start(&client, anchor),
             _client: client,
             fixed: Listing::read(node),
             outage: false,
-            damaged: false,
+            hindered: false,
+            damage: None,
             connections: Connections::default(),
             failures: Vec::new(),
             agent,
@@ -89,6 +100,7 @@ impl<'a> Subject<'a> {
             Signal::SIGTERM
         };
         self.revive();
+        self.hindered = true;
         self.agent.signal(signal);
         self.agent.wait();
         format!("{signal} on {}", self.node.name)
@@ -111,6 +123,7 @@ impl<'a> Subject<'a> {
         let fault = faults[rng.usize(..faults.len())];
         self.relay.set(fault);
         self.outage = true;
+        self.hindered = true;
         format!("{fault:?} for {}", self.node.name)
     }
 
@@ -120,27 +133,42 @@ impl<'a> Subject<'a> {
     }
 
     pub fn tamper(&mut self, rng: &mut Rng) -> String {
-        let script = if rng.bool() {
-            self.count_connections();
-            self.damaged = true;
-            DAMAGE[rng.usize(..DAMAGE.len())]
-        } else {
-            MISCHIEF[rng.usize(..MISCHIEF.len())]
-        };
+        let is_damage = rng.bool();
+        let scripts: &[&str] = if is_damage { &DAMAGE } else { &MISCHIEF };
+        let script = scripts[rng.usize(..scripts.len())];
         let (family, address) = if rng.bool() {
             (Family::V4, "ipv4_addr")
         } else {
             (Family::V6, "ipv6_addr")
         };
+        if is_damage {
+            let only_one = script.contains("TABLE");
+            self.expect_failures(if only_one {
+                vec![family]
+            } else {
+                Family::BOTH.into()
+            });
+        }
         let table = format!("{} sluice", family.nft());
         let script = script.replace("TABLE", &table).replace("ADDRESS", address);
         self.node.netns.nft(&script);
         format!("`{script}` on {}", self.node.name)
     }
 
+    fn expect_failures(&mut self, mut families: Vec<Family>) {
+        self.count_connections();
+        if let Some(earlier) = self.damage.take() {
+            families.extend(earlier.families);
+        }
+        self.damage = Some(Damage {
+            latest: Instant::now(),
+            families,
+        });
+    }
+
     /// Stops excusing failures as soon as the agent is in a position to repair.
     pub fn expect_repair(&mut self, cluster: &Cluster) {
-        if self.damaged && self.is_running() && !self.outage {
+        if self.damage.is_some() && self.is_running() && !self.outage {
             self.assert_right(cluster);
         }
     }
@@ -154,17 +182,30 @@ impl<'a> Subject<'a> {
             reference::outline(Listing::read(self.node)).matches(&expected)
         });
         self.count_connections();
-        self.damaged = false;
+        self.damage = None;
+        // The tables can be right while a new agent still waits for its lists.
+        self.hindered = !self.agent.log().contains(IN_STEP);
     }
 
+    /// Failures are excused only in a damaged family, and only for [`REPAIR`]. An agent that
+    /// was hindered has [`RECOVERY`] from the hindrance's end, which `assert_right` enforces.
     fn count_connections(&mut self) {
         // The connection that is under way belongs to the time before.
         self.steady.wait_for_more(1);
-        let tally = self.steady.take();
+        let mut tally = self.steady.take();
         self.connections.total += tally.total();
-        if self.damaged {
-            self.connections.excused += tally.failures();
-        } else if tally.failures() > 0 {
+        if let Some(damage) = &self.damage {
+            if !self.hindered {
+                tally.assert_recovered_within(REPAIR, damage.latest);
+            }
+            let failures = tally.failures();
+            let is_damaged = |family| damage.families.contains(&family);
+            tally
+                .failed
+                .retain(|(target, _), _| !is_damaged(target.family()));
+            self.connections.excused += failures - tally.failures();
+        }
+        if tally.failures() > 0 {
             self.connections.failed += tally.failures();
             self.failures.push(tally);
         }

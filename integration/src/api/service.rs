@@ -2,10 +2,13 @@
 
 use std::net::IpAddr;
 
+use json_patch::merge;
 use serde_json::{Value, json};
 
-use super::{Api, NAMESPACE, Resource, merge};
-use crate::{Family, Frontend, Host, Ips, Protocol, plan};
+use super::client::Api;
+use super::resource::{NAMESPACE, Resource};
+use crate::network::{Family, Host, Ips, plan};
+use crate::traffic::{Frontend, Protocol};
 
 /// A dual-stack Service with port 80 in TCP, UDP and SCTP, until it is told otherwise.
 #[derive(Clone, Debug)]
@@ -32,7 +35,7 @@ impl Service {
 
     /// Merges a patch into the object, for whatever has no method.
     pub fn with(mut self, patch: Value) -> Self {
-        merge(&mut self.0, patch);
+        merge(&mut self.0, &patch);
         self
     }
 

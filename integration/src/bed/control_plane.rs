@@ -1,7 +1,7 @@
 //! etcd and an API server, in a network namespace of their own.
 
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,12 +10,13 @@ use serde_json::json;
 use tempfile::TempDir;
 use ureq::http::Method;
 
-use super::{Api, Resource};
-use crate::network::Netns;
+use crate::api::{Api, Resource};
+use crate::network::{Ips, Netns, plan};
+use crate::process::Process;
+use crate::sandbox;
 use crate::wait::wait_within;
-use crate::{Process, plan, sandbox};
 
-const ETCD: &str = "http://127.0.0.1:2379";
+const ETCD: SocketAddr = SocketAddr::new(IpAddr::V4(Ips::LOOPBACK.v4), 2379);
 
 #[derive(Clone, Copy, Debug)]
 pub enum User {
@@ -43,9 +44,12 @@ impl User {
 
 pub struct ControlPlane {
     pub netns: Netns,
+    /// Has every permission.
     pub api: Api,
     pub api_server: Process,
     pub etcd: Process,
+    /// The JSON gateway of etcd.
+    store: Api,
     flags: Vec<String>,
     directory: TempDir,
 }
@@ -61,10 +65,19 @@ impl ControlPlane {
         let (netns, directory) = (Netns::create(), sandbox::directory());
         let certificate = write_credentials(&directory);
         let flags: Vec<_> = flags.iter().map(|&flag| flag.to_owned()).collect();
+        let loopback = (Ips::LOOPBACK.v4, Self::PORT).into();
+        let token = User::Admin.token();
         let plane = Self {
             etcd: start_etcd(&netns, &directory),
             api_server: start_api_server(&netns, &directory, &flags),
-            api: Api::new(netns.clone(), &certificate),
+            api: Api::over_tls(
+                &netns,
+                loopback,
+                certificate.as_bytes(),
+                token,
+                Some(Api::TIMEOUT),
+            ),
+            store: Api::over_http(Some(&netns), ETCD),
             netns,
             flags,
             directory,
@@ -86,8 +99,7 @@ impl ControlPlane {
             wait_within(Duration::from_secs(180), "the API server", || {
                 self.etcd.assert_running();
                 self.api_server.assert_running();
-                self.api
-                    .send(&Method::GET, &path, ("Accept", "*/*"), String::new())
+                self.api.send(&Method::GET, &path, &[], &[])
             });
         }
     }
@@ -129,22 +141,15 @@ impl ControlPlane {
     /// Puts an object into etcd without validation, as an older API server might have left it.
     pub fn store(&self, key: &str, object: &[u8]) {
         let (key, value) = (BASE64_STANDARD.encode(key), BASE64_STANDARD.encode(object));
-        let body = json!({"key": key, "value": value}).to_string();
-        let request = self.api.agent.post(format!("{ETCD}/v3/kv/put"));
-        let response = self.netns.enter(|| request.send(body)).expect("reach etcd");
-        assert!(response.status().is_success(), "etcd said {response:?}");
+        let body = json!({"key": key, "value": value});
+        self.store.create_at("/v3/kv/put", &body);
     }
 }
 
 /// Returns the server's certificate, which is its own authority.
 fn write_credentials(directory: &TempDir) -> String {
     let service = plan::SERVICES.nth(1);
-    let names = [
-        plan::API_SERVER,
-        plan::GATEWAY,
-        crate::Ips::LOOPBACK,
-        service,
-    ];
+    let names = [plan::API_SERVER, plan::GATEWAY, Ips::LOOPBACK, service];
     let names = names
         .iter()
         .flat_map(|ips| ips.both())
@@ -167,8 +172,8 @@ fn start_etcd(netns: &Netns, directory: &TempDir) -> Process {
     let mut command = sandbox::command(&sandbox::program("etcd"));
     command.current_dir(directory).args([
         "--data-dir=etcd",
-        &format!("--listen-client-urls={ETCD}"),
-        &format!("--advertise-client-urls={ETCD}"),
+        &format!("--listen-client-urls=http://{ETCD}"),
+        &format!("--advertise-client-urls=http://{ETCD}"),
         "--listen-peer-urls=http://127.0.0.1:2380",
     ]);
     // etcd 3.4 refuses to start on arm64 without this.
@@ -181,7 +186,7 @@ fn start_etcd(netns: &Netns, directory: &TempDir) -> Process {
 fn start_api_server(netns: &Netns, directory: &TempDir, flags: &[String]) -> Process {
     let mut command = sandbox::command(&sandbox::program("kube-apiserver"));
     command.current_dir(directory).args([
-        &format!("--etcd-servers={ETCD}"),
+        &format!("--etcd-servers=http://{ETCD}"),
         &format!("--advertise-address={}", plan::API_SERVER.v4),
         &format!("--secure-port={}", ControlPlane::PORT),
         &format!("--service-cluster-ip-range={}", plan::SERVICES),

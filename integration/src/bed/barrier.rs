@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::cluster::Api;
-use crate::{
-    Endpoint, Family, Frontend, Host, Outcome, Protocol, Proxy, Resource, Service, Slice,
-    eventually_eq, wait_within,
-};
+use super::proxy::Proxy;
+use crate::api::{Api, Endpoint, Resource, Service, Slice};
+use crate::network::{Family, Host};
+use crate::traffic::{Frontend, Outcome, Protocol};
+use crate::wait::{eventually_eq, wait_within};
 
 const NAME: &str = "barrier";
 

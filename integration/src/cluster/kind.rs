@@ -4,7 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Api, ENDPOINTS_PER_SLICE, deploy_path, patiently, run};
+use super::kubectl::Kubectl;
+use super::programs::{deploy_path, run};
+use super::settings::ENDPOINTS_PER_SLICE;
+use crate::wait::patiently;
 
 const CONTROLLERS: &str = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
 const CONTROLLERS_ASIDE: &str = "/etc/kubernetes/kube-controller-manager.yaml";
@@ -49,8 +52,8 @@ impl Kind {
         fs::remove_dir_all(directory).expect("remove a directory");
     }
 
-    pub fn api(&self) -> Api {
-        Api::connect(self.directory.join("kubeconfig"), &self.directory)
+    pub fn kubectl(&self) -> Kubectl {
+        Kubectl::connect(self.directory.join("kubeconfig"), &self.directory)
     }
 
     pub fn api_server(&self) -> String {

@@ -4,9 +4,16 @@ use std::process::{Command, Output};
 
 use serde_json::{Value, json};
 
-use super::app::resources;
-use super::{Cluster, Node, Pod, Tunnel, deploy_path, patiently, run};
-use crate::{Family, Metrics, Proxy, plan};
+use super::kubectl::{Kubectl, Tunnel};
+use super::objects::{Node, Pod};
+use super::programs::{deploy_path, run};
+use super::provider::Provider;
+use super::settings::resources;
+use crate::api::Api;
+use crate::bed::Proxy;
+use crate::metrics::Metrics;
+use crate::network::{Family, plan};
+use crate::wait::patiently;
 
 /// Its value names the proxy that a node is to run.
 const LABEL: &str = "service-proxy";
@@ -14,7 +21,10 @@ const LABEL: &str = "service-proxy";
 const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
 
 pub struct Release<'a> {
-    pub(super) cluster: &'a Cluster,
+    pub(super) api: &'a Api,
+    pub(super) kubectl: &'a Kubectl,
+    pub(super) nodes: &'a [Node],
+    pub(super) provider: &'a Provider,
 }
 
 impl Release<'_> {
@@ -23,7 +33,7 @@ impl Release<'_> {
     pub const KUBE_PROXY_IMAGE: &'static str = "localhost/kube-proxy:suite";
 
     pub(super) fn set_up(&self) {
-        for node in &self.cluster.nodes {
+        for node in self.nodes {
             self.assign(node, Some("sluice"));
         }
         self.install(&[]);
@@ -33,7 +43,7 @@ impl Release<'_> {
 
     /// Runs a Helm command that must succeed.
     pub fn helm(&self, arguments: &[&str]) -> String {
-        let mut helm = self.cluster.api.command("helm");
+        let mut helm = self.kubectl.command("helm");
         run(helm.args(["--namespace", Self::NAMESPACE]).args(arguments))
     }
 
@@ -42,7 +52,7 @@ impl Release<'_> {
         let usual = format!(
             "image.repository=localhost/sluice,image.tag=first,apiServer={},nodeSelector.{LABEL}=sluice,\
              config.clusterCIDR={},rollout.minReadySeconds=1",
-            self.cluster.api_server(),
+            self.provider.api_server(),
             plan::PODS.cidr(Family::V4),
         );
         let chart = deploy_path("chart").display().to_string();
@@ -53,17 +63,17 @@ impl Release<'_> {
 
     pub fn agents(&self) -> Vec<Pod> {
         let selector = "app.kubernetes.io/name=sluice";
-        Pod::list(&self.cluster.api, Self::NAMESPACE, selector)
+        Pod::list(self.api, Self::NAMESPACE, selector)
     }
 
     pub fn kube_proxies(&self) -> Vec<Pod> {
-        Pod::list(&self.cluster.api, Self::NAMESPACE, "k8s-app=kube-proxy")
+        Pod::list(self.api, Self::NAMESPACE, "k8s-app=kube-proxy")
     }
 
     /// Waits until each node has one agent, which is ready and up to date.
     #[track_caller]
     pub fn wait_for_rollout(&self) -> Vec<Pod> {
-        let (api, count) = (&self.cluster.api, self.cluster.nodes.len());
+        let (api, count) = (self.api, self.nodes.len());
         let _logs = self.logs_on_failure();
         patiently("Sluice's rollout", || {
             let set = api.get("/apis/apps/v1/namespaces/kube-system/daemonsets/sluice");
@@ -92,7 +102,7 @@ impl Release<'_> {
             "logs --prefix --tail=15 -l k8s-app=kube-proxy",
         ];
         Guard(lines.map(|line| {
-            let mut kubectl = self.cluster.api.command("kubectl");
+            let mut kubectl = self.kubectl.command("kubectl");
             kubectl.args(["-n", Self::NAMESPACE]).args(line.split(' '));
             kubectl
         }))
@@ -100,8 +110,8 @@ impl Release<'_> {
 
     /// Reaches a port on the loopback interface of an agent's node.
     pub fn port_forward(&self, agent: &Pod, port: u16) -> Tunnel {
-        let api = &self.cluster.api;
-        api.port_forward(Self::NAMESPACE, &agent.name, port)
+        self.kubectl
+            .port_forward(Self::NAMESPACE, &agent.name, port)
     }
 
     pub fn metrics(&self, agent: &Pod) -> Metrics {
@@ -113,19 +123,19 @@ impl Release<'_> {
     pub fn assign(&self, node: &Node, proxy: Option<&str>) {
         let patch = json!({"metadata": {"labels": {LABEL: proxy}}});
         let path = format!("/api/v1/nodes/{}", node.name);
-        self.cluster.api.patch(&path, &patch);
+        self.api.patch(&path, &patch);
     }
 
     /// Lets kube-proxy run on every node, or again only on those without the label.
     pub fn kube_proxy_everywhere(&self, everywhere: bool) {
         let affinity = (!everywhere).then(unlabelled_nodes);
         let patch = json!({"spec": {"template": {"spec": {"affinity": affinity}}}});
-        self.cluster.api.patch(KUBE_PROXY, &patch);
+        self.api.patch(KUBE_PROXY, &patch);
     }
 
     /// Whether a node has the nftables table of `sluice` or of `kube-proxy`, in any family.
     pub fn has_table(&self, node: &Node, proxy: &str) -> bool {
-        let tables = self.cluster.nft(node, "list tables");
+        let tables = self.provider.nft(&node.name, "list tables");
         tables.split_whitespace().any(|word| word == proxy)
     }
 
@@ -135,25 +145,25 @@ impl Release<'_> {
             "sluice" => Self::IMAGE,
             _ => Self::KUBE_PROXY_IMAGE,
         };
-        let mut script = self.cluster.api.command(deploy_path("cleanup.sh"));
+        let mut script = self.kubectl.command(deploy_path("cleanup.sh"));
         let names = nodes.iter().map(|node| &node.name);
         let output = script.args([proxy, image]).args(names).output();
         output.expect("run cleanup.sh")
     }
 
     fn deploy_kube_proxy(&self) {
-        let (api, metadata) = (&self.cluster.api, json!({"name": "kube-proxy"}));
+        let (api, metadata) = (self.api, json!({"name": "kube-proxy"}));
         let accounts = "/api/v1/namespaces/kube-system/serviceaccounts";
-        api.create(accounts, &json!({"metadata": metadata}));
+        api.create_at(accounts, &json!({"metadata": metadata}));
         let binding = json!({
             "metadata": metadata,
             "roleRef": {"kind": "ClusterRole", "name": "system:node-proxier"},
             "subjects": [{"kind": "ServiceAccount", "name": "kube-proxy", "namespace": Self::NAMESPACE}],
         });
         let bindings = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings";
-        api.create(bindings, &binding);
+        api.create_at(bindings, &binding);
 
-        let server = self.cluster.api_server();
+        let server = self.provider.api_server();
         let (host, port) = server["https://".len()..].split_once(':').expect("a port");
         let container = json!({
             "name": "kube-proxy",
@@ -185,7 +195,7 @@ impl Release<'_> {
         let template = json!({"metadata": {"labels": labels}, "spec": pod});
         let spec = json!({"selector": {"matchLabels": labels}, "template": template});
         let (collection, _) = KUBE_PROXY.rsplit_once('/').expect("a path");
-        api.create(collection, &json!({"metadata": metadata, "spec": spec}));
+        api.create_at(collection, &json!({"metadata": metadata, "spec": spec}));
     }
 }
 

@@ -12,10 +12,15 @@ use nix::sched::{CloneFlags, unshare};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{KUBELET_SYSCTLS, cgroups};
-use crate::real::app::IMAGE;
-use crate::real::{patiently, run};
-use crate::{Family, Node, Process, plan, sandbox};
+use super::cgroups;
+use super::sysctls::KUBELET_SYSCTLS;
+use crate::bed::Node;
+use crate::cluster::programs::run;
+use crate::cluster::settings::IMAGE;
+use crate::network::{Family, plan};
+use crate::process::Process;
+use crate::sandbox;
+use crate::wait::patiently;
 
 /// The first argument of a process that is to become a node.
 const AS_NODE: &str = "--as-node";

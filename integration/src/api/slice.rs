@@ -1,10 +1,12 @@
 //! EndpointSlices. No controller runs, so tests write them.
 
+use json_patch::merge;
 use serde_json::{Value, json};
 
+use super::client::Api;
+use super::resource::{NAMESPACE, Resource};
 use super::service::ports;
-use super::{Api, NAMESPACE, Resource, merge};
-use crate::{Family, Ips, plan};
+use crate::network::{Family, Ips, plan};
 
 /// An endpoint in both families. It is ready until it is told otherwise.
 #[derive(Clone, Debug)]
@@ -25,7 +27,7 @@ impl Endpoint {
 
     /// Merges a patch into the entry, for whatever has no method.
     pub fn with(mut self, patch: Value) -> Self {
-        merge(&mut self.fields, patch);
+        merge(&mut self.fields, &patch);
         self
     }
 
@@ -68,7 +70,7 @@ impl Endpoint {
 
     fn entry(&self, family: Family) -> Value {
         let mut entry = json!({"addresses": [self.ips.get(family)]});
-        merge(&mut entry, self.fields.clone());
+        merge(&mut entry, &self.fields);
         entry
     }
 }
@@ -79,7 +81,7 @@ pub struct Slice {
     service: String,
     name: String,
     endpoints: Vec<Endpoint>,
-    patch: Value,
+    patches: Vec<Value>,
 }
 
 impl Slice {
@@ -95,7 +97,7 @@ impl Slice {
             service: service.to_owned(),
             name: service.to_owned(),
             endpoints,
-            patch: json!({}),
+            patches: Vec::new(),
         }
     }
 
@@ -107,7 +109,7 @@ impl Slice {
 
     /// Merges a patch into both objects, for whatever has no method.
     pub fn with(mut self, patch: Value) -> Self {
-        merge(&mut self.patch, patch);
+        self.patches.push(patch);
         self
     }
 
@@ -129,7 +131,9 @@ impl Slice {
             "ports": ports(port),
             "endpoints": Vec::from_iter(endpoints),
         });
-        merge(&mut object, self.patch.clone());
+        for patch in &self.patches {
+            merge(&mut object, patch);
+        }
         object
     }
 }

@@ -3,8 +3,8 @@
 use std::net::UdpSocket;
 use std::thread;
 
-use crate::cluster::ControlPlane;
-use crate::{Host, plan};
+use crate::bed::ControlPlane;
+use crate::network::{Host, plan};
 
 const HEADER_BYTES: usize = 12;
 

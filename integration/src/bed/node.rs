@@ -6,9 +6,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::{Value, json};
 
-use super::lan::add_bridge;
-use super::{Family, Host, Ips, Lan, Netns, Subnet, plan};
-use crate::Endpoint;
+use crate::api::Endpoint;
+use crate::network::{Family, Host, Ips, Lan, Netns, Subnet, plan};
 use crate::traffic::Server;
 
 pub struct Node {
@@ -92,7 +91,7 @@ impl Node {
     pub fn bridged_pod(&self, name: &str) -> Pod {
         let (bridge, subnet) = (Self::BRIDGE, self.bridge_subnet());
         self.bridge.call_once(|| {
-            add_bridge(&self.netns, bridge);
+            self.netns.add_bridge(bridge);
             self.assign(bridge, self.bridge_gateway(), subnet);
             self.netns.set_sysctl("bridge/bridge-nf-call-iptables", "1");
             self.netns
@@ -134,6 +133,10 @@ impl Node {
     }
 
     /// The lines of `conntrack --dump` for one family that match `filter`, such as `-p udp`.
+    ///
+    /// `conntrack` refuses a mistyped option. A wrong value matches nothing, so see a
+    /// filter match before waiting for its entries to go.
+    #[track_caller]
     pub fn conntrack(&self, family: Family, filter: &str) -> Vec<String> {
         let family = family.to_string().to_lowercase();
         let mut arguments = vec!["--dump", "--family", &family];

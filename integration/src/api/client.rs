@@ -1,86 +1,64 @@
-//! A blocking client with every permission. Objects are plain JSON.
+//! A blocking client of an API server. Objects are plain JSON.
 
 use std::io::Read;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde_json::Value;
+use ureq::config::ConfigBuilder;
 use ureq::http::{Method, Request};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 use ureq::{Agent, Body};
 
-use super::{ControlPlane, NAMESPACE, User};
+use super::resource::Resource;
 use crate::network::Netns;
 
 const JSON: &str = "application/json";
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Resource {
-    Services,
-    Slices,
-    Events,
-    Nodes,
-    ServiceCidrs,
-}
-
-impl Resource {
-    pub const ALL: [Self; 5] = [
-        Self::Services,
-        Self::Slices,
-        Self::Events,
-        Self::Nodes,
-        Self::ServiceCidrs,
-    ];
-
-    /// The collection's path, in one namespace or in all.
-    pub fn path(self, namespace: Option<&str>) -> String {
-        let (group, plural, namespaced) = match self {
-            Self::Services => ("api/v1", "services", true),
-            Self::Slices => ("apis/discovery.k8s.io/v1", "endpointslices", true),
-            Self::Events => ("apis/events.k8s.io/v1", "events", true),
-            Self::Nodes => ("api/v1", "nodes", false),
-            Self::ServiceCidrs => ("apis/networking.k8s.io/v1", "servicecidrs", false),
-        };
-        match namespace.filter(|_| namespaced) {
-            Some(namespace) => format!("/{group}/namespaces/{namespace}/{plural}"),
-            None => format!("/{group}/{plural}"),
-        }
-    }
-
-    /// The path of an object in the usual namespace.
-    pub fn named(self, name: &str) -> String {
-        format!("{}/{name}", self.path(Some(NAMESPACE)))
-    }
-
-    pub fn path_of(self, object: &Value) -> String {
-        let metadata = &object["metadata"];
-        let name = metadata["name"].as_str().expect("an object with a name");
-        format!("{}/{name}", self.path(metadata["namespace"].as_str()))
-    }
-}
-
 #[derive(Clone)]
 pub struct Api {
-    netns: Netns,
-    pub(super) agent: Agent,
+    agent: Agent,
+    /// The scheme, the address and the port.
+    server: String,
+    token: Option<String>,
+    /// Where it connects from, if not from the caller's namespace.
+    netns: Option<Netns>,
 }
 
 impl Api {
-    pub(super) fn new(netns: Netns, certificate: &str) -> Self {
-        let certificate = Certificate::from_pem(certificate.as_bytes()).expect("a certificate");
+    /// For a request with its whole response. Only a failing test waits this long.
+    pub const TIMEOUT: Duration = Duration::from_secs(120);
+
+    /// Connects from `netns`, and trusts only the given certificate.
+    pub fn over_tls(
+        netns: &Netns,
+        server: SocketAddr,
+        certificate: &[u8],
+        token: String,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let certificate = Certificate::from_pem(certificate).expect("a certificate");
         let roots = RootCerts::new_with_certs(&[certificate]);
         #[expect(deprecated, reason = "ring is the provider of the whole workspace")]
         let tls = TlsConfig::builder()
             .root_certs(roots)
             .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-        let config = Agent::config_builder()
-            .proxy(None)
-            .http_status_as_error(false)
-            .max_idle_connections_per_host(10)
-            .timeout_global(Some(Duration::from_secs(120)))
-            .tls_config(tls.build());
         Self {
-            netns,
-            agent: config.build().into(),
+            agent: config(timeout).tls_config(tls.build()).build().into(),
+            server: format!("https://{server}"),
+            token: Some(token),
+            netns: Some(netns.clone()),
+        }
+    }
+
+    /// For a server that asks for no credentials, such as `kubectl proxy`.
+    pub fn over_http(netns: Option<&Netns>, server: SocketAddr) -> Self {
+        Self {
+            agent: config(Some(Self::TIMEOUT)).build().into(),
+            server: format!("http://{server}"),
+            token: None,
+            netns: netns.cloned(),
         }
     }
 
@@ -92,14 +70,26 @@ impl Api {
     /// The objects of all namespaces.
     #[track_caller]
     pub fn list(&self, resource: Resource) -> Vec<Value> {
-        let items = self.get(&resource.path(None))["items"].take();
+        self.list_at(&resource.path(None))
+    }
+
+    /// The objects of the collection at `path`.
+    #[track_caller]
+    pub fn list_at(&self, path: &str) -> Vec<Value> {
+        let items = self.get(path)["items"].take();
         serde_json::from_value(items).expect("a list")
     }
 
     #[track_caller]
     pub fn create(&self, resource: Resource, object: &Value) -> Value {
         let path = resource.path(object["metadata"]["namespace"].as_str());
-        self.json(Method::POST, &path, JSON, Some(object))
+        self.create_at(&path, object)
+    }
+
+    /// Adds an object to the collection at `path`.
+    #[track_caller]
+    pub fn create_at(&self, path: &str, object: &Value) -> Value {
+        self.json(Method::POST, path, JSON, Some(object))
     }
 
     /// Creates or updates, by server-side apply.
@@ -125,7 +115,7 @@ impl Api {
     /// The body of a response in the given media type, as it arrives.
     #[track_caller]
     pub fn stream(&self, path: &str, media_type: &str) -> impl Read + Send + use<> {
-        let body = self.send(&Method::GET, path, ("Accept", media_type), String::new());
+        let body = self.send(&Method::GET, path, &[("Accept", media_type)], &[]);
         body.unwrap_or_else(|error| panic!("GET {path}: {error}"))
             .into_reader()
     }
@@ -133,7 +123,7 @@ impl Api {
     #[track_caller]
     fn json(&self, method: Method, path: &str, format: &str, body: Option<&Value>) -> Value {
         let body = body.map(Value::to_string).unwrap_or_default();
-        match self.send(&method, path, ("Content-Type", format), body) {
+        match self.send(&method, path, &[("Content-Type", format)], body.as_bytes()) {
             Ok(body) => {
                 let mut bytes = Vec::new();
                 body.into_reader()
@@ -145,21 +135,27 @@ impl Api {
         }
     }
 
-    pub(super) fn send(
+    /// Any status but a success is an error.
+    pub fn send(
         &self,
         method: &Method,
         path: &str,
-        header: (&str, &str),
-        body: String,
+        headers: &[(&str, &str)],
+        body: &[u8],
     ) -> Result<Body, String> {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("https://127.0.0.1:{}{path}", ControlPlane::PORT))
-            .header("Authorization", format!("Bearer {}", User::Admin.token()))
-            .header(header.0, header.1)
-            .body(body)
-            .expect("a valid request");
-        let response = self.netns.enter(|| self.agent.run(request));
+        let uri = format!("{}{path}", self.server);
+        let mut request = Request::builder().method(method).uri(uri);
+        if let Some(token) = &self.token {
+            request = request.header("Authorization", format!("Bearer {token}"));
+        }
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
+        let request = request.body(body).expect("a valid request");
+        let response = match &self.netns {
+            Some(netns) => netns.enter(|| self.agent.run(request)),
+            None => self.agent.run(request),
+        };
         let (head, mut body) = response.map_err(|error| error.to_string())?.into_parts();
         if head.status.is_success() {
             return Ok(body);
@@ -167,4 +163,12 @@ impl Api {
         let reason = body.read_to_string().unwrap_or_default();
         Err(format!("{}: {reason}", head.status))
     }
+}
+
+fn config(timeout: Option<Duration>) -> ConfigBuilder<AgentScope> {
+    Agent::config_builder()
+        .proxy(None)
+        .http_status_as_error(false)
+        .timeout_global(timeout)
+        .max_idle_connections_per_host(10)
 }

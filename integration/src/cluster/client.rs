@@ -9,10 +9,13 @@ use std::thread;
 
 use serde_json::json;
 
-use super::app::{IMAGE, resources};
+use super::kubectl::Kubectl;
+use super::namespace::create_namespace;
+use super::objects::{Node, Pod};
 use super::orders::{Failure, Order, Tally};
-use super::space::create_namespace;
-use super::{Api, Node, Pod, patiently};
+use super::settings::{IMAGE, resources};
+use crate::api::Api;
+use crate::wait::patiently;
 
 const NAMESPACE: &str = "clients";
 
@@ -67,7 +70,7 @@ impl Drop for Session {
 }
 
 impl Client {
-    fn deploy(api: &Api, node: &Node, host_network: bool) -> Self {
+    fn deploy(api: &Api, kubectl: &Kubectl, node: &Node, host_network: bool) -> Self {
         let name = format!(
             "{}-on-{}",
             if host_network { "host" } else { "pod" },
@@ -81,8 +84,8 @@ impl Client {
             "containers": [{"name": "client", "image": IMAGE, "resources": resources()}],
         });
         let pod = json!({"metadata": {"name": name}, "spec": spec});
-        api.create(&format!("/api/v1/namespaces/{NAMESPACE}/pods"), &pod);
-        let mut exec = api.command("kubectl");
+        api.create_at(&format!("/api/v1/namespaces/{NAMESPACE}/pods"), &pod);
+        let mut exec = kubectl.command("kubectl");
         exec.args([
             "exec", "-i", "-n", NAMESPACE, &name, "--", "test-app", "client",
         ]);
@@ -138,16 +141,18 @@ impl Client {
 }
 
 impl Clients {
-    pub(super) fn deploy(api: &Api, nodes: &[Node]) -> Self {
+    pub(super) fn deploy(api: &Api, kubectl: &Kubectl, nodes: &[Node]) -> Self {
         create_namespace(api, NAMESPACE);
-        let on = |node| [false, true].map(|host_network| Client::deploy(api, node, host_network));
+        let on = |node| {
+            [false, true].map(|host_network| Client::deploy(api, kubectl, node, host_network))
+        };
         let clients = Self(nodes.iter().flat_map(on).collect());
         patiently("the client pods", || {
             let pods = Pod::list(api, NAMESPACE, "");
-            match pods.iter().all(|pod| pod.ready) {
+            match pods.len() == clients.0.len() && pods.iter().all(|pod| pod.ready) {
                 true => Ok(()),
                 false => Err(api
-                    .list(&format!("/api/v1/namespaces/{NAMESPACE}/events"))
+                    .list_at(&format!("/api/v1/namespaces/{NAMESPACE}/events"))
                     .pop()),
             }
         });

@@ -6,16 +6,22 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
+use json_patch::merge;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::cluster::{ControlPlane, User, merge};
-use crate::network::Response;
-use crate::{Host, Ips, Metrics, Process, plan, sandbox, wait_for};
+use super::control_plane::{ControlPlane, User};
+use crate::metrics::Metrics;
+use crate::network::{Host, Ips, Response, plan};
+use crate::process::Process;
+use crate::sandbox;
+use crate::wait::{eventually_eq, wait_for};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Program {
     Sluice,
+    /// The last release of Sluice, which users upgrade from.
+    Released,
     KubeProxy,
 }
 
@@ -33,6 +39,9 @@ impl Program {
         match self {
             Self::Sluice => env::var_os("SLUICE")
                 .expect("SLUICE must be the path of the agent; `cargo xtask` sets it")
+                .into(),
+            Self::Released => env::var_os("SLUICE_RELEASED")
+                .expect("SLUICE_RELEASED must be the path of the released agent; `cargo xtask test` sets it")
                 .into(),
             Self::KubeProxy => sandbox::program("kube-proxy"),
         }
@@ -79,7 +88,7 @@ impl Launch {
 
     /// Merges a patch into the `KubeProxyConfiguration`.
     pub fn config(mut self, patch: Value) -> Self {
-        merge(self.config.as_mut().expect("a launch with a file"), patch);
+        merge(self.config.as_mut().expect("a launch with a file"), &patch);
         self
     }
 
@@ -138,7 +147,7 @@ impl Proxy {
         if let Some(mut config) = launch.config.clone() {
             merge(
                 &mut config,
-                json!({"clientConnection": {"kubeconfig": kubeconfig}}),
+                &json!({"clientConnection": {"kubeconfig": kubeconfig}}),
             );
             let path = directory.path().join("config.json");
             fs::write(&path, config.to_string()).expect("write a configuration");
@@ -188,7 +197,7 @@ impl Proxy {
     /// Waits for [`Self::metric`] to have a value. Metrics follow the commit that they describe.
     #[track_caller]
     pub fn wait_for_metric(&self, selector: &str, expected: f64) {
-        crate::eventually_eq(selector, expected, || self.metric(selector));
+        eventually_eq(selector, expected, || self.metric(selector));
     }
 }
 

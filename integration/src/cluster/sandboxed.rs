@@ -3,6 +3,7 @@
 mod cgroups;
 mod dns;
 pub mod node;
+mod sysctls;
 
 use std::fs;
 use std::path::PathBuf;
@@ -11,28 +12,15 @@ use std::sync::Mutex;
 use tempfile::TempDir;
 
 use self::node::Machine;
-use super::{Api, ENDPOINTS_PER_SLICE};
-use crate::cluster::{ControlPlane, User};
-use crate::network::Lan;
-use crate::{Node, Process, plan, sandbox};
+use self::sysctls::{KUBELET_SYSCTLS, PROXY_SYSCTLS};
+use super::kubectl::Kubectl;
+use super::settings::ENDPOINTS_PER_SLICE;
+use crate::bed::{ControlPlane, Node, User};
+use crate::network::{Lan, plan};
+use crate::process::Process;
+use crate::sandbox;
 
-/// Settings of the whole machine, under `/proc/sys`, that a kubelet writes when it starts.
-const KUBELET_SYSCTLS: [&str; 6] = [
-    "kernel/keys/root_maxbytes",
-    "kernel/keys/root_maxkeys",
-    "kernel/panic",
-    "kernel/panic_on_oops",
-    "vm/overcommit_memory",
-    "vm/panic_on_oom",
-];
-
-/// Those that a proxy writes.
-const PROXY_SYSCTLS: [&str; 2] = [
-    "net/netfilter/nf_conntrack_buckets",
-    "net/netfilter/nf_conntrack_max",
-];
-
-pub struct Namespaces {
+pub struct Sandboxed {
     pub control: ControlPlane,
     pub nodes: Vec<Machine>,
     kubeconfig: PathBuf,
@@ -43,7 +31,7 @@ pub struct Namespaces {
 }
 
 /// Returns what the supervisor does after a run.
-pub fn janitor() -> impl FnOnce(&str) {
+pub fn cleanup() -> impl FnOnce(&str) {
     let paths = KUBELET_SYSCTLS.iter().chain(&PROXY_SYSCTLS);
     let read = |name| Some((name, fs::read_to_string(format!("/proc/sys/{name}")).ok()?));
     let before: Vec<_> = paths.filter_map(read).collect();
@@ -54,7 +42,7 @@ pub fn janitor() -> impl FnOnce(&str) {
     }
 }
 
-impl Namespaces {
+impl Sandboxed {
     pub fn start(name: &str, archives: &[PathBuf]) -> Self {
         let control = ControlPlane::start(&[
             "--allow-privileged",
@@ -94,8 +82,8 @@ impl Namespaces {
         cluster
     }
 
-    pub fn api(&self) -> Api {
-        Api::connect(self.kubeconfig.clone(), self.directory.path())
+    pub fn kubectl(&self) -> Kubectl {
+        Kubectl::connect(self.kubeconfig.clone(), self.directory.path())
     }
 
     pub fn api_server() -> String {

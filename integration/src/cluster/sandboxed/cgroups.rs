@@ -5,9 +5,11 @@ use std::{fs, io};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sched::{CloneFlags, unshare};
+use procfs::ProcessCGroup;
+use procfs::process::{MountInfo, Process};
 
-use crate::real::supervisor::PREFIX;
-use crate::wait_for;
+use crate::cluster::supervisor::PREFIX;
+use crate::wait::wait_for;
 
 /// Where a machine that has only cgroup v2 mounts it.
 const UNIFIED: &str = "/sys/fs/cgroup";
@@ -21,34 +23,45 @@ struct Hierarchy {
 }
 
 fn hierarchies() -> io::Result<Vec<Hierarchy>> {
-    let memberships = fs::read_to_string("/proc/self/cgroup")?;
-    let parse = |line: &str| {
-        let (mount, filesystem) = line.split_once(" - ")?;
-        let mount_point = PathBuf::from(mount.split(' ').nth(4)?);
-        let (kind, options) = (filesystem.split(' ').next()?, filesystem.split(' ').nth(2)?);
-        let own = memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            let first = controllers.split(',').next()?;
-            match kind {
-                "cgroup" => options.split(',').any(|o| o == first).then_some(path),
-                // A v2 cgroup that has processes cannot pass controllers on, unless it is the root.
-                "cgroup2" if mount_point == Path::new(UNIFIED) => Some(""),
-                "cgroup2" => controllers.is_empty().then_some(path),
-                _ => None,
-            }
-        })?;
-        // Only the machine's own cgroup namespace may name a release agent.
-        let options = options.split(',');
-        let options = options.filter(|option| !option.starts_with("release_agent="));
-        Some(Hierarchy {
-            parent: mount_point.join(own),
-            mount_point,
-            kind: kind.to_owned(),
-            options: options.collect::<Vec<_>>().join(","),
+    let process = Process::myself().map_err(io::Error::other)?;
+    let memberships = process.cgroups().map_err(io::Error::other)?.0;
+    let mounts = process.mountinfo().map_err(io::Error::other)?;
+    let hierarchy = |mount| Hierarchy::of(mount, &memberships);
+    Ok(mounts.into_iter().filter_map(hierarchy).collect())
+}
+
+impl Hierarchy {
+    fn of(mount: MountInfo, memberships: &[ProcessCGroup]) -> Option<Self> {
+        let is_mounted_here = |cgroup: &&ProcessCGroup| match cgroup.controllers.first() {
+            None => mount.fs_type == "cgroup2",
+            // A hierarchy without controllers is listed as `name=systemd`.
+            Some(first) => mount.fs_type == "cgroup" && options(&mount).contains(first),
+        };
+        let own = memberships.iter().find(is_mounted_here)?;
+        let mut parent = mount.mount_point.clone();
+        // A v2 cgroup that has processes cannot pass controllers on, unless it is the root.
+        if parent != Path::new(UNIFIED) {
+            parent.push(own.pathname.trim_start_matches('/'));
+        }
+        Some(Self {
+            parent,
+            options: options(&mount).join(","),
+            mount_point: mount.mount_point,
+            kind: mount.fs_type,
         })
+    }
+}
+
+/// The options with which a node can mount the hierarchy again.
+fn options(mount: &MountInfo) -> Vec<String> {
+    let options = mount.super_options.iter();
+    // Only the machine's own cgroup namespace may name a release agent.
+    let options = options.filter(|(name, _)| *name != "release_agent");
+    let spell = |(name, value): (&String, &Option<String>)| match value {
+        Some(value) => format!("{name}={value}"),
+        None => name.clone(),
     };
-    let mounts = fs::read_to_string("/proc/self/mountinfo")?;
-    Ok(mounts.lines().filter_map(parse).collect())
+    options.map(spell).collect()
 }
 
 /// Moves this process into a node's subtree, and hides the rest. It must have its own mounts.

@@ -8,8 +8,9 @@ use std::sync::Mutex;
 
 use serde_json::json;
 
-use super::{ControlPlane, Resource};
-use crate::eventually;
+use super::control_plane::ControlPlane;
+use crate::api::Resource;
+use crate::wait::eventually;
 
 static IDLE: Mutex<Vec<ControlPlane>> = Mutex::new(Vec::new());
 

@@ -1,0 +1,96 @@
+//! The programs that each command needs, and where they come from.
+
+use self::Source::{Actionlint, Debian, Etcd, Helm, Kubernetes};
+
+pub const KUBERNETES_VERSION: &str = "1.34.3";
+pub const ETCD_VERSION: &str = "3.4.16";
+pub const HELM_VERSION: &str = "4.2.0";
+pub const ACTIONLINT_VERSION: &str = "1.7.12";
+
+/// A program's name, and where to get it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Program(pub &'static str, pub Source);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Holds the package's name.
+    Debian(&'static str),
+    Etcd,
+    Kubernetes,
+    Helm,
+    Actionlint,
+}
+
+/// A control plane and nodes in namespaces, and the means to look at them.
+pub const TEST_BED: &[Program] = &[
+    Program("etcd", Etcd),
+    Program("kube-apiserver", Kubernetes),
+    Program("kubectl", Kubernetes),
+    Program("ip", Debian("iproute2")),
+    Program("nft", Debian("nftables")),
+    Program("nsenter", Debian("util-linux")),
+    Program("strace", Debian("strace")),
+    Program("unshare", Debian("util-linux")),
+];
+
+/// What the virtual machine of `test --kernel` holds: a test bed, and enough to boot.
+pub const GUEST: &[Program] = &[
+    Program("etcd", Etcd),
+    Program("kube-apiserver", Kubernetes),
+    Program("cat", Debian("coreutils")),
+    Program("conntrack", Debian("conntrack")),
+    Program("depmod", Debian("kmod")),
+    Program("ip", Debian("iproute2")),
+    Program("mkdir", Debian("coreutils")),
+    Program("modprobe", Debian("kmod")),
+    Program("mount", Debian("mount")),
+    Program("nft", Debian("nftables")),
+    Program("sh", Debian("dash")),
+    Program("strace", Debian("strace")),
+    Program("stty", Debian("coreutils")),
+    Program("true", Debian("coreutils")),
+    Program("unshare", Debian("util-linux")),
+];
+
+/// The proxy to compare with, and what it runs.
+pub const KUBE_PROXY: &[Program] = &[
+    Program("kube-proxy", Kubernetes),
+    Program("conntrack", Debian("conntrack")),
+    Program("iptables", Debian("iptables")),
+];
+
+/// What the cluster suite needs with either provider.
+pub const CLUSTER: &[Program] = &[
+    Program("helm", Helm),
+    Program("kube-proxy", Kubernetes),
+    Program("kubectl", Kubernetes),
+    Program("nft", Debian("nftables")),
+];
+
+/// What turns a test bed into a cluster that runs containers.
+pub const NODES: &[Program] = &[
+    Program("kube-controller-manager", Kubernetes),
+    Program("kube-scheduler", Kubernetes),
+    Program("kubelet", Kubernetes),
+    Program("containerd", Debian("containerd")),
+    Program("runc", Debian("runc")),
+    // The CNI plugins are on no `PATH`.
+    Program("/usr/lib/cni/ptp", Debian("containernetworking-plugins")),
+];
+
+/// For the tests of the dashboard and the alerts.
+pub const MONITORING: &[Program] = &[
+    Program("kube-controller-manager", Kubernetes),
+    Program("prometheus", Debian("prometheus")),
+    Program("promtool", Debian("prometheus")),
+];
+
+/// For the lints, and for the tests of the release downloads.
+pub const CHECKS: &[Program] = &[
+    Program("actionlint", Actionlint),
+    Program("helm", Helm),
+    Program("shellcheck", Debian("shellcheck")),
+    CURL,
+];
+
+pub const CURL: Program = Program("curl", Debian("curl"));
