@@ -1,15 +1,12 @@
 //! Lists and watches the API's objects, and turns them into updates for routing.
 
-mod backoff;
 mod client;
-mod compare;
 mod convert;
 mod credentials;
 mod dialled;
 mod kubeconfig;
 pub mod list;
 mod plugin;
-mod probation;
 mod transport;
 mod watch;
 
@@ -17,6 +14,7 @@ use std::sync::Arc;
 
 pub use client::{Client, Error, read_whole};
 pub use convert::{Resource, read};
+pub use dialled::resolve;
 
 use crate::config::Config;
 use crate::observe::Metrics;

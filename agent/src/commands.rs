@@ -7,7 +7,7 @@ use anyhow::{bail, ensure};
 use crate::config::Config;
 use crate::kernel::Socket;
 use crate::kernel::lock::Lock;
-use crate::logging;
+use crate::observe::logging;
 use crate::preflight::{self, Severity};
 use crate::process::runtime;
 

@@ -6,7 +6,6 @@ mod commands;
 mod config;
 mod kernel;
 mod kube_proxy;
-mod logging;
 mod observe;
 mod preflight;
 mod process;
@@ -16,6 +15,7 @@ mod serve;
 mod tuning;
 
 use config::Action;
+use observe::logging;
 
 fn main() {
     if let Err(error) = logging::start() {

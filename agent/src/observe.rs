@@ -7,6 +7,7 @@ mod feeds;
 mod health;
 pub mod journal;
 mod latency;
+pub mod logging;
 mod metrics;
 mod registry;
 

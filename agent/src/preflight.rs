@@ -2,64 +2,17 @@
 
 mod api;
 mod features;
+mod finding;
 pub mod monitor;
 mod neighbours;
 mod routing;
 
-use std::fmt;
-
 use sluice_engine::problems::describe;
 
+pub use self::finding::{Finding, Severity};
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::Socket;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Severity {
-    /// Sluice cannot work.
-    Error,
-    /// Some traffic may break, depending on what else runs here.
-    Warning,
-}
-
-impl fmt::Display for Severity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Error => "error",
-            Self::Warning => "warning",
-        })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
-    pub severity: Severity,
-    pub problem: String,
-    pub fix: String,
-}
-
-impl Finding {
-    fn error(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            severity: Severity::Error,
-            problem: problem.into(),
-            fix: fix.into(),
-        }
-    }
-
-    fn warning(problem: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            severity: Severity::Warning,
-            ..Self::error(problem, fix)
-        }
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.problem, self.fix)
-    }
-}
 
 pub async fn all(config: &Config) -> Vec<Finding> {
     let mut findings = features::check(config);

@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tracing::error;
 
-use crate::logging;
+use crate::observe::logging;
 
 /// The status with which Rust's runtime reports a panic.
 const PANICKED: i32 = 101;
@@ -87,7 +87,7 @@ pub fn restart() -> io::Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::logging::{LogFormat, Logging};
+    use crate::observe::logging::{LogFormat, Logging};
 
     /// Runs itself again as the process that panics.
     #[test]

@@ -22,10 +22,11 @@ use self::hand_over::{Successor, await_successor};
 use self::start::{Agent, LOCK};
 use crate::cluster::{self, Client};
 use crate::config::Invocation;
+use crate::observe::logging;
 use crate::process::{self, runtime};
 use crate::queue::Message;
 use crate::serve::{self, Sources, probe};
-use crate::{kernel, logging, preflight};
+use crate::{kernel, preflight};
 
 /// Serves until a signal comes. The rules stay.
 pub fn run(invocation: &Invocation) -> anyhow::Result<()> {

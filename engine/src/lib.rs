@@ -13,3 +13,4 @@ pub mod problems;
 pub mod routing;
 pub mod sync;
 pub mod table;
+pub mod watch;

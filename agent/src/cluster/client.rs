@@ -31,8 +31,6 @@ pub enum Error {
     Unreachable { server: Uri, source: BoxError },
     #[error("the connection to the API server broke")]
     Broken(#[source] BoxError),
-    #[error("the API server keeps ending the watch at once")]
-    Ended,
     #[error("the API server has been silent for {} s", .0.as_secs())]
     Silent(Duration),
     #[error("the API server answered {code}: {message}{}", status_hint(*code))]
@@ -70,13 +68,6 @@ impl Error {
     pub fn code(&self) -> Option<StatusCode> {
         match self {
             Self::Refused { code, .. } => Some(*code),
-            _ => None,
-        }
-    }
-
-    pub fn retry_after(&self) -> Option<Duration> {
-        match self {
-            Self::Refused { retry_after, .. } => *retry_after,
             _ => None,
         }
     }

@@ -16,6 +16,7 @@ use bytes::Bytes;
 use ipnet::IpNet;
 use prost::Message;
 use sluice_engine::routing::{Change, ObjectName, PortName, Update};
+use sluice_engine::watch::Reading;
 use sluice_proto::kubernetes::{Error, Object, ObjectMeta, decode};
 use sluice_proto::netlink::Protocol;
 
@@ -44,16 +45,6 @@ pub trait Resource: Sized {
     ) -> Result<Option<Self>, String>;
 
     fn update(change: Change<Self>) -> Update;
-}
-
-#[derive(Debug)]
-pub struct Reading<T> {
-    pub name: ObjectName,
-    pub version: String,
-    pub object: Result<Option<T>, String>,
-    pub remarks: Vec<String>,
-    /// When the change began that led to this version, by the controller's account.
-    pub trigger: Option<SystemTime>,
 }
 
 /// Fails only if not even the metadata can be decoded.

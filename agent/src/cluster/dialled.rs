@@ -34,7 +34,7 @@ pub async fn follow(client: Client, queue: Queue) {
     }
 }
 
-async fn resolve(server: &Uri) -> io::Result<Vec<SocketAddr>> {
+pub async fn resolve(server: &Uri) -> io::Result<Vec<SocketAddr>> {
     let host = server.host().unwrap_or_default().trim_matches(['[', ']']);
     let default_port = match server.scheme_str() {
         Some("http") => 80,

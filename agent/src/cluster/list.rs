@@ -2,11 +2,11 @@
 
 use bytes::Bytes;
 use sluice_engine::routing::ObjectName;
+use sluice_engine::watch::Comparison;
 use sluice_proto::kubernetes::{self, ListDecoder, ListMeta, Object};
 
-use super::client::{PATIENCE, next_chunk};
-use super::compare::Comparison;
-use super::{Client, Error, Resource};
+use super::client::{Client, Error, PATIENCE, next_chunk};
+use super::convert::Resource;
 use crate::config::Config;
 
 const PAGE_SIZE: u32 = 500;

@@ -1,46 +1,25 @@
-//! Keeps one kind of object in step: a list, then watches from the list's version.
+//! Makes the requests that the engine's [`Watcher`] asks for, and decodes the answers for it.
 
-use std::collections::HashSet;
-use std::marker::PhantomData;
-use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::future::{Fuse, FusedFuture, FutureExt};
-use http::StatusCode;
-use sluice_engine::event::{Origin, Stamp};
-use sluice_engine::problems::{ProblemKind, Problems, describe};
-use sluice_engine::routing::{Change, ObjectName};
+use futures_util::future::{Fuse, FutureExt};
+use sluice_engine::event::Stamp;
+use sluice_engine::problems::describe;
+use sluice_engine::routing::ObjectName;
+use sluice_engine::watch::{Cause, Kind, List, Output, Reading, Request, Watcher};
 use sluice_proto::kubernetes::{self, Object, WatchDecoder, WatchEvent};
 use tokio::time::sleep_until;
-use tracing::{debug, info, warn};
+use tracing::warn;
 
-use super::backoff::Backoff;
-use super::client::{Body, next_chunk};
-use super::compare::{Comparison, Digests, Schedule, is_older};
-use super::convert::{Reading, Resource, read};
-use super::probation::{HEALTHY, Outcome, Probation};
-use super::{Client, Error, list};
+use super::client::{Client, Error, next_chunk};
+use super::convert::{self, Resource};
+use super::list;
 use crate::config::Config;
 use crate::observe::{Feed, Metrics};
 use crate::queue::Queue;
-
-/// How long the server is asked to keep a watch open, in seconds.
-///
-/// A quiet resource gets no bookmarks, so the watch's end is the only sure sign of life.
-const WATCH_SECONDS: Range<u64> = 90..135;
-const WATCH_GRACE: Duration = Duration::from_secs(15);
-
-/// A watch that ends further than this from its time was broken off, however cleanly.
-const WATCH_TOLERANCE: Duration = Duration::from_secs(2);
-
-/// A comparison waits this long for a new watch to end in a 410, which brings a list anyway.
-const SETTLING: Duration = Duration::from_secs(1);
-
-/// How often to ask again for an API that the cluster lacks: it may be upgraded.
-const ABSENT_RECHECK: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub struct Context {
@@ -53,352 +32,166 @@ pub struct Context {
 struct Follower<T> {
     context: Context,
     feed: Feed,
-    unreadable: Problems<ObjectName>,
-    remarks: Problems<ObjectName>,
-    /// The resource version to go on from. `None` calls for a list.
-    version: Option<String>,
-    /// Some list has succeeded, so the API exists.
-    listed: bool,
-    /// Contact was lost, and etcd may have been restored meanwhile.
-    doubtful: bool,
-    digests: Digests,
-    schedule: Schedule,
-    probation: Probation,
-    /// What was last logged about the failure that is going on.
-    failure: Option<String>,
-    resource: PhantomData<T>,
+    watcher: Watcher<T>,
 }
 
 pub async fn follow<T: Resource>(context: Context) {
-    let mut follower = Follower::<T> {
-        feed: context.metrics.feeds.feed(T::PLURAL),
-        unreadable: Problems::new(&context.metrics.board, ProblemKind::Unreadable),
-        remarks: Problems::new(&context.metrics.board, ProblemKind::Value),
-        schedule: Schedule::new(context.config.config_sync_period, Instant::now()),
-        context,
-        version: None,
-        listed: false,
-        doubtful: false,
-        digests: Digests::default(),
-        probation: Probation::default(),
-        failure: None,
-        resource: PhantomData,
+    let kind = Kind {
+        name: T::KIND,
+        plural: T::PLURAL,
+        optional: T::OPTIONAL,
     };
-    let mut backoff = Backoff::default();
+    let period = context.config.config_sync_period;
+    let board = &context.metrics.board;
+    let mut follower = Follower::<T> {
+        watcher: Watcher::new(kind, period, board, fastrand::Rng::new(), Instant::now()),
+        feed: context.metrics.feeds.feed(T::PLURAL),
+        context,
+    };
     loop {
-        let (started, outcome) = match follower.catch_up().await {
-            Ok(version) => (Instant::now(), follower.watch(version).await),
-            Err(error) => (Instant::now(), Err(error)),
-        };
-        if started.elapsed() >= HEALTHY {
-            backoff = Backoff::default();
-            if outcome.is_ok() {
-                continue;
-            }
+        if let Err(error) = follower.request().await {
+            let message = describe(&error);
+            follower
+                .watcher
+                .fail(cause(&error), message, Instant::now());
         }
-        let asked = outcome.as_ref().err().and_then(Error::retry_after);
-        let delay = backoff.next(asked, fastrand::f64());
-        let Err(error) = outcome else {
-            tokio::time::sleep(delay).await;
-            continue;
-        };
-        tokio::time::sleep(follower.fail(&error).await.unwrap_or(delay)).await;
-        if error.code() != Some(StatusCode::GONE) {
-            follower.context.client.reload().await;
-        }
-    }
-}
-
-fn stamp(received: Instant, trigger: Option<std::time::SystemTime>) -> Stamp {
-    Stamp {
-        received,
-        decoded: Instant::now(),
-        trigger,
+        follower.send().await;
     }
 }
 
 impl<T: Resource> Follower<T> {
-    /// Returns the version to watch from.
-    async fn catch_up(&mut self) -> Result<String, Error> {
-        if self.doubtful && self.has_gone_back().await? {
-            warn!(
-                "the API server's {} have gone back in time, as after a restore",
-                T::PLURAL
-            );
-            self.version = None;
-        }
-        if std::mem::take(&mut self.doubtful) {
-            self.schedule.note_break(Instant::now(), fastrand::f64());
-        }
-        match self.version.clone() {
-            Some(version) => Ok(version),
-            None => self.list().await,
-        }
-    }
-
-    /// A watch from a version that lies in the future stays silent, and misses all until then.
-    async fn has_gone_back(&mut self) -> Result<bool, Error> {
-        let Some(ours) = &self.version else {
-            return Ok(false);
-        };
-        let theirs = list::version::<T>(&self.context.client, &self.context.config).await?;
-        Ok(is_older(&theirs, ours))
-    }
-
-    /// The list counts only once it is whole.
-    async fn list(&mut self) -> Result<String, Error> {
-        self.feed.lists.inc();
-        let Context { client, config, .. } = self.context.clone();
-        let mut objects = Vec::new();
-        let mut seen = HashSet::new();
-        let mut digests = Digests::default();
-        let take = |encoded: Bytes| {
-            let Some(reading) = self.read(encoded.clone()) else {
-                return;
-            };
-            seen.insert(reading.name.clone());
-            digests.put(&reading.name, &encoded);
-            if let Some(object) = reading.object.transpose() {
-                objects.push((reading.name, object.ok()));
+    async fn request(&mut self) -> Result<(), Error> {
+        let Context { client, config, .. } = &self.context;
+        match self.watcher.request(Instant::now()) {
+            Request::Wait(until) => sleep_until(until.into()).await,
+            Request::Reload => client.reload().await,
+            Request::Version => {
+                let version = list::version::<T>(client, config).await?;
+                self.watcher.take_version(&version, Instant::now());
             }
-        };
-        let version = list::all::<T>(&client, &config, take).await?;
-        self.unreadable.retain(|name| seen.contains(name));
-        self.remarks.retain(|name| seen.contains(name));
-        debug!(
-            "listed {} {} at version {version}",
-            objects.len(),
-            T::PLURAL
-        );
-        self.listed = true;
-        self.schedule
-            .note_list(Instant::now(), digests.count(), fastrand::f64());
-        self.digests = digests;
-        if !self.probation.keeps_failing() {
-            self.feed.heard();
-        }
-        self.send(Change::Replace(objects), None).await;
-        Ok(self.version.insert(version).clone())
-    }
-
-    async fn watch(&mut self, version: String) -> Result<(), Error> {
-        let length = Duration::from_secs(fastrand::u64(WATCH_SECONDS));
-        let parameters = [
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("resourceVersion", &version),
-            ("timeoutSeconds", &length.as_secs().to_string()),
-        ];
-        let path = list::path::<T>(&self.context.config, &parameters);
-        let asked = Instant::now();
-        let (opened, result) = match self.context.client.get(&path).await {
-            Ok(body) => (Instant::now(), self.stream(body, length).await),
-            Err(error) => (Instant::now(), Err(error)),
-        };
-        if result.is_ok() && self.version.is_none() {
-            // A comparison has ended it, and not the server.
-            return Ok(());
-        }
-        let lasted = opened.elapsed();
-        self.probation.note(Outcome {
-            lasted,
-            advanced: self.version != Some(version),
-            faulty: !matches!(result, Ok(()) | Err(Error::Broken(_))),
-        });
-        result?;
-        self.doubtful |= asked.elapsed().abs_diff(length) > WATCH_TOLERANCE;
-        if self.probation.keeps_failing() {
-            return Err(Error::Ended);
-        }
-        if lasted >= HEALTHY {
-            self.note_current();
+            Request::List => {
+                self.feed.lists.inc();
+                let mut items = List::default();
+                let take = |encoded: Bytes| {
+                    if let Some(reading) = read(&encoded, config) {
+                        self.watcher.take_item(&mut items, reading, &encoded);
+                    }
+                };
+                let version = list::all::<T>(client, config, take).await?;
+                self.watcher.take_list(items, version, Instant::now());
+            }
+            Request::Watch(version, length) => self.watch(&version, length).await?,
         }
         Ok(())
     }
 
-    /// Reads events until the watch ends, or a comparison calls for a list. Comparisons run beside
-    /// the watch, so that no change waits for one.
-    async fn stream(&mut self, mut body: Body, length: Duration) -> Result<(), Error> {
+    async fn watch(&mut self, version: &str, length: Duration) -> Result<(), Error> {
         let Context { client, config, .. } = self.context.clone();
-        let opened = Instant::now();
-        let mut probation = pin!(sleep_until((opened + self.probation.length()).into()).fuse());
-        let mut due = pin!(sleep_until(self.schedule.due.max(opened + SETTLING).into()).fuse());
+        let parameters = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", version),
+            ("timeoutSeconds", &length.as_secs().to_string()),
+        ];
+        let mut body = client.get(&list::path::<T>(&config, &parameters)).await?;
+        self.watcher.note_open(Instant::now());
         let mut comparison = pin!(Fuse::terminated());
         let mut decoder = WatchDecoder::default();
         let mut begun = None;
-        loop {
+        while let Some(deadline) = self.watcher.deadline() {
             let chunk = tokio::select! {
-                chunk = next_chunk(&mut body, length + WATCH_GRACE) => chunk?,
-                () = &mut probation => {
-                    self.note_current();
-                    continue;
-                }
-                () = &mut due => {
-                    let version = self.version.clone().unwrap_or_default();
-                    let start = Comparison::new(self.digests.clone(), version);
-                    comparison.set(list::compare::<T>(&client, &config, start).fuse());
+                // The watcher decides when silence has lasted too long.
+                chunk = next_chunk(&mut body, Duration::MAX) => chunk?,
+                () = sleep_until(deadline.into()) => {
+                    if let Some(start) = self.watcher.wake(Instant::now()) {
+                        comparison.set(list::compare::<T>(&client, &config, start).fuse());
+                    }
+                    self.send().await;
                     continue;
                 }
                 compared = &mut comparison => {
-                    if self.has_diverged(compared) {
-                        self.version = None;
-                        return Ok(());
-                    }
-                    due.set(sleep_until(self.schedule.due.into()).fuse());
+                    let compared = compared.map_err(|error| describe(&error));
+                    self.watcher.take_comparison(compared, Instant::now());
                     continue;
                 }
             };
             let Some(chunk) = chunk else {
-                return Ok(decoder.finish()?);
+                decoder.finish()?;
+                self.watcher.note_end(Instant::now());
+                break;
             };
             let now = Instant::now();
             decoder.push(&chunk);
             // An event counts from its first byte.
             while let Some(event) = decoder.next_event()? {
-                let before = self.version.clone();
-                self.take(event, begun.take().unwrap_or(now)).await?;
-                if probation.is_terminated() || self.version != before {
-                    self.note_current();
-                }
+                self.take(event, begun.take().unwrap_or(now))?;
+                self.send().await;
             }
-            begun = begun.or((!decoder.is_empty()).then_some(now));
+            if !decoder.is_empty() {
+                begun.get_or_insert(now);
+            }
+            self.watcher.note_bytes(Instant::now());
         }
+        Ok(())
     }
 
-    fn note_current(&mut self) {
-        self.feed.heard();
-        if self.failure.take().is_some() {
-            info!("watching {} again", T::PLURAL);
-        }
-    }
-
-    fn has_diverged(&mut self, compared: Result<Comparison, Error>) -> bool {
-        let plural = T::PLURAL;
-        let comparison = match compared {
-            Ok(comparison) => comparison,
-            Err(error) => {
-                let message = describe(&error);
-                warn!("cannot compare {plural} with a list, and will try again: {message}");
-                self.schedule.note_failure(Instant::now());
-                return false;
-            }
+    fn take(&mut self, event: WatchEvent, received: Instant) -> Result<(), Error> {
+        let stamp = || Stamp {
+            received,
+            decoded: Instant::now(),
+            trigger: None,
         };
-        self.schedule
-            .note_comparison(Instant::now(), self.digests.count(), fastrand::f64());
-        let differs = comparison.differs(&self.digests);
-        if differs {
-            warn!("the API server's {plural} differ from those watched, as after a restore");
-        }
-        differs
-    }
-
-    async fn take(&mut self, event: WatchEvent, received: Instant) -> Result<(), Error> {
         match event {
             WatchEvent::Error(status) => return Err(status.into()),
-            WatchEvent::Bookmark(object) => drop(self.pass(object)?),
-            WatchEvent::Deleted(object) => {
-                let name = self.pass(object)?;
-                self.unreadable.set(&name, []);
-                self.remarks.set(&name, []);
-                self.digests.remove(&name);
-                self.send_event(name, None, stamp(received, None)).await;
+            WatchEvent::Bookmark(encoded) => {
+                let meta = kubernetes::decode::<Object>(encoded)?.metadata;
+                self.watcher.advance(meta.resource_version);
+            }
+            WatchEvent::Deleted(encoded) => {
+                let meta = kubernetes::decode::<Object>(encoded)?.metadata;
+                let name = ObjectName::new(&meta.namespace, &meta.name);
+                let version = meta.resource_version;
+                self.watcher.take_deletion(name, version, stamp());
             }
             WatchEvent::Added(encoded) | WatchEvent::Modified(encoded) => {
-                let Some(reading) = self.read(encoded.clone()) else {
-                    return Ok(());
-                };
-                self.version = Some(reading.version);
-                // Otherwise the last version that made sense stays in force.
-                if let Ok(object) = reading.object {
-                    let trigger = reading.trigger.filter(|_| object.is_some());
-                    let stamp = stamp(received, trigger);
-                    self.send_event(reading.name.clone(), object, stamp).await;
+                if let Some(reading) = read(&encoded, &self.context.config) {
+                    self.watcher.take_object(reading, encoded, stamp());
                 }
-                // Last, so that the change does not wait for the hash.
-                self.digests.put(&reading.name, &encoded);
             }
         }
         Ok(())
     }
 
-    async fn send_event(&self, name: ObjectName, object: Option<T>, stamp: Stamp) {
-        let origin = Origin {
-            kind: T::KIND,
-            name: name.clone(),
-            version: self.version.clone().unwrap_or_default(),
-            deleted: object.is_none(),
-        };
-        let change = match object {
-            Some(object) => Change::Put(name, object),
-            None => Change::Remove(name),
-        };
-        self.send(change, Some((origin, stamp))).await;
-    }
-
-    /// Notes an object's version, and returns its name.
-    fn pass(&mut self, object: Bytes) -> Result<ObjectName, Error> {
-        let meta = kubernetes::decode::<Object>(object)?.metadata;
-        self.version = Some(meta.resource_version);
-        Ok(ObjectName::new(&meta.namespace, &meta.name))
-    }
-
-    /// `None` if not even the object's name can be read.
-    fn read(&mut self, object: Bytes) -> Option<Reading<T>> {
-        let mut reading = read::<T>(object, &self.context.config)
-            .inspect_err(|error| warn!("skipped a {} without a readable name: {error}", T::KIND))
-            .ok()?;
-        let (kind, name) = (T::KIND, &reading.name);
-        let reason = reading.object.as_ref().err();
-        let skipped = reason.map(|reason| format!("{kind} {name} is skipped: {reason}"));
-        self.unreadable.set(name, skipped);
-        let remarks = reading.remarks.drain(..);
-        self.remarks.set(
-            name,
-            remarks.map(|remark| format!("{kind} {name}: {remark}")),
-        );
-        Some(reading)
-    }
-
-    async fn send(&self, change: Change<T>, event: Option<(Origin, Stamp)>) {
-        let update = T::update(change);
-        self.context.metrics.compatible.queued(&update);
-        self.context.queue.update(update, event).await;
-    }
-
-    /// Returns how long to wait, if that is not for the backoff to say.
-    async fn fail(&mut self, error: &Error) -> Option<Duration> {
-        let code = error.code();
-        if code == Some(StatusCode::GONE) {
-            self.version = None;
-            if !self.probation.keeps_failing() {
-                debug!("listing {} again: {error}", T::PLURAL);
-                return None;
+    async fn send(&mut self) {
+        while let Some(output) = self.watcher.output() {
+            match output {
+                Output::Change(change, event) => {
+                    let update = T::update(change);
+                    self.context.metrics.compatible.queued(&update);
+                    self.context.queue.update(update, event).await;
+                }
+                Output::Current => self.feed.heard(),
+                Output::Failed => self.feed.failed(),
+                Output::Absent => self.feed.give_up(),
             }
         }
-        // A cluster that lacks an API has no role that allows it either.
-        let absent = matches!(code, Some(StatusCode::NOT_FOUND | StatusCode::FORBIDDEN));
-        let absent = absent && T::OPTIONAL && !self.listed;
-        let (message, plural) = (describe(error), T::PLURAL);
-        if self.failure.as_ref() != Some(&message) {
-            match absent {
-                true => info!("going on without {plural}: {message}"),
-                false => warn!("cannot follow {plural}, and will keep trying: {message}"),
-            }
-        }
-        self.failure = Some(message);
-        if absent {
-            self.feed.give_up();
-            self.send(Change::Replace(Vec::new()), None).await;
-            return Some(ABSENT_RECHECK);
-        }
-        self.feed.failed();
-        self.doubtful |= code != Some(StatusCode::TOO_MANY_REQUESTS);
-        // The same bytes would come again.
-        if let Error::Unreadable(error) = error
-            && !matches!(error, kubernetes::Error::Truncated)
-        {
-            self.version = None;
-        }
-        None
+    }
+}
+
+fn read<T: Resource>(encoded: &Bytes, config: &Config) -> Option<Reading<T>> {
+    convert::read(encoded.clone(), config)
+        .inspect_err(|error| warn!("skipped a {} without a readable name: {error}", T::KIND))
+        .ok()
+}
+
+fn cause(error: &Error) -> Cause {
+    match error {
+        Error::Refused {
+            code, retry_after, ..
+        } => Cause::Refused(code.as_u16(), *retry_after),
+        Error::Broken(_) => Cause::Broken,
+        Error::Unreadable(kubernetes::Error::Truncated) => Cause::Other,
+        Error::Unreadable(_) => Cause::Garbage,
+        _ => Cause::Other,
     }
 }

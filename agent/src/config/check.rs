@@ -14,7 +14,7 @@ use super::duration::GoDuration;
 use super::error::Invalid;
 use super::settings::{Config, Conntrack};
 use crate::address::{parse_cidr, parse_ip};
-use crate::logging::{LogFormat, Logging};
+use crate::observe::logging::{LogFormat, Logging};
 
 pub const NODE_HINTS_GATE: &str = "PreferSameTrafficDistribution";
 pub const EXTERNAL_IPS_GATE: &str = "AllowServiceExternalIPs";

@@ -8,7 +8,7 @@ use http::Uri;
 use sluice_engine::routing::{DetectLocal, NodePortAddresses, Settings};
 use sluice_proto::netlink::Family;
 
-use crate::logging::Logging;
+use crate::observe::logging::Logging;
 
 /// The settings in force. Every value has been checked.
 #[derive(Clone, Debug, PartialEq)]

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use sluice_engine::routing::{DetectLocal, NodePortAddresses};
 
 use super::*;
-use crate::logging::{LogFormat, Logging};
+use crate::observe::logging::{LogFormat, Logging};
 
 const HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
 const KUBEADM: &str = include_str!("kubeadm.yaml");

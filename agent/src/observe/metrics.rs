@@ -12,8 +12,8 @@ use super::compatible::Compatible;
 use super::feeds::Feeds;
 use super::health::Health;
 use super::latency::Latency;
+use super::logging;
 use super::registry::{Registry, raise};
-use crate::logging;
 
 pub struct Metrics {
     registry: Registry,

@@ -1,8 +1,9 @@
-//! Whether the settings fit this node, and which Services would turn away a whole family.
+//! Whether the settings fit this node, and which Services would not get what they ask for.
 
 use sluice_engine::routing::{
-    Change, Node, NodePortAddresses, ObjectName, Routing, Service, Update,
+    Change, Node, NodePortAddresses, ObjectName, Routing, Service, Slice, Update,
 };
+use sluice_proto::admin::Omission;
 use sluice_proto::netlink::Family;
 
 use super::Finding;
@@ -27,14 +28,43 @@ pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Findi
         });
     }
     findings.extend(unnamed_family(config, &routing));
+    // The watches' check reports a name that cannot be looked up.
+    let dialled = cluster::resolve(client.server()).await.unwrap_or_default();
+    routing.apply(Update::ApiServer(dialled));
+    list(client, config, |name, slice: Slice| {
+        if slice.service.parts() == ("default", "kubernetes") {
+            routing.apply(Update::Slices(Change::Put(name, slice)));
+        }
+    })
+    .await?;
     list(client, config, |name, service: Service| {
         for closed in service.closed_ips() {
             let problem = format!("Service {name}: {closed}");
             findings.push(Finding::warning(problem, closed.fix()));
         }
+        routing.apply(Update::Services(Change::Put(name, service)));
     })
     .await?;
+    findings.extend(omitted_frontends(&routing));
     Ok(findings)
+}
+
+fn omitted_frontends(routing: &Routing) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for snapshot in routing.snapshots() {
+        let service = &snapshot.port.service;
+        for (frontend, omission) in &snapshot.route.omitted {
+            // That is a problem of the node, and among the findings already.
+            if *omission != Omission::NoNodePortAddress {
+                findings.push(Finding::warning(
+                    format!("Service {service} does not get {frontend}: {omission}"),
+                    "give the Service another address or port",
+                ));
+            }
+        }
+    }
+    findings.sort_by(|a, b| a.problem.cmp(&b.problem));
+    findings
 }
 
 /// A list that names one family leaves the other open, as it does for kube-proxy.

@@ -125,7 +125,8 @@ impl Servers {
 
     /// Fails only if the site may not wait for its port.
     pub async fn listen(&self, site: &Site) -> Result<Listener, BindError> {
-        self.bind_patiently(site, || Listener::bind(site)).await
+        self.bind_patiently(site, || Listener::bind(site.address, site.dual_stack))
+            .await
     }
 
     async fn bind_patiently<T>(

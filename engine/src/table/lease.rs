@@ -15,6 +15,7 @@ pub fn renewal(family: Family) -> Unit {
         family,
         scope: Scope::Table,
         operations: vec![
+            Operation::FlushSet(SetId::OtherProxy.set().name),
             Operation::FlushSet(lease.name.clone()),
             Operation::AddElements(lease, Protocol::ALL.map(element).into()),
         ],

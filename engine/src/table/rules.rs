@@ -44,6 +44,9 @@ const DRAWS: usize = 10;
 /// Far longer than a packet takes from the first chain to the last.
 const OFFER: Duration = Duration::from_secs(1);
 
+/// How long another proxy counts as present after it has translated a connection.
+const PRESENCE: Duration = Duration::from_secs(3600);
+
 /// The frontend of a connection whose destination has been translated.
 const ORIGINAL: &[Selector] = &[Selector::OriginalDaddr, L4proto, Selector::OriginalDport];
 
@@ -105,6 +108,8 @@ impl Rules<'_> {
         let lease = SetId::Lease.set();
         let offered = SetId::Offered.set();
         let cluster_ips = SetId::ClusterIps.set();
+        let external = SetId::External.set();
+        let other_proxy = SetId::OtherProxy.set();
         let ahead = self.listed(SetId::Frontends, goto("ahead"));
         let behind = self.listed(SetId::Frontends, goto("behind"));
         let from_network = [self.guard_loopback(), ahead.clone()].concat();
@@ -125,6 +130,13 @@ impl Rules<'_> {
                 [
                     // IPVS has its turn after every nat chain, and makes cluster IPs local for it.
                     self.rule(&[In(&[Daddr], &cluster_ips), Statement::ToLocal, RETURN]),
+                    // kube-proxy's iptables mode leaves a client that it refuses untranslated, and
+                    // drops it later. Cluster IPs stay served, in case that proxy has gone too.
+                    self.rule(&[
+                        In(other_proxy.key, &other_proxy),
+                        In(FRONTEND, &external),
+                        RETURN,
+                    ]),
                     self.rule(&[goto("frontend")]),
                 ],
             ),
@@ -300,7 +312,7 @@ impl Rules<'_> {
     }
 
     /// Masquerading is decided from the original destination, so no packet mark is needed.
-    fn leaving(&self) -> [Chain; 3] {
+    fn leaving(&self) -> [Chain; 4] {
         let Shape {
             masquerade_priority: priority,
             ..
@@ -315,18 +327,28 @@ impl Rules<'_> {
             (false, None) => Vec::new(),
         };
         let offered = SetId::Offered.set();
+        let cluster_ips = SetId::ClusterIps.set();
+        let other_proxy = SetId::OtherProxy.set();
         [
             base(name, Hook::Postrouting, priority, enter),
             regular(
                 "leaving",
                 [
-                    // The proxy that translated it also decides whether to masquerade it.
-                    self.rule(&[In(offered.key, &offered), RETURN]),
+                    self.rule(&[In(offered.key, &offered), goto("offered-leaving")]),
                     self.hairpin(),
                     self.was_listed(SetId::LocalOnly, goto("local-leaving")),
                     self.was_listed(SetId::External, Statement::Masquerade),
                     to_cluster_ip,
                 ],
+            ),
+            // The proxy that translated it also decides whether to masquerade it.
+            regular(
+                "offered-leaving",
+                [self.for_original(&[
+                    In(&[Selector::OriginalDaddr], &cluster_ips),
+                    Statement::NotIn(&[Daddr], &cluster_ips),
+                    Statement::Update(&other_proxy, PRESENCE),
+                ])],
             ),
             regular(
                 "local-leaving",

@@ -85,6 +85,8 @@ pub enum SetId {
     Lease,
     /// The sources of connections that another proxy had the first turn at, and has translated.
     Offered,
+    /// Has an element while another proxy is known to translate cluster IPs.
+    OtherProxy,
 }
 
 impl SetId {
@@ -100,6 +102,7 @@ impl SetId {
             Self::EqualBytes,
             Self::Lease,
             Self::Offered,
+            Self::OtherProxy,
         ];
         let laned = Lane::ALL.into_iter().flat_map(|lane| {
             let classes = lane.classes().map(move |class| Self::Upto(lane, class));
@@ -112,7 +115,7 @@ impl SetId {
 
     /// Whether its elements come and go with time, so that no plan can say what they are.
     pub fn expires(self) -> bool {
-        matches!(self, Self::Lease | Self::Offered)
+        matches!(self, Self::Lease | Self::Offered | Self::OtherProxy)
     }
 
     pub fn set(self) -> Set {
@@ -154,6 +157,11 @@ impl SetId {
             Self::Offered => Set {
                 storage: Storage::Dynamic,
                 ..plain(Name::fixed("offered"), &[Saddr, L4proto, Sport])
+            },
+            // The key is always 0.
+            Self::OtherProxy => Set {
+                storage: Storage::Dynamic,
+                ..plain(Name::fixed("other-proxy"), &[Random(1)])
             },
         }
     }

@@ -61,7 +61,7 @@ fn resync(routing: &Routing, family: Family, kernel: &mut Tables) -> (Table, Vec
     let shape = routing.shapes()[family as usize].clone();
     let table = Table::adopt(shape, routing.everything(), &found);
     let leftovers = table.resync(found, &mut |unit| units.push(unit));
-    units.extend(leftovers);
+    units.extend(leftovers.delete(false));
     commit(kernel, &units);
     (table, units)
 }

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::Ipv6Addr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -10,24 +10,22 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Mutex, MutexGuard};
 
-use super::Site;
-
 pub struct Listener(TcpListener);
 
 impl Listener {
-    pub(super) fn bind(site: &Site) -> io::Result<Self> {
-        let both = site.dual_stack && site.address.ip().is_unspecified();
+    pub(super) fn bind(wanted: SocketAddr, dual_stack: bool) -> io::Result<Self> {
+        let both = dual_stack && wanted.ip().is_unspecified();
         let (socket, address) = match both.then(|| Socket::new(Domain::IPV6, Type::STREAM, None)) {
-            Some(Ok(socket)) => (socket, (Ipv6Addr::UNSPECIFIED, site.address.port()).into()),
+            Some(Ok(socket)) => (socket, (Ipv6Addr::UNSPECIFIED, wanted.port()).into()),
             _ => (
-                Socket::new(Domain::for_address(site.address), Type::STREAM, None)?,
-                site.address,
+                Socket::new(Domain::for_address(wanted), Type::STREAM, None)?,
+                wanted,
             ),
         };
         if address.is_ipv6() {
             socket.set_only_v6(!both)?;
             // A new address is tentative for a second or two.
-            socket.set_freebind_v6(!site.dual_stack)?;
+            socket.set_freebind_v6(!dual_stack)?;
         }
         socket.set_reuse_address(true)?;
         socket.set_tcp_nodelay(true)?;

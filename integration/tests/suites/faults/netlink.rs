@@ -1,14 +1,12 @@
-//! Lost notifications, rejected batches, lost replies, and failures after a commit.
+//! Lost notifications and rejected batches. The engine's simulation has the faults that no kernel produces on request.
 
 use std::fs;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 use sluice_integration::{
-    Bed, Endpoint, Family, Host, Protocol, Proxy, Resource, Service, Slice, eventually,
-    eventually_eq, plan,
+    Bed, Endpoint, Family, Host, Protocol, Resource, Service, Slice, eventually, plan,
 };
-use sluice_proto::admin;
 
 use super::injection;
 use super::scene::{Scene, sluice};
@@ -16,10 +14,7 @@ use super::scene::{Scene, sluice};
 tests![
     tampering_is_found_when_its_notification_was_lost,
     a_batch_that_the_kernel_rejects_is_made_good,
-    a_lost_reply_is_made_good,
     a_service_that_cannot_be_written_holds_up_no_other,
-    a_flow_that_cannot_be_deleted_holds_up_no_other_and_is_tried_again,
-    a_failed_sweep_is_tried_again_and_counts_as_applied_only_then,
 ];
 
 const COMMIT_ERRORS: &str = "sluice_commit_errors_total";
@@ -100,33 +95,6 @@ fn a_batch_that_the_kernel_rejects_is_made_good() {
     scene.stop_traffic();
 }
 
-fn a_lost_reply_is_made_good() {
-    let mut scene = Scene::start();
-    let agent = scene.agent();
-    // In the first case the kernel has applied the batch, and in the second it never saw it.
-    let faults = [
-        ("recvfrom", "error=EAGAIN:when=1"),
-        ("sendto", "retval=1:when=1"),
-    ];
-    let mut losses = 0.0;
-    // The thread that reads a slice's lone event commits it. The barrier's Service goes to the other.
-    for thread in ["sluice", "apply"] {
-        for (call, how) in faults {
-            let tracer = injection::attach_to_writer(&agent, thread, call, how);
-            losses += 1.0;
-            eventually("a reply to be lost", || {
-                scene.assert_follows_changes();
-                agent.metric(COMMIT_ERRORS) >= losses
-            });
-            assert_eq!(agent.metric(COMMIT_ERRORS), losses);
-            tracer.terminate();
-            scene.assert_follows_changes();
-        }
-    }
-    agent.wait_for_line(&["reply to a batch was lost"]);
-    scene.stop_traffic();
-}
-
 fn a_service_that_cannot_be_written_holds_up_no_other() {
     const SET_ASIDE: &str = r#"sluice_problems{kind="set_aside"}"#;
     // The writing socket keeps the default buffer sizes, much as in a user namespace.
@@ -161,103 +129,4 @@ fn a_service_that_cannot_be_written_holds_up_no_other() {
         .client
         .assert_reaches(&huge.cluster_ip(), &[&scene.far]);
     scene.stop_traffic();
-}
-
-const KERNEL_PROBLEMS: &str = r#"sluice_problems{kind="kernel"}"#;
-
-fn is_applied(agent: &Proxy, service: &str) -> bool {
-    let path = format!("/v1/services/default/{service}");
-    agent.get(admin::PORT, &path).json()["applied"] == true
-}
-
-fn a_flow_that_cannot_be_deleted_holds_up_no_other_and_is_tried_again() {
-    let bed = Bed::without_proxies();
-    let agent = bed.start_proxy(&bed.a, &sluice().flag("--v=4"));
-    let [client, backend] = bed.a.pods(["client", "backend"]);
-    let dns = bed.set_service(&Service::new("dns").single_stack(Family::V4));
-    let target = dns.cluster_ip().target(Family::V4, Protocol::Udp);
-    let make_stale = |flows| {
-        bed.set_endpoints(&dns, [backend.endpoint()]);
-        for _ in 0..flows {
-            client.answer(target);
-        }
-        bed.set_endpoints(&dns, []);
-    };
-    let filter = format!("-p udp --reply-src {}", backend.ips.v4);
-    let stale_flows = || bed.a.conntrack(Family::V4, &filter).len();
-    let trace = |options: &[&str]| {
-        let mut all = vec!["--trace=sendto".to_owned()];
-        all.extend(options.iter().map(|&option| option.to_owned()));
-        injection::attach_with(&agent, "conntrack", &all)
-    };
-
-    // Deletions have a socket of their own, and are the only requests that ask for an acknowledgement.
-    let tracer = trace(&["--decode-fds=path"]);
-    make_stale(1);
-    let deletion = tracer.wait_for_line(&["NLM_F_ACK"]);
-    let socket = deletion.split(['<', '>']).nth(1).expect("a socket");
-    let socket = format!("--trace-path={socket}");
-    tracer.terminate();
-    eventually_eq("stale flows", 0, stale_flows);
-
-    let tracer = trace(&[&socket, "--inject=sendto:error=EBUSY:when=1"]);
-    make_stale(8);
-    agent.wait_for_line(&["cleared 7 stale udp flows"]);
-    eventually_eq("stale flows", 0, stale_flows);
-    agent.wait_for_metric(KERNEL_PROBLEMS, 0.0);
-    tracer.terminate();
-
-    let tracer = trace(&[&socket, "--inject=sendto:error=EBUSY"]);
-    make_stale(1);
-    agent.wait_for_metric(KERNEL_PROBLEMS, 1.0);
-    // Passes that succeed, as the barrier's do, end no other's failure.
-    bed.sync();
-    eventually("a third attempt", || {
-        tracer.log().matches("EBUSY").count() >= 3
-    });
-    assert_eq!(agent.metric(KERNEL_PROBLEMS), 1.0);
-    assert!(!is_applied(&agent, "dns"));
-    assert!(is_applied(&agent, "barrier"));
-
-    tracer.terminate();
-    agent.wait_for_metric(KERNEL_PROBLEMS, 0.0);
-    assert_eq!(stale_flows(), 0);
-    assert!(is_applied(&agent, "dns"));
-}
-
-fn a_failed_sweep_is_tried_again_and_counts_as_applied_only_then() {
-    const SAMPLES: &str = "sluice_apply_latency_seconds_count";
-    let bed = Bed::without_proxies();
-    let agent = bed.start_proxy(&bed.a, &sluice());
-    let [client, old, new] = bed.a.pods(["client", "old", "new"]);
-    let service = Service::new("web").single_stack(Family::V4).affinity(600);
-    let web = bed.serve(&service, [old.endpoint()]);
-    client.assert_reaches(&web.cluster_ip(), &[&old]);
-    let pins_to_old = || {
-        let pins = bed
-            .a
-            .netns
-            .nft("list map ip sluice pins/default/web/tcp/tcp");
-        pins.contains(&format!("{} . {}", old.ips.v4, plan::TARGET_PORT))
-    };
-    assert!(pins_to_old());
-    // The loop answers only after it has counted the commits so far.
-    assert!(is_applied(&agent, "web"));
-    let samples = agent.metric(SAMPLES);
-
-    let tracer = injection::attach(&agent, "pins", "sendto", "error=ENOBUFS");
-    bed.api
-        .put_slice_of(Family::V4, &Slice::new("web", [new.endpoint()]));
-    agent.wait_for_line(&["cannot sweep affinity pins"]);
-    eventually("the change to be in doubt", || !is_applied(&agent, "web"));
-    assert_eq!(agent.metric(SAMPLES), samples);
-    assert!(agent.metric(KERNEL_PROBLEMS) > 0.0);
-    assert!(pins_to_old());
-
-    tracer.terminate();
-    agent.wait_for_metric(SAMPLES, samples + 1.0);
-    agent.wait_for_metric(KERNEL_PROBLEMS, 0.0);
-    eventually("the change to be applied", || is_applied(&agent, "web"));
-    assert!(!pins_to_old());
-    client.assert_reaches(&web.cluster_ip(), &[&new]);
 }

@@ -191,7 +191,6 @@ fn another_layout_is_replaced_without_a_loss() {
             .map(|family| scene.bed.a.table(family))
             .concat();
         for (old, new) in [
-            ("layout-1", "layout-2"),
             ("slots", "seats"),
             ("frontends", "doors"),
             ("upto-", "class-"),

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::time::{Duration, Instant};
 
-use sluice_engine::routing::ObjectName;
+use crate::routing::ObjectName;
 
 /// In the long run, periodic comparisons read at most one object in this time.
 const TIME_PER_OBJECT: Duration = Duration::from_millis(250);

@@ -1,0 +1,57 @@
+//! What passes between the state machine and the code that talks to the API server.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use crate::event::{Origin, Stamp};
+use crate::routing::{Change, ObjectName};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kind {
+    pub name: &'static str,
+    pub plural: &'static str,
+    /// A cluster may lack this API.
+    pub optional: bool,
+}
+
+#[derive(Debug)]
+pub enum Request {
+    Wait(Instant),
+    /// Read the credentials and the server's address again.
+    Reload,
+    /// Ask for the server's current version.
+    Version,
+    List,
+    /// Watch from this version, and ask the server to end the watch after this time.
+    Watch(String, Duration),
+}
+
+#[derive(Debug)]
+pub enum Output<T> {
+    Change(Change<T>, Option<(Origin, Stamp)>),
+    /// The data is up to date.
+    Current,
+    Failed,
+    /// The cluster lacks the API.
+    Absent,
+}
+
+#[derive(Debug)]
+pub struct Reading<T> {
+    pub name: ObjectName,
+    pub version: String,
+    pub object: Result<Option<T>, String>,
+    pub remarks: Vec<String>,
+    /// When the change began that led to this version, by the controller's account.
+    pub trigger: Option<SystemTime>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    /// An HTTP status or an ERROR event, with its code and its `Retry-After`.
+    Refused(u16, Option<Duration>),
+    /// The connection broke while the answer was being read.
+    Broken,
+    /// The answer cannot be decoded, and not because it was cut short.
+    Garbage,
+    Other,
+}
