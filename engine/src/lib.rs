@@ -14,3 +14,6 @@ pub mod routing;
 pub mod sync;
 pub mod table;
 pub mod watch;
+
+#[cfg(test)]
+mod simulation;

@@ -1,7 +1,7 @@
 //! Deletes the affinity pins of endpoints that have left their pool.
 //!
-//! A Service's pins are swept before its flows are cleared. Otherwise a client's next packet
-//! would follow its stale pin, and start a new flow to the same dead endpoint. Services take
+//! Until its stale pin has gone, a client whose flow is cleared starts another to the same
+//! dead endpoint. So a Service's flows are cleared again after its sweep. Services take
 //! turns, one batch each, so that a small one never waits for the end of a large one.
 
 mod pool;
@@ -13,7 +13,6 @@ use std::time::{Duration, Instant};
 use pool::{PoolSweep, Step};
 
 use crate::event::Sample;
-use crate::flows::Suspects;
 use crate::kernel::Kernel;
 use crate::pace::long_pause;
 use crate::problems::{Board, ProblemKind, Problems, describe};
@@ -28,24 +27,21 @@ const MOST_SAMPLES: usize = 4096;
 pub struct Sweep {
     service: ObjectName,
     pub pools: BTreeSet<Pool>,
-    suspects: Suspects,
     /// The events that are in force once it is done, each with the time at which its batch left.
     pub samples: Vec<(Sample, Instant)>,
 }
 
 impl Sweep {
-    pub fn new(service: ObjectName, suspects: Suspects) -> Self {
+    pub fn new(service: ObjectName) -> Self {
         Self {
             service,
             pools: BTreeSet::new(),
-            suspects,
             samples: Vec::new(),
         }
     }
 
     fn merge(&mut self, later: Self) {
         self.pools.extend(later.pools);
-        self.suspects.merge(later.suspects);
         self.samples.extend(later.samples);
         self.samples.truncate(MOST_SAMPLES);
     }
@@ -55,8 +51,8 @@ impl Sweep {
 #[derive(Debug, Default)]
 pub struct Progress {
     pub deleted: usize,
-    /// Their flows can be cleared now.
-    pub suspects: Suspects,
+    /// The Service whose sweep is done.
+    pub swept: Option<ObjectName>,
     pub samples: Vec<(Sample, Instant)>,
 }
 
@@ -86,8 +82,7 @@ impl Sweeper {
         }
     }
 
-    pub fn add(&mut self, mut sweep: Sweep, due: Instant) {
-        let mut due = due;
+    pub fn add(&mut self, mut sweep: Sweep, mut due: Instant) {
         if let Some((its_due, mut earlier)) = self.waiting.remove(&sweep.service) {
             earlier.merge(sweep);
             sweep = earlier;
@@ -161,15 +156,13 @@ impl Sweeper {
         let Some(why) = running.failure else {
             self.problems.set(&service, []);
             self.failed.remove(&service);
-            progress.suspects = sweep.suspects;
+            progress.swept = Some(service);
             progress.samples = sweep.samples;
             return;
         };
         let problem = format!("cannot sweep affinity pins of Service {service}: {why}");
         self.problems.set(&service, [problem]);
         self.failed.insert(service);
-        // Clients without a stale pin need not wait. The others' flows are cleared again later.
-        progress.suspects = sweep.suspects.clone();
         self.add(sweep, now + long_pause(running.took));
     }
 }

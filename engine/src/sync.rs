@@ -36,6 +36,7 @@ use turn::Turn;
 use writer::Writer;
 
 use crate::event::{Origin, Stamp};
+use crate::flows::Suspects;
 use crate::kernel::{Alarm, Kernel, ReadError};
 use crate::problems::Board;
 use crate::routing::{self, Frontend, ObjectName, Routing, Update};
@@ -57,6 +58,8 @@ pub enum Event {
     Locked,
     Alarm(Alarm),
     Audited(Findings),
+    /// This Service has no stale pins any more.
+    Swept(ObjectName),
     /// The Services whose stale pins could not be deleted so far.
     PinsLeft(HashSet<ObjectName>),
     /// The frontends whose stale flows could not be deleted so far.
@@ -116,7 +119,7 @@ impl Engine {
     ) -> Result<(), Error> {
         let began = kernel.now();
         for event in events {
-            self.take(event, kernel)?;
+            self.take(event, kernel, output)?;
         }
         let is_open = self.gate.opens(self.desired.routing.node(), began)?;
         let mut turn = Turn {
@@ -171,7 +174,12 @@ impl Engine {
             && !has_flows_left
     }
 
-    fn take(&mut self, event: Event, kernel: &mut dyn Kernel) -> Result<(), Error> {
+    fn take(
+        &mut self,
+        event: Event,
+        kernel: &mut dyn Kernel,
+        output: &mut dyn FnMut(Output),
+    ) -> Result<(), Error> {
         match (event, &mut self.role) {
             (Event::Update(update, source), role) => {
                 let taken = kernel.now();
@@ -192,6 +200,13 @@ impl Engine {
                 writer.conclude_audit(findings, &mut self.state.counts, kernel.now());
             }
             (Event::Alarm(_) | Event::Audited(_), Role::Standby(_)) => {}
+            (Event::Swept(service), _) => {
+                let mut suspects = Suspects::default();
+                for frontend in self.routing().frontends_of(&service) {
+                    suspects.note_gone(frontend);
+                }
+                output(Output::Swept(suspects));
+            }
             (Event::PinsLeft(services), _) => self.pins_left = services,
             (Event::FlowsLeft(frontends), _) => self.flows_left = frontends,
         }

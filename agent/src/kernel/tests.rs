@@ -113,7 +113,7 @@ impl Kernels {
         let mut units = Vec::new();
         let leftovers = table.resync(found, &mut |unit| units.push(unit));
         assert!(self.commit(&table, &units));
-        assert!(self.commit(&table, leftovers.as_slice()));
+        assert!(self.commit(&table, leftovers.delete(false).as_slice()));
         table
     }
 }
@@ -130,7 +130,8 @@ fn rejections(outcome: Result<(), CommitError>) -> Vec<Rejection> {
 fn difference(table: &Table, found: Found) -> Vec<String> {
     let mut units = Vec::new();
     let leftovers = table.resync(found, &mut |unit| units.push(unit));
-    let operations = units.iter().chain(&leftovers).flat_map(|it| &it.operations);
+    units.extend(leftovers.delete(false));
+    let operations = units.iter().flat_map(|it| &it.operations);
     operations.map(|it| format!("{it:?}")).sorted().collect()
 }
 

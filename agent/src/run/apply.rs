@@ -83,6 +83,7 @@ impl Outputs {
                 }
             }
             Output::Applied(applied) => self.follow_up(applied),
+            Output::Swept(suspects) => self.workers.clear_flows(suspects),
             Output::Audit(audit) => self.workers.audit(audit),
             // Nobody listens any more if the lock fell free before.
             Output::Rehearsed => drop(self.rehearsed.send(())),

@@ -30,20 +30,20 @@ impl Workers {
             observer: observer.clone(),
         };
         let (audits, received) = mpsc::channel();
-        let (auditor, socket) = (worker(), Socket::open()?);
+        let auditor = worker();
+        let socket = Socket::open()?;
         spawn_vital("audit", move || auditor.audit(socket.into(), &received))?;
 
         let (suspects, received) = mpsc::channel();
-        let (cleaner, conntrack) = (worker(), Conntrack::open()?);
+        let cleaner = worker();
+        let conntrack = Conntrack::open()?;
         spawn_vital("conntrack", move || {
             cleaner.clear_flows(conntrack, &received)
         })?;
 
         let (sweeps, received) = mpsc::channel();
-        let (pins, swept) = (worker(), suspects.clone());
-        spawn_vital("pins", move || {
-            pins.sweep_pins(sweeper.into(), &received, &swept)
-        })?;
+        let pins = worker();
+        spawn_vital("pins", move || pins.sweep_pins(sweeper.into(), &received))?;
         Ok(Self {
             audits,
             sweeps,
@@ -87,7 +87,6 @@ impl Worker {
         self,
         mut kernel: Netfilter,
         sweeps: &Receiver<Vec<Sweep>>,
-        cleaner: &Sender<Suspects>,
     ) -> anyhow::Result<()> {
         let metrics = &self.observer.metrics;
         let mut sweeper = Sweeper::new(&self.observer.board);
@@ -99,8 +98,8 @@ impl Worker {
             let progress = sweeper.step(&mut kernel);
             metrics.pins_swept.inc_by(progress.deleted as u64);
             metrics.applied(progress.samples);
-            if !progress.suspects.is_empty() {
-                cleaner.send(progress.suspects)?;
+            if let Some(service) = progress.swept {
+                self.queue.send_blocking(Event::Swept(service));
             }
             if reported != *sweeper.failed() {
                 reported.clone_from(sweeper.failed());

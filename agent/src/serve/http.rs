@@ -115,7 +115,7 @@ impl Servers {
     pub async fn serve_check(self, site: Site, handler: impl Handler) -> BindError {
         let bind = || -> io::Result<(CheckPort, Listener)> {
             let place = self.check_ports.take()?;
-            Ok((place, Listener::bind(&site)?))
+            Ok((place, Listener::bind(site.address, site.dual_stack)?))
         };
         match self.bind_patiently(&site, bind).await {
             Ok((_place, listener)) => self.answer_all(&listener, handler).await,

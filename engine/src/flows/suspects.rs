@@ -47,15 +47,6 @@ impl Suspects {
         self.deferred.extend(other.deferred);
     }
 
-    pub fn split_off(&mut self, frontends: impl Iterator<Item = Frontend>) -> Self {
-        let mut taken = Self::default();
-        for frontend in frontends {
-            taken.urgent.extend(self.urgent.take(&frontend));
-            taken.deferred.extend(self.deferred.take(&frontend));
-        }
-        taken
-    }
-
     pub fn is_empty(&self) -> bool {
         self.urgent.is_empty() && self.deferred.is_empty()
     }

@@ -18,6 +18,8 @@ pub enum Output {
     State(State),
     Synced(Synced),
     Applied(Applied),
+    /// The frontends of Services whose pins have been swept.
+    Swept(Suspects),
     /// To be run on another thread, and answered with its findings.
     Audit(Audit),
     /// This standby can take over, and may now ask the writer to go.
@@ -53,7 +55,6 @@ pub struct Applied {
     pub checks: Vec<CheckUpdate>,
     /// One for each Service that may have stale pins.
     pub sweeps: Vec<Sweep>,
-    /// The frontends of all other Services.
     pub suspects: Suspects,
 }
 

@@ -107,12 +107,8 @@ impl Pending {
     pub fn apply(mut self, written: Written, set_aside: &SetAside, routing: &Routing) -> Applied {
         let mut sweeps = BTreeMap::<ObjectName, Sweep>::new();
         for pool in written.shrunk_pools {
-            let sweep = sweeps
-                .entry(pool.service().clone())
-                .or_insert_with_key(|service| {
-                    let suspects = self.suspects.split_off(routing.frontends_of(service));
-                    Sweep::new(service.clone(), suspects)
-                });
+            let service = pool.service().clone();
+            let sweep = sweeps.entry(service.clone()).or_insert(Sweep::new(service));
             sweep.pools.insert(pool);
         }
 

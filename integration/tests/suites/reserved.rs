@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use sluice_integration::bed::ControlPlane;
 use sluice_integration::{
@@ -71,6 +72,9 @@ fn the_api_servers_address_is_left_out_also_when_it_is_dialled_by_name() {
 
     let web = bed.serve(&on_the_api_server(), [backend.endpoint()]);
     for launch in [Launch::default(), by_name] {
+        let checked = bed.run_proxy(&bed.a, &launch.clone().flag("--check"));
+        let warning = format!("default/web does not get {}", ControlPlane::address());
+        assert!(checked.output.contains(&warning), "{checked:?}");
         let agent = bed.start_proxy(&bed.a, &launch);
         let address = ControlPlane::address().to_string();
         let expected = json!([{"address": address, "reason": "ApiServer"}]);
@@ -116,7 +120,8 @@ fn an_agent_frees_itself_from_an_earlier_table() {
     let bed = Bed::without_proxies();
     let earlier = bed.start_proxy(&bed.a, &Launch::default());
     let web = bed.set_service(&on_the_api_server());
-    earlier.terminate();
+    // It must go on holding the lock, and not mend the table.
+    earlier.signal(Signal::SIGSTOP);
     let frontend = format!("{} . tcp . {}", plan::API_SERVER.v4, ControlPlane::PORT);
     for set in ["frontends", "external"] {
         let command = format!("add element ip sluice {set} {{ {frontend} }}");
@@ -125,7 +130,10 @@ fn an_agent_frees_itself_from_an_earlier_table() {
     let address = web.external_ip().family(Family::V4).protocol(Protocol::Tcp);
     bed.a.assert_refused(&address);
 
+    // As a standby it gets no lists, and so cannot rehearse.
     let agent = bed.spawn_proxy(&bed.a, &Launch::default());
+    agent.wait_for_line(&["standing by"]);
+    earlier.kill();
     agent.wait_for_line(&["in step with the cluster"]);
     let table = bed.a.netns.nft("list table ip sluice");
     assert!(!table.contains(&frontend), "{table}");

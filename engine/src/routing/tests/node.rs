@@ -50,11 +50,12 @@ fn a_bind_address_on_loopback_leaves_the_nodes_ip_the_primary_one() {
 }
 
 #[test]
-fn a_node_is_leaving_once_it_has_been_deleted_but_not_before_it_exists() {
+fn a_node_is_leaving_whenever_it_is_known_not_to_exist() {
     let none = || Update::Node(Change::Replace(Vec::new()));
     let mut routing = Routing::new(settings());
+    assert!(!routing.is_leaving());
     for (update, leaving) in [
-        (none(), false),
+        (none(), true),
         (put_node(&[], &[]), false),
         (none(), true),
         (none(), true),

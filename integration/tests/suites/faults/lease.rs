@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use sluice_integration::json::field;
-use sluice_integration::{Bed, Family, Node, Service, Slice, Steady, wait_for, wait_within};
+use sluice_integration::{Bed, Family, Node, Service, Slice, Steady, plan, wait_for, wait_within};
 
 use super::scene::{kube_proxy, sluice};
 use crate::affinity::pins;
@@ -76,7 +76,11 @@ fn kube_proxy_decides_all(mode: &str) {
     let agent = bed.start_proxy(&bed.a, &sluice());
     let [old, new] = bed.a.pods(["old", "new"]);
     let service = Service::new("web").node_port_at(30_080);
-    let web = bed.serve(&service, [old.endpoint()]).node_port(&bed.a);
+    let served = bed.serve(&service, [old.endpoint()]);
+    let web = served.node_port(&bed.a);
+    let open = Service::new("open").load_balancer(plan::PUBLIC.nth(1));
+    let balancer = bed.serve(&open, [old.endpoint()]).load_balancer();
+    old.assert_reaches(&balancer, &[&old]);
     agent.kill();
     expire(&bed.a);
 
@@ -85,6 +89,11 @@ fn kube_proxy_decides_all(mode: &str) {
     bed.serve(&service.external_local(), [new.endpoint()]);
     bed.outside.assert_reaches(&web, &[&new]);
     bed.outside.assert_seen_as(&web, bed.outside.ips);
+
+    // In its iptables mode it leaves a refused client untranslated, and drops it afterwards.
+    new.assert_reaches(&served.cluster_ip(), &[&new]);
+    bed.set_service(&open.source_ranges(new.ips.alone().cidrs()));
+    old.assert_dropped(&balancer);
 
     // An agent that comes back goes first again, here before rules that have frozen.
     kube_proxy.signal(Signal::SIGSTOP);

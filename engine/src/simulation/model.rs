@@ -1,0 +1,144 @@
+//! What a node must do with a set of objects. It shares no logic with `routing` or `table`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sluice_proto::netlink::{Family, Protocol};
+
+use super::cluster::NODE_IP;
+use crate::routing::{
+    Change, Endpoint, Frontend, Location, ObjectName, Policy, Service, Slice, State, Target,
+};
+
+#[derive(Debug, Default)]
+pub struct Objects {
+    pub services: BTreeMap<ObjectName, Service>,
+    pub slices: BTreeMap<ObjectName, Slice>,
+}
+
+/// Where one frontend's connections go.
+#[derive(Debug)]
+pub struct Destination {
+    pub service: ObjectName,
+    /// The pool of all clients, and that of outside clients if they have their own.
+    pub lanes: [Option<(Policy, BTreeSet<Target>)>; 2],
+    /// The endpoints that may keep their flows.
+    pub serving: BTreeSet<Target>,
+}
+
+pub type Member = (Protocol, Policy, Target);
+
+pub fn apply<T: Clone>(objects: &mut BTreeMap<ObjectName, T>, change: &Change<T>) {
+    match change.clone() {
+        Change::Put(name, object) => drop(objects.insert(name, object)),
+        Change::Remove(name) => drop(objects.remove(&name)),
+        Change::Replace(all) => {
+            let all = all.into_iter();
+            *objects = all.map(|(name, object)| (name, object.unwrap())).collect();
+        }
+    }
+}
+
+impl Objects {
+    pub fn frontends(&self) -> BTreeMap<Frontend, Destination> {
+        let mut frontends = BTreeMap::new();
+        // Names are in the order of age, and the older Service keeps a contested address.
+        for (name, service) in &self.services {
+            for port in &service.ports {
+                let protocol = port.name.protocol;
+                let internal = [Some(service.internal_policy), None];
+                let local = (service.external_policy == Policy::Local).then_some(Policy::Local);
+                let external = [Some(Policy::Cluster), local];
+                let mut wanted = Vec::new();
+                wanted.extend(
+                    service
+                        .cluster_ips
+                        .iter()
+                        .map(|&ip| (ip, port.port, internal)),
+                );
+                wanted.extend(
+                    service
+                        .load_balancer_ips
+                        .iter()
+                        .map(|&ip| (ip, port.port, external)),
+                );
+                wanted.extend(port.node_port.map(|port| (NODE_IP, port, external)));
+                for (ip, port, policies) in wanted {
+                    let frontend = Frontend { ip, protocol, port };
+                    let destination = || self.destination(name, frontend, policies);
+                    frontends.entry(frontend).or_insert_with(destination);
+                }
+            }
+        }
+        frontends
+    }
+
+    /// Every endpoint in every pool that some frontend uses.
+    pub fn members(&self) -> BTreeSet<Member> {
+        let mut members = BTreeSet::new();
+        for (frontend, destination) in self.frontends() {
+            for (policy, targets) in destination.lanes.into_iter().flatten() {
+                members.extend(
+                    targets
+                        .into_iter()
+                        .map(|it| (frontend.protocol, policy, it)),
+                );
+            }
+        }
+        members
+    }
+
+    /// The number of local ready endpoints behind each health check port.
+    pub fn health_checks(&self) -> BTreeMap<(ObjectName, Family), usize> {
+        let mut checks = BTreeMap::new();
+        for (name, service) in &self.services {
+            if service.health_check_port.is_none() {
+                continue;
+            }
+            for family in service.cluster_ips.iter().copied().map(Family::of) {
+                let counts =
+                    |it: &&Endpoint| it.state == State::Ready && it.location == Location::Here;
+                let count = self.endpoints(name, family).filter(counts).count();
+                checks.insert((name.clone(), family), count);
+            }
+        }
+        checks
+    }
+
+    fn destination(
+        &self,
+        service: &ObjectName,
+        frontend: Frontend,
+        policies: [Option<Policy>; 2],
+    ) -> Destination {
+        let port = match frontend.protocol {
+            Protocol::Udp => 5353,
+            _ => 8080,
+        };
+        let select = |policy, states: &[State]| -> BTreeSet<Target> {
+            self.endpoints(service, frontend.family())
+                .filter(|it| states.contains(&it.state))
+                .filter(|it| policy == Policy::Cluster || it.location == Location::Here)
+                .map(|it| Target { ip: it.ip, port })
+                .collect()
+        };
+        let pool = |policy| match select(policy, &[State::Ready]) {
+            ready if ready.is_empty() => (policy, select(policy, &[State::Draining])),
+            ready => (policy, ready),
+        };
+        Destination {
+            service: service.clone(),
+            lanes: policies.map(|policy| policy.map(pool)),
+            serving: select(
+                Policy::Cluster,
+                &[State::Ready, State::Serving, State::Draining],
+            ),
+        }
+    }
+
+    fn endpoints(&self, service: &ObjectName, family: Family) -> impl Iterator<Item = &Endpoint> {
+        let slices = self.slices.values();
+        slices
+            .filter(move |slice| slice.service == *service && slice.family == family)
+            .flat_map(|slice| &slice.endpoints)
+    }
+}
