@@ -3,6 +3,11 @@
 //! Nothing here opens a socket, starts a thread or reads a clock. So the same code
 //! runs in the agent and, against fakes, in the simulation.
 
+#![cfg_attr(
+    test,
+    expect(clippy::disallowed_methods, reason = "simulated time has to begin somewhere")
+)]
+
 pub mod event;
 pub mod flows;
 pub mod journal;

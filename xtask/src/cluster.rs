@@ -100,7 +100,7 @@ fn prepare(
     tools.expose(tests)
 }
 
-fn is_root() -> Result<bool> {
+pub fn is_root() -> Result<bool> {
     // A process's folder belongs to its effective user.
     Ok(fs::metadata("/proc/self")?.uid() == 0)
 }

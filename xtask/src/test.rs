@@ -104,6 +104,13 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         return Ok(());
     }
 
+    announce("Running", "the fake kernel beside the real one");
+    let mut comparison = workspace.cargo(&["test", "--locked", "--workspace", "--bin=sluice"]);
+    if !cluster::is_root()? {
+        comparison.arg(r#"--config=target."cfg(unix)".runner="unshare --map-root-user""#);
+    }
+    process::run(comparison.args(["--", "--ignored", "kernel::tests"]))?;
+
     announce("Running", "a short comparison with kube-proxy");
     let mut differential = built.command("differential")?;
     tools.expose(&mut differential)?;
