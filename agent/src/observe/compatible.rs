@@ -9,7 +9,7 @@ use sluice_engine::routing::{Change, Update};
 use sluice_engine::sync::{Extent, State, Synced};
 use sluice_proto::netlink::Family;
 
-use super::registry::{Registry, raise};
+use super::registry::Registry;
 
 pub fn ip_family(family: Family) -> &'static str {
     match family {
@@ -34,10 +34,7 @@ struct PerFamily {
     programming: Histogram,
     last_sync: Gauge,
     last_queued: Gauge,
-    internal_without_local: IntGauge,
-    external_without_local: IntGauge,
     sync_failures: IntCounter,
-    cleanup_failures: IntCounter,
     conntrack_pass: Histogram,
     conntrack_deleted: IntCounter,
 }
@@ -61,7 +58,7 @@ impl Compatible {
     pub(super) fn new(registry: &Registry) -> Self {
         let probes = |name| registry.counters(name, "Answers to probes.", &["code"]);
         Self {
-            families: PerFamily::all(registry),
+            families: Family::ALL.map(|family| PerFamily::new(registry, family)),
             services: Changes::new(registry, "service"),
             slices: Changes::new(registry, "endpoint"),
             healthz: probes("kubeproxy_proxy_healthz_total"),
@@ -138,90 +135,71 @@ impl Compatible {
         let now = unix_seconds();
         self.families.iter().for_each(|f| f.last_sync.set(now));
     }
+}
 
-    pub(super) fn set_state(&self, state: &State) {
-        for (index, family) in self.families.iter().enumerate() {
-            let internal = state.sizes.internal_without_local[index];
-            let external = state.sizes.external_without_local[index];
-            family.internal_without_local.set(internal.into());
-            family.external_without_local.set(external.into());
-            raise(
-                &family.cleanup_failures,
-                state.counts.cleanup_failures[index],
-            );
-        }
+pub(super) fn copy_state(copies: &Registry, State { sizes, counts, .. }: &State) {
+    for (index, family) in Family::ALL.into_iter().enumerate() {
+        let copies = copies.with("ip_family", ip_family(family));
+        let name = "kubeproxy_sync_proxy_rules_no_local_endpoints_total";
+        let help = "Service ports with a Local policy whose endpoints are all on other nodes.";
+        let without_local = |policy| copies.with("traffic_policy", policy).gauge(name, help);
+        without_local("internal").set(sizes.internal_without_local[index].into());
+        without_local("external").set(sizes.external_without_local[index].into());
+        let name = "kubeproxy_sync_proxy_rules_nftables_cleanup_failures_total";
+        let failures = copies.counter(name, "Leftovers that would not go.");
+        failures.inc_by(counts.cleanup_failures[index]);
     }
 }
 
 impl PerFamily {
-    fn all(registry: &Registry) -> [Self; Family::ALL.len()] {
-        let (by_family, name) = (&["ip_family"], |end| format!("kubeproxy_{end}"));
-        let rules = |end| format!("kubeproxy_sync_proxy_rules_{end}");
+    fn new(registry: &Registry, family: Family) -> Self {
+        let registry = registry.with("ip_family", ip_family(family));
         let doubling: Vec<_> = (0..15).map(|power| 0.001 * f64::from(1 << power)).collect();
-        let duration = |end, help| registry.histograms(&name(end), help, by_family, &doubling);
-        let sync = duration(
-            "sync_proxy_rules_duration_seconds",
-            "Time to write to the kernel.",
-        );
-        let full = duration(
-            "sync_full_proxy_rules_duration_seconds",
-            "Time to start or repair.",
-        );
-        let partial = duration(
-            "sync_partial_proxy_rules_duration_seconds",
-            "Time to write changes.",
-        );
-        let pass = duration(
-            "conntrack_reconciler_sync_duration_seconds",
-            "Time to clear stale flows.",
-        );
-
+        let duration = |name, help| registry.histogram(name, help, &doubling);
         let whole = (1..60)
             .chain((60..120).step_by(5))
             .chain((120..=300).step_by(30));
-        let bounds: Vec<_> = [0.0, 0.25, 0.5]
-            .into_iter()
-            .chain(whole.map(f64::from))
-            .collect();
-        let help = "From a slice's trigger time, which has whole seconds, to the commit.";
-        let programming = name("network_programming_duration_seconds");
-        let programming = registry.histograms(&programming, help, by_family, &bounds);
-
-        let time = |end, help| registry.seconds(&rules(end), help, by_family);
-        let last_sync = time(
-            "last_timestamp_seconds",
-            "When the table was last up to date.",
-        );
-        let last_queued = time("last_queued_timestamp_seconds", "When work last arrived.");
-        let without_local = registry.gauges(
-            &rules("no_local_endpoints_total"),
-            "Service ports with a Local policy whose endpoints are all on other nodes.",
-            &["ip_family", "traffic_policy"],
-        );
-        let count = |name: String, help| registry.counters(&name, help, by_family);
-        let failures = count(rules("nftables_sync_failures_total"), "Writes that failed.");
-        let cleanup = count(
-            rules("nftables_cleanup_failures_total"),
-            "Leftovers that would not go.",
-        );
-        let deleted = count(
-            name("conntrack_reconciler_deleted_entries_total"),
-            "Stale flows cleared.",
-        );
-        Family::ALL.map(ip_family).map(|family| Self {
-            sync: sync.with_label_values(&[family]),
-            full_sync: full.with_label_values(&[family]),
-            partial_sync: partial.with_label_values(&[family]),
-            programming: programming.with_label_values(&[family]),
-            last_sync: last_sync.with_label_values(&[family]),
-            last_queued: last_queued.with_label_values(&[family]),
-            internal_without_local: without_local.with_label_values(&[family, "internal"]),
-            external_without_local: without_local.with_label_values(&[family, "external"]),
-            sync_failures: failures.with_label_values(&[family]),
-            cleanup_failures: cleanup.with_label_values(&[family]),
-            conntrack_pass: pass.with_label_values(&[family]),
-            conntrack_deleted: deleted.with_label_values(&[family]),
-        })
+        let mut bounds = vec![0.0, 0.25, 0.5];
+        bounds.extend(whole.map(f64::from));
+        Self {
+            sync: duration(
+                "kubeproxy_sync_proxy_rules_duration_seconds",
+                "Time to write to the kernel.",
+            ),
+            full_sync: duration(
+                "kubeproxy_sync_full_proxy_rules_duration_seconds",
+                "Time to start or repair.",
+            ),
+            partial_sync: duration(
+                "kubeproxy_sync_partial_proxy_rules_duration_seconds",
+                "Time to write changes.",
+            ),
+            programming: registry.histogram(
+                "kubeproxy_network_programming_duration_seconds",
+                "From a slice's trigger time, which has whole seconds, to the commit.",
+                &bounds,
+            ),
+            last_sync: registry.seconds(
+                "kubeproxy_sync_proxy_rules_last_timestamp_seconds",
+                "When the table was last up to date.",
+            ),
+            last_queued: registry.seconds(
+                "kubeproxy_sync_proxy_rules_last_queued_timestamp_seconds",
+                "When work last arrived.",
+            ),
+            sync_failures: registry.counter(
+                "kubeproxy_sync_proxy_rules_nftables_sync_failures_total",
+                "Writes that failed.",
+            ),
+            conntrack_pass: duration(
+                "kubeproxy_conntrack_reconciler_sync_duration_seconds",
+                "Time to clear stale flows.",
+            ),
+            conntrack_deleted: registry.counter(
+                "kubeproxy_conntrack_reconciler_deleted_entries_total",
+                "Stale flows cleared.",
+            ),
+        }
     }
 }
 

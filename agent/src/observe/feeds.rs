@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use prometheus::{GaugeVec, IntCounter, IntCounterVec};
+use prometheus::IntCounter;
 
 use super::registry::Registry;
 
@@ -19,44 +19,31 @@ struct Contact {
 type Heard = Arc<Mutex<Contact>>;
 
 pub struct Feeds {
-    errors: IntCounterVec,
-    lists: IntCounterVec,
-    age: GaugeVec,
+    registry: Registry,
     heard: Mutex<Vec<(&'static str, Heard)>>,
 }
 
 impl Feeds {
     pub(super) fn new(registry: &Registry) -> Self {
-        let labels = &["resource"];
         Self {
-            errors: registry.counters(
-                "sluice_api_errors_total",
-                "Lists and watches that failed.",
-                labels,
-            ),
-            lists: registry.counters("sluice_api_lists_total", "Lists that were begun.", labels),
-            age: registry.seconds(
-                "sluice_data_age_seconds",
-                "Time since a list or a watch showed the data to be current. Under 150 s on a quiet watch.",
-                labels,
-            ),
+            registry: registry.clone(),
             heard: Mutex::default(),
         }
     }
 
+    /// Call it once for each resource.
     pub fn feed(&self, resource: &'static str) -> Feed {
+        let registry = self.registry.with("resource", resource);
         let feed = Feed {
-            errors: self.errors.with_label_values(&[resource]),
-            lists: self.lists.with_label_values(&[resource]),
+            errors: registry.counter("sluice_api_errors_total", "Lists and watches that failed."),
+            lists: registry.counter("sluice_api_lists_total", "Lists that were begun."),
             heard: Arc::new(Mutex::new(Contact {
                 heard: Some(Instant::now()),
                 lost: true,
             })),
         };
-        self.heard
-            .lock()
-            .unwrap()
-            .push((resource, feed.heard.clone()));
+        let mut feeds = self.heard.lock().unwrap();
+        feeds.push((resource, feed.heard.clone()));
         feed
     }
 
@@ -82,9 +69,11 @@ impl Feeds {
         lost.map(|(resource, _)| (*resource).to_owned()).collect()
     }
 
-    pub(super) fn refresh(&self) {
+    pub(super) fn copy_ages(&self, copies: &Registry) {
+        let help = "Time since a list or a watch showed the data to be current. Under 150 s on a quiet watch.";
         for (resource, age) in self.data_ages() {
-            self.age.with_label_values(&[resource]).set(age);
+            let copies = copies.with("resource", &resource);
+            copies.seconds("sluice_data_age_seconds", help).set(age);
         }
     }
 }

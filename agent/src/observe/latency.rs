@@ -20,13 +20,12 @@ pub(super) struct Latency {
 impl Latency {
     pub fn new(registry: &Registry) -> Self {
         let help = "From an event's first byte to the kernel's acknowledgement.";
-        let total = registry.histograms("sluice_apply_latency_seconds", help, &[], BUCKETS);
+        let total = registry.histogram("sluice_apply_latency_seconds", help, BUCKETS);
         let help = "The stages of sluice_apply_latency_seconds, which add up to it.";
-        let stages = registry.histograms("sluice_apply_stage_seconds", help, &["stage"], BUCKETS);
-        Self {
-            total: total.with_label_values::<&str>(&[]),
-            stages: ["decode", "queue", "plan", "commit"].map(|s| stages.with_label_values(&[s])),
-        }
+        let stages = ["decode", "queue", "plan", "commit"]
+            .map(|stage| registry.with("stage", stage))
+            .map(|stage| stage.histogram("sluice_apply_stage_seconds", help, BUCKETS));
+        Self { total, stages }
     }
 
     pub fn observe(&self, sample: &Sample, sent: Instant, now: Instant) {

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
+use prometheus::IntCounter;
+use prometheus::process_collector::ProcessCollector;
 use sluice_engine::event::Sample;
 use sluice_engine::problems::{Board, ProblemKind};
 use sluice_engine::routing::Sizes;
+use sluice_engine::sync::State;
 
-use super::compatible::Compatible;
+use super::compatible::{self, Compatible};
 use super::feeds::Feeds;
 use super::health::Health;
 use super::latency::Latency;
 use super::logging;
-use super::registry::{Registry, raise};
+use super::registry::Registry;
 
 pub struct Metrics {
     registry: Registry,
@@ -23,34 +25,18 @@ pub struct Metrics {
     pub feeds: Feeds,
     pub pins_swept: IntCounter,
     latency: Latency,
-    commits: IntCounter,
-    commit_errors: IntCounter,
-    elements_written: IntCounter,
     events_without_effect: IntCounter,
-    audits: IntCounter,
-    repairs: IntCounterVec,
-    log_lines_dropped: IntCounter,
-    problems: IntGaugeVec,
-    sizes: SizeGauges,
 }
 
 impl Metrics {
     pub(super) fn new(health: Arc<Health>, board: Arc<Board>) -> Self {
-        let registry = Registry::new();
-        let build = registry.gauges("sluice_build_info", "Always 1.", &["version"]);
-        build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+        let registry = Registry::default();
+        registry.register(ProcessCollector::for_self());
+        let build = registry.with("version", env!("CARGO_PKG_VERSION"));
+        build.gauge("sluice_build_info", "Always 1.").set(1);
         Self {
             compatible: Compatible::new(&registry),
             latency: Latency::new(&registry),
-            commits: registry.counter("sluice_commits_total", "Batches that the kernel applied."),
-            commit_errors: registry.counter(
-                "sluice_commit_errors_total",
-                "Batches that the kernel rejected or did not answer.",
-            ),
-            elements_written: registry.counter(
-                "sluice_elements_written_total",
-                "Set elements added or deleted.",
-            ),
             events_without_effect: registry.counter(
                 "sluice_events_without_effect_total",
                 "Events of Services and slices that changed no element.",
@@ -59,27 +45,8 @@ impl Metrics {
                 "sluice_pins_swept_total",
                 "Affinity pins deleted because their endpoint left.",
             ),
-            audits: registry.counter(
-                "sluice_audits_total",
-                "Finished comparisons of the kernel's table with a plan from scratch.",
-            ),
-            repairs: registry.counters(
-                "sluice_repairs_total",
-                "Times that the table was found wrong and mended.",
-                &["cause"],
-            ),
-            log_lines_dropped: registry.counter(
-                "sluice_log_lines_dropped_total",
-                "Log lines that stderr did not take.",
-            ),
             health,
             board,
-            problems: registry.gauges(
-                "sluice_problems",
-                "Problems that are going on. The log names each.",
-                &["kind"],
-            ),
-            sizes: SizeGauges::new(&registry),
             feeds: Feeds::new(&registry),
             registry,
         }
@@ -102,65 +69,64 @@ impl Metrics {
     /// What the loop counts is copied only now, so that a commit need not.
     pub fn render(&self) -> prometheus::Result<String> {
         let state = self.health.state();
-        raise(&self.commits, state.counts.commits);
-        raise(&self.commit_errors, state.counts.commit_errors);
-        raise(&self.elements_written, state.counts.elements_written);
-        raise(&self.audits, state.counts.audits);
-        for (cause, total) in state.counts.repairs() {
-            raise(&self.repairs.with_label_values(&[cause]), total);
-        }
-        raise(&self.log_lines_dropped, logging::dropped_lines());
+        let copies = Registry::default();
+        copy_counts(&copies, &state);
+        copy_sizes(&copies, &state.sizes);
+        compatible::copy_state(&copies, &state);
+        self.feeds.copy_ages(&copies);
         for kind in ProblemKind::ALL {
-            let gauge = self.problems.with_label_values(&[kind.label()]);
-            gauge.set(self.board.count(kind));
+            let help = "Problems that are going on. The log names each.";
+            let of_kind = copies.with("kind", kind.label());
+            let problems = of_kind.gauge("sluice_problems", help);
+            problems.set(self.board.count(kind));
         }
-        self.sizes.set(&state.sizes);
-        self.compatible.set_state(&state);
-        self.feeds.refresh();
-        self.registry.render()
+        self.registry.render_with(&copies)
     }
 }
 
-struct SizeGauges {
-    services: IntGauge,
-    ready: IntGauge,
-    draining: IntGauge,
-    unusable: IntGauge,
-    ports_on_fallback: IntGauge,
-    ports_without_endpoints: IntGauge,
+fn copy_counts(copies: &Registry, State { counts, .. }: &State) {
+    let copy = |name, help, total| copies.counter(name, help).inc_by(total);
+    let help = "Batches that the kernel applied.";
+    copy("sluice_commits_total", help, counts.commits);
+    let help = "Batches that the kernel rejected or did not answer.";
+    copy("sluice_commit_errors_total", help, counts.commit_errors);
+    let help = "Set elements added or deleted.";
+    copy(
+        "sluice_elements_written_total",
+        help,
+        counts.elements_written,
+    );
+    let help = "Finished comparisons of the kernel's table with a plan from scratch.";
+    copy("sluice_audits_total", help, counts.audits);
+    let help = "Log lines that stderr did not take.";
+    copy(
+        "sluice_log_lines_dropped_total",
+        help,
+        logging::dropped_lines(),
+    );
+    for (cause, total) in counts.repairs() {
+        let help = "Times that the table was found wrong and mended.";
+        let of_cause = copies.with("cause", cause);
+        of_cause.counter("sluice_repairs_total", help).inc_by(total);
+    }
 }
 
-impl SizeGauges {
-    fn new(registry: &Registry) -> Self {
-        let endpoints = registry.gauges(
-            "sluice_endpoints",
-            "Endpoints, once for each port and family that they serve.",
-            &["state"],
-        );
-        Self {
-            services: registry.gauge("sluice_services", "Services that have a cluster IP."),
-            ready: endpoints.with_label_values(&["ready"]),
-            draining: endpoints.with_label_values(&["draining"]),
-            unusable: endpoints.with_label_values(&["unusable"]),
-            ports_on_fallback: registry.gauge(
-                "sluice_ports_on_fallback",
-                "Service ports that have only terminating endpoints left.",
-            ),
-            ports_without_endpoints: registry.gauge(
-                "sluice_ports_without_endpoints",
-                "Service ports that refuse connections.",
-            ),
-        }
+fn copy_sizes(copies: &Registry, sizes: &Sizes) {
+    let services = copies.gauge("sluice_services", "Services that have a cluster IP.");
+    services.set(sizes.services.try_into().unwrap_or(i64::MAX));
+    for (state, count) in [
+        ("ready", sizes.ready),
+        ("draining", sizes.draining),
+        ("unusable", sizes.unusable),
+    ] {
+        let help = "Endpoints, once for each port and family that they serve.";
+        let in_state = copies.with("state", state);
+        in_state.gauge("sluice_endpoints", help).set(count.into());
     }
-
-    fn set(&self, sizes: &Sizes) {
-        self.services
-            .set(sizes.services.try_into().unwrap_or(i64::MAX));
-        self.ready.set(sizes.ready.into());
-        self.draining.set(sizes.draining.into());
-        self.unusable.set(sizes.unusable.into());
-        self.ports_on_fallback.set(sizes.ports_on_fallback.into());
-        self.ports_without_endpoints
-            .set(sizes.ports_without_endpoints.into());
-    }
+    let help = "Service ports that have only terminating endpoints left.";
+    let on_fallback = copies.gauge("sluice_ports_on_fallback", help);
+    on_fallback.set(sizes.ports_on_fallback.into());
+    let help = "Service ports that refuse connections.";
+    let refusing = copies.gauge("sluice_ports_without_endpoints", help);
+    refusing.set(sizes.ports_without_endpoints.into());
 }

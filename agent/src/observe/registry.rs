@@ -1,64 +1,68 @@
 //! Creates metrics and registers them. Their names are constants, so neither can fail.
 
+use std::collections::HashMap;
+
 use prometheus::core::Collector;
-use prometheus::process_collector::ProcessCollector;
-use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec};
-use prometheus::{IntGauge, IntGaugeVec, Opts, TextEncoder};
+use prometheus::{Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge};
+use prometheus::{Opts, TextEncoder};
 
-pub struct Registry(prometheus::Registry);
-
-/// Brings a counter up to a total that is kept elsewhere.
-pub fn raise(counter: &IntCounter, total: u64) {
-    counter.inc_by(total.saturating_sub(counter.get()));
+/// Clones share their metrics.
+#[derive(Clone, Default)]
+pub struct Registry {
+    metrics: prometheus::Registry,
+    labels: HashMap<String, String>,
 }
 
 impl Registry {
-    pub fn new() -> Self {
-        let registry = prometheus::Registry::new();
-        let process = registry.register(Box::new(ProcessCollector::for_self()));
-        process.expect("the process metrics are registered once");
-        Self(registry)
+    /// A clone that gives this label to the metrics that it creates.
+    pub fn with(&self, label: &str, value: &str) -> Self {
+        let mut labelled = self.clone();
+        labelled.labels.insert(label.to_owned(), value.to_owned());
+        labelled
     }
 
-    pub fn render(&self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.0.gather())
+    /// The metrics of both registries, which must share no name.
+    pub fn render_with(&self, other: &Self) -> prometheus::Result<String> {
+        let mut families = self.metrics.gather();
+        families.extend(other.metrics.gather());
+        families.sort_by(|a, b| a.name().cmp(b.name()));
+        TextEncoder::new().encode_to_string(&families)
+    }
+
+    pub fn register(&self, collector: impl Collector + 'static) {
+        let registered = self.metrics.register(Box::new(collector));
+        registered.expect("the metric's name and labels are unique");
     }
 
     fn add<C: Collector + Clone + 'static>(&self, metric: prometheus::Result<C>) -> C {
         let metric = metric.expect("the metric is valid");
-        let registered = self.0.register(Box::new(metric.clone()));
-        registered.expect("the metric's name is unique");
+        self.register(metric.clone());
         metric
     }
 
+    fn options(&self, name: &str, help: &str) -> Opts {
+        Opts::new(name, help).const_labels(self.labels.clone())
+    }
+
+    /// For labels whose values are not known beforehand.
     pub fn counters(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
-        self.add(IntCounterVec::new(Opts::new(name, help), labels))
+        self.add(IntCounterVec::new(self.options(name, help), labels))
     }
 
     pub fn counter(&self, name: &str, help: &str) -> IntCounter {
-        self.add(IntCounter::new(name, help))
-    }
-
-    pub fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
-        self.add(IntGaugeVec::new(Opts::new(name, help), labels))
+        self.add(IntCounter::with_opts(self.options(name, help)))
     }
 
     pub fn gauge(&self, name: &str, help: &str) -> IntGauge {
-        self.add(IntGauge::new(name, help))
+        self.add(IntGauge::with_opts(self.options(name, help)))
     }
 
-    pub fn seconds(&self, name: &str, help: &str, labels: &[&str]) -> GaugeVec {
-        self.add(GaugeVec::new(Opts::new(name, help), labels))
+    pub fn seconds(&self, name: &str, help: &str) -> Gauge {
+        self.add(Gauge::with_opts(self.options(name, help)))
     }
 
-    pub fn histograms(
-        &self,
-        name: &str,
-        help: &str,
-        labels: &[&str],
-        buckets: &[f64],
-    ) -> HistogramVec {
-        let options = HistogramOpts::new(name, help).buckets(buckets.to_vec());
-        self.add(HistogramVec::new(options, labels))
+    pub fn histogram(&self, name: &str, help: &str, buckets: &[f64]) -> Histogram {
+        let options = HistogramOpts::from(self.options(name, help));
+        self.add(Histogram::with_opts(options.buckets(buckets.to_vec())))
     }
 }
