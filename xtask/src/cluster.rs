@@ -1,14 +1,13 @@
 //! `cargo xtask cluster`
 
-use std::os::unix::fs::MetadataExt;
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
 use crate::image::{self, fixtures};
-use crate::process::{self, announce};
+use crate::process::{self, announce, is_root};
 use crate::tools::{self, Tools};
 use crate::workspace::{Built, Workspace};
 
@@ -98,9 +97,4 @@ fn prepare(
         .env("SLUICE_IMAGES", folder)
         .env("SLUICE_PROVIDER", name);
     tools.expose(tests)
-}
-
-fn is_root() -> Result<bool> {
-    // A process's folder belongs to its effective user.
-    Ok(fs::metadata("/proc/self")?.uid() == 0)
 }

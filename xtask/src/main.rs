@@ -1,13 +1,11 @@
 //! The commands behind `cargo xtask`. Each fetches what it needs, builds, and hands over.
 
-mod bench;
 mod cluster;
-mod demo;
-mod differential;
 mod image;
 mod process;
 mod soak;
 mod test;
+mod test_bed;
 mod tools;
 mod workspace;
 
@@ -65,12 +63,12 @@ fn run(task: Task) -> Result<()> {
     );
     let workspace = Workspace::locate()?;
     match task {
-        Task::Demo(forwarded) => demo::run(&workspace, &forwarded.args),
+        Task::Demo(forwarded) => test_bed::demo(&workspace, &forwarded.args),
         Task::Test(options) => test::run(&workspace, &options),
         Task::Cluster(options) => cluster::run(&workspace, &options),
         Task::Image(options) => image::run(&workspace, &options),
-        Task::Bench(forwarded) => bench::run(&workspace, &forwarded.args),
-        Task::Differential(forwarded) => differential::run(&workspace, &forwarded.args),
+        Task::Bench(forwarded) => test_bed::bench(&workspace, &forwarded.args),
+        Task::Differential(forwarded) => test_bed::differential(&workspace, &forwarded.args),
         Task::Soak(options) => soak::run(&workspace, &options),
     }
 }

@@ -1,5 +1,7 @@
 //! Running other programs.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
@@ -22,12 +24,8 @@ pub fn run(command: &mut Command) -> Result<()> {
 pub fn read(command: &mut Command) -> Result<String> {
     let output = command.stderr(Stdio::inherit()).output();
     let output = output.with_context(|| format!("cannot start `{}`", line(command)))?;
-    ensure!(
-        output.status.success(),
-        "`{}` failed ({})",
-        line(command),
-        output.status
-    );
+    let status = output.status;
+    ensure!(status.success(), "`{}` failed ({status})", line(command));
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
@@ -37,12 +35,13 @@ pub fn hand_over(command: &mut Command) -> Result<()> {
     Err(command.exec()).with_context(|| format!("cannot start `{}`", line(command)))
 }
 
+pub fn is_root() -> Result<bool> {
+    // A process's folder belongs to its effective user.
+    Ok(fs::metadata("/proc/self")?.uid() == 0)
+}
+
 fn line(command: &Command) -> String {
-    let words = [command.get_program()]
-        .into_iter()
-        .chain(command.get_args());
-    words
-        .map(|word| word.to_string_lossy())
-        .collect::<Vec<_>>()
-        .join(" ")
+    let mut words = vec![command.get_program()];
+    words.extend(command.get_args());
+    words.join(" ".as_ref()).display().to_string()
 }

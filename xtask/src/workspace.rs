@@ -56,25 +56,16 @@ impl Workspace {
             "Building",
             &format!("sluice and {program}, optimised; the first time takes minutes"),
         );
-        let packages = ["--package=sluice-agent", "--package=sluice-integration"];
-        self.build(
-            &[
-                &packages[..],
-                &["--release", "--bin=sluice", "--bin", program],
-            ]
-            .concat(),
-        )
+        let mut selection = vec!["--package=sluice-agent", "--package=sluice-integration"];
+        selection.extend(["--release", "--bin=sluice", "--bin", program]);
+        self.build(&selection)
     }
 
     pub fn build(&self, selection: &[&str]) -> Result<Built> {
-        let mut command = self.cargo(&[
-            "build",
-            "--locked",
-            "--message-format=json-render-diagnostics",
-        ]);
-        Ok(Built::from_messages(&process::read(
-            command.args(selection),
-        )?))
+        let mut command = self.cargo(&["build", "--locked"]);
+        command.arg("--message-format=json-render-diagnostics");
+        let messages = process::read(command.args(selection))?;
+        Ok(Built::from_messages(&messages))
     }
 }
 
@@ -83,9 +74,10 @@ impl Built {
         let program = |line| {
             let message: Value = serde_json::from_str(line).ok()?;
             // A program's unit tests are an executable of the same name.
-            let path = message["executable"]
-                .as_str()
-                .filter(|_| message["profile"]["test"] == false)?;
+            if message["profile"]["test"] != false && message["target"]["kind"][0] != "test" {
+                return None;
+            }
+            let path = message["executable"].as_str()?;
             Some((message["target"]["name"].as_str()?.to_owned(), path.into()))
         };
         Self(messages.lines().filter_map(program).collect())

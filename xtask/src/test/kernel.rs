@@ -8,11 +8,10 @@ mod machine;
 mod packages;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
 use self::archive::Archive;
 use self::machine::Machine;
@@ -47,8 +46,10 @@ pub fn run(workspace: &Workspace, package: Option<&Path>, filter: Option<&str>) 
     let kernel = packages.kernel(package)?;
     let machine = Machine::new(&tools, &packages, &kernel)?;
 
-    let (agent, suites) = build(workspace)?;
-    let mut list = Command::new(&suites);
+    announce("Building", "the agent and the suites");
+    let built = workspace.build(&["--workspace", "--bin=sluice", "--test=suites"])?;
+    let suites = built.path("suites")?;
+    let mut list = Command::new(suites);
     tools.expose(&mut list)?;
     let arguments = arguments(&process::read(list.arg("--list"))?, filter)?;
 
@@ -57,9 +58,9 @@ pub fn run(workspace: &Workspace, package: Option<&Path>, filter: Option<&str>) 
     let mut archive = Archive::create(image.path())?;
     archive.add("init", include_bytes!("kernel/init.sh"))?;
     archive.add("arguments", arguments.join("\n").as_bytes())?;
-    archive.add_program("sluice", &agent)?;
+    archive.add_program("sluice", built.path("sluice")?)?;
     archive.add_program("sluice-released", &released::provide(workspace)?)?;
-    archive.add_program("suites", &suites)?;
+    archive.add_program("suites", suites)?;
     for (name, path) in tools.paths(tools::GUEST) {
         archive.add_program(name, &path)?;
     }
@@ -78,24 +79,6 @@ fn add_modules(archive: &mut Archive, kernel: &Kernel) -> Result<()> {
         archive.add(&path, &fs::read(module)?)?;
     }
     Ok(())
-}
-
-/// Returns the agent and the suites.
-fn build(workspace: &Workspace) -> Result<(PathBuf, PathBuf)> {
-    announce("Building", "the agent and the suites");
-    let mut cargo = workspace.cargo(&["build", "--locked", "--workspace"]);
-    cargo.args(["--bin=sluice", "--test=suites"]);
-    let messages = process::read(cargo.arg("--message-format=json-render-diagnostics"))?;
-    let find = |name: &str| {
-        let executable = |line| {
-            let message: Value = serde_json::from_str(line).ok()?;
-            let path = message["executable"].as_str()?;
-            (message["target"]["name"] == name).then(|| PathBuf::from(path))
-        };
-        let path = messages.lines().find_map(executable);
-        path.with_context(|| format!("the build produced no program named {name}"))
-    };
-    Ok((find("sluice")?, find("suites")?))
 }
 
 /// The suites take one filter only, so every other test is skipped by name.

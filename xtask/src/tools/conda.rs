@@ -32,24 +32,19 @@ pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
         fs::remove_dir_all(prefix)
             .with_context(|| format!("cannot remove the unfinished {prefix:?}"))?;
     }
-    process::run(
-        Command::new(conda)
-            .args([
-                "create",
-                "--yes",
-                "--override-channels",
-                "--channel=conda-forge",
-                "--prefix",
-            ])
-            .arg(prefix)
-            .arg(format!("kubernetes-server={KUBERNETES_VERSION}"))
-            .arg(format!("kubernetes-client={KUBERNETES_VERSION}"))
-            .arg(format!("etcd={ETCD_VERSION}"))
-            .arg(format!("kubernetes-helm={HELM_VERSION}"))
-            .arg(format!("actionlint={ACTIONLINT_VERSION}"))
-            // Progress must not end up in a benchmark's saved output.
-            .stdout(io::stderr()),
-    )?;
+    let mut create = Command::new(conda);
+    create
+        .args(["create", "--yes"])
+        .args(["--override-channels", "--channel=conda-forge"])
+        .arg("--prefix")
+        .arg(prefix)
+        .arg(format!("kubernetes-server={KUBERNETES_VERSION}"))
+        .arg(format!("kubernetes-client={KUBERNETES_VERSION}"))
+        .arg(format!("etcd={ETCD_VERSION}"))
+        .arg(format!("kubernetes-helm={HELM_VERSION}"))
+        .arg(format!("actionlint={ACTIONLINT_VERSION}"));
+    // Progress must not end up in a benchmark's saved output.
+    process::run(create.stdout(io::stderr()))?;
     fs::write(prefix.join(COMPLETE), "")?;
     Ok(prefix.join("bin"))
 }

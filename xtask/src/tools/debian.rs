@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::os::unix::fs::MetadataExt;
+use std::io;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{fs, io};
 
 use anyhow::{Result, bail};
 
@@ -22,8 +21,7 @@ pub fn install(apt: Option<PathBuf>, path: &OsStr, programs: &[Program]) -> Resu
     let Some(apt) = apt else {
         bail!("install these packages (as Debian names them), then try again: {list}");
     };
-    // A process's folder belongs to its effective user.
-    if fs::metadata("/proc/self")?.uid() != 0 {
+    if !process::is_root()? {
         bail!(
             "some programs are missing. Run this, then try again:\n\n    sudo apt-get install {list}\n"
         );
@@ -36,21 +34,15 @@ pub fn install(apt: Option<PathBuf>, path: &OsStr, programs: &[Program]) -> Resu
             .env("DEBIAN_FRONTEND", "noninteractive")
             .stdout(io::stderr());
         // A machine that has just started may be installing updates.
-        process::run(
-            command
-                .args(["--quiet", "--option=DPkg::Lock::Timeout=300"])
-                .args(args),
-        )
+        command.args(["--quiet", "--option=DPkg::Lock::Timeout=300"]);
+        process::run(command.args(args))
     };
     // One dead repository fails the update, and seldom the installation.
     if let Err(error) = run(&["update"]) {
         announce("Ignoring", &format!("{error:#}"));
     }
-    run(&[
-        &["install", "--yes", "--no-remove", "--no-install-recommends"],
-        &packages[..],
-    ]
-    .concat())
+    let install = ["install", "--yes", "--no-remove", "--no-install-recommends"];
+    run(&[&install, &packages[..]].concat())
 }
 
 fn packages(programs: &[Program]) -> Vec<&'static str> {

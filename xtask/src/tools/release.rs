@@ -15,6 +15,7 @@ use super::programs::{
 };
 use crate::process::{self, announce};
 
+const ETCD: &str = "https://github.com/etcd-io/etcd/releases/download";
 const HELM: &str = "https://get.helm.sh";
 const ACTIONLINT: &str = "https://github.com/rhysd/actionlint/releases/download";
 
@@ -30,18 +31,12 @@ impl Releases {
     pub fn from_environment() -> Result<Self> {
         let base = |variable, default: &str| {
             let mirror = env::var(variable).ok().filter(|url| !url.is_empty());
-            mirror
-                .as_deref()
-                .unwrap_or(default)
-                .trim_end_matches('/')
-                .to_owned()
+            let url = mirror.as_deref().unwrap_or(default);
+            url.trim_end_matches('/').to_owned()
         };
         Ok(Self {
             kubernetes: base("SLUICE_KUBERNETES_MIRROR", "https://dl.k8s.io/release"),
-            etcd: base(
-                "SLUICE_ETCD_MIRROR",
-                "https://github.com/etcd-io/etcd/releases/download",
-            ),
+            etcd: base("SLUICE_ETCD_MIRROR", ETCD),
             architecture: match env::consts::ARCH {
                 "x86_64" => "amd64",
                 "aarch64" => "arm64",
@@ -71,10 +66,8 @@ impl Releases {
             Source::Etcd => {
                 let release = format!("{}/v{ETCD_VERSION}", self.etcd);
                 let stem = format!("etcd-v{ETCD_VERSION}-linux-{architecture}");
-                let (url, sums) = (
-                    format!("{release}/{stem}.tar.gz"),
-                    format!("{release}/SHA256SUMS"),
-                );
+                let url = format!("{release}/{stem}.tar.gz");
+                let sums = format!("{release}/SHA256SUMS");
                 self.extract(&url, &sums, &format!("{stem}/{name}"), &staging)?;
             }
             Source::Helm => {
@@ -100,10 +93,8 @@ impl Releases {
         self.download(url, checksums_url, &folder.join("archive"))?;
         let mut tar = Command::new("tar");
         tar.args(["--extract", "--gzip", "--no-same-owner", "--file=archive"]);
-        tar.arg(format!(
-            "--strip-components={}",
-            member.matches('/').count()
-        ));
+        let depth = member.matches('/').count();
+        tar.arg(format!("--strip-components={depth}"));
         process::run(tar.arg(member).current_dir(folder))
     }
 
@@ -113,11 +104,8 @@ impl Releases {
         let name = url.rsplit('/').next().unwrap_or(url);
         let published = checksum(&checksums, name)
             .with_context(|| format!("{checksums_url} has no checksum for {name}"))?;
-        process::run(
-            self.curl(url)
-                .args(["--progress-bar", "--output"])
-                .arg(path),
-        )?;
+        let mut curl = self.curl(url);
+        process::run(curl.args(["--progress-bar", "--output"]).arg(path))?;
         let output = process::read(Command::new("sha256sum").stdin(fs::File::open(path)?))?;
         let actual = checksum(&output, "-").context("sha256sum printed no checksum")?;
         ensure!(
@@ -129,23 +117,11 @@ impl Releases {
 
     fn curl(&self, url: &str) -> Command {
         let mut command = (self.curl)();
-        command.args([
-            "--fail",
-            "--location",
-            "--proto-redir",
-            "=https",
-            "--retry",
-            "3",
-        ]);
+        command.args(["--fail", "--location", "--proto-redir", "=https"]);
+        command.args(["--retry", "3"]);
         // Gives up on a dead connection, however long a live one takes.
-        command.args([
-            "--connect-timeout",
-            "30",
-            "--speed-limit",
-            "1",
-            "--speed-time",
-            "60",
-        ]);
+        command.args(["--connect-timeout", "30"]);
+        command.args(["--speed-limit", "1", "--speed-time", "60"]);
         command.args(["--url", url]);
         command
     }
