@@ -6,7 +6,7 @@ pub mod bounded;
 mod check;
 mod command;
 mod document;
-mod duration;
+pub mod duration;
 mod error;
 mod file;
 mod flags;
@@ -26,11 +26,12 @@ use serde_json::{Value, json};
 
 use self::command::Arguments;
 pub use self::command::{Action, Probe};
+pub use self::document::Conntrack;
 use self::document::Document;
 pub use self::error::Error;
 pub use self::file::ConfigFile;
 use self::notes::Note;
-pub use self::settings::{Config, Conntrack};
+pub use self::settings::Config;
 
 /// What the agent was asked to do, and with which settings.
 #[derive(Debug)]

@@ -48,8 +48,14 @@ pub async fn all(
         sources.checks,
     ));
     if let Some(address) = config.admin_address {
-        let admin = admin::Admin::new(config.node_name.clone(), observer.clone(), sources.queue);
-        admin.start(servers.clone(), address);
+        let node = config.node_name.clone();
+        admin::start(
+            servers.clone(),
+            address,
+            node,
+            observer.clone(),
+            sources.queue,
+        );
     }
     routes::serve(servers, config, ports, observer, sources.configz).await
 }

@@ -1,8 +1,7 @@
 //! The conntrack sysctls and the OOM score, set once at start.
 
-use std::fs::{self, OpenOptions};
-use std::io::{self, Write};
 use std::path::Path;
+use std::{fs, io};
 
 use procfs::{FromReadSI, KernelStats};
 use tracing::{info, warn};
@@ -20,12 +19,8 @@ pub fn apply(config: &Config) {
     apply_under(Path::new("/proc"), &config.conntrack, config.oom_score_adj);
 }
 
-/// A value for `net.netfilter.nf_conntrack_<name>`.
-#[derive(Debug, PartialEq, Eq)]
-struct Sysctl {
-    name: &'static str,
-    value: u64,
-}
+/// The `<name>` of `net.netfilter.nf_conntrack_<name>`, and its value.
+type Sysctl = (&'static str, u64);
 
 /// What the limits of the conntrack table, which all namespaces share, depend on.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +49,7 @@ fn apply_under(proc: &Path, settings: &Conntrack, oom_score_adj: i32) {
             Err(error) => warn!(%error, "cannot size the conntrack table; is nf_conntrack loaded?"),
         }
     }
-    for Sysctl { name, value } in sysctls {
+    for (name, value) in sysctls {
         match set(&path(name), &value.to_string()) {
             Ok(true) => info!("set nf_conntrack_{name} to {value}"),
             Ok(false) => {}
@@ -70,19 +65,21 @@ fn timeouts(settings: &Conntrack) -> Vec<Sysctl> {
     [
         (
             "tcp_timeout_established",
-            settings.tcp_established_timeout.as_secs(),
+            settings.tcp_established_timeout.0.as_secs(),
         ),
         (
             "tcp_timeout_close_wait",
-            settings.tcp_close_wait_timeout.as_secs(),
+            settings.tcp_close_wait_timeout.0.as_secs(),
         ),
         ("tcp_be_liberal", settings.tcp_be_liberal.into()),
-        ("udp_timeout", settings.udp_timeout.as_secs()),
-        ("udp_timeout_stream", settings.udp_stream_timeout.as_secs()),
+        ("udp_timeout", settings.udp_timeout.0.as_secs()),
+        (
+            "udp_timeout_stream",
+            settings.udp_stream_timeout.0.as_secs(),
+        ),
     ]
     .into_iter()
     .filter(|(_, value)| *value > 0)
-    .map(|(name, value)| Sysctl { name, value })
     .collect()
 }
 
@@ -92,15 +89,9 @@ fn limits(settings: &Conntrack, machine: Machine) -> Vec<Sysctl> {
         return Vec::new();
     }
     let max = (u64::from(settings.max_per_core) * machine.cpus).max(settings.min.into());
-    let mut sysctls = vec![Sysctl {
-        name: "max",
-        value: max,
-    }];
+    let mut sysctls = vec![("max", max)];
     if machine.buckets < max / 4 {
-        sysctls.push(Sysctl {
-            name: "buckets",
-            value: max / 4,
-        });
+        sysctls.push(("buckets", max / 4));
     }
     sysctls
 }
@@ -127,11 +118,7 @@ impl Machine {
 fn set(path: &Path, value: &str) -> io::Result<bool> {
     let differs = fs::read_to_string(path)?.trim() != value;
     if differs {
-        OpenOptions::new()
-            .write(true)
-            .truncate(true)
-            .open(path)?
-            .write_all(value.as_bytes())?;
+        fs::write(path, value)?;
     }
     Ok(differs)
 }
@@ -142,6 +129,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::config::duration::GoDuration;
 
     #[test]
     fn the_table_is_sized_by_cpus_and_only_from_the_initial_namespace() {
@@ -168,10 +156,7 @@ mod tests {
                 cpus,
                 buckets,
             };
-            let planned: Vec<_> = limits(&settings, machine)
-                .iter()
-                .map(|s| (s.name, s.value))
-                .collect();
+            let planned = limits(&settings, machine);
             assert_eq!(planned, expected, "{max_per_core} per core on {machine:?}");
         }
     }
@@ -203,9 +188,9 @@ mod tests {
         .unwrap();
         let settings = Conntrack {
             max_per_core: 400,
-            tcp_established_timeout: Duration::from_secs(60),
+            tcp_established_timeout: GoDuration(Duration::from_secs(60)),
             tcp_be_liberal: true,
-            udp_timeout: Duration::from_secs(45),
+            udp_timeout: GoDuration(Duration::from_secs(45)),
             ..Conntrack::default()
         };
         apply_under(proc.path(), &settings, -999);

@@ -60,13 +60,7 @@ impl Filter {
             .nested_filter()
             .push_orig_flags(by)
             .push_reply_flags(0);
-        Request {
-            kind: GET,
-            flags: DUMP,
-            family: self.family.number(),
-            resource: 0,
-            attributes,
-        }
+        Request::new(GET, DUMP, self.family, attributes)
     }
 }
 
@@ -136,13 +130,8 @@ impl<'a> Flow<'a> {
         let start = push_nested_header(buffer, TUPLE_ORIG);
         buffer.extend(tuple);
         finalize_nested_header(buffer, start);
-        Request {
-            kind: DELETE,
-            flags: ACK,
-            family: Family::of(self.destination.ip()).number(),
-            resource: 0,
-            attributes: request.end_nested(),
-        }
+        let family = Family::of(self.destination.ip());
+        Request::new(DELETE, ACK, family, request.end_nested())
     }
 }
 
@@ -151,11 +140,8 @@ pub fn source_attribute(source: IpAddr) -> [u16; 3] {
     const TUPLE_IP: u16 = 1;
     const V4_SRC: u16 = 1;
     const V6_SRC: u16 = 3;
-    [
-        TUPLE_ORIG,
-        TUPLE_IP,
-        if source.is_ipv4() { V4_SRC } else { V6_SRC },
-    ]
+    let address = if source.is_ipv4() { V4_SRC } else { V6_SRC };
+    [TUPLE_ORIG, TUPLE_IP, address]
 }
 
 fn addresses(tuple: &IterableTupleAttrs<'_>) -> Result<(SocketAddr, SocketAddr), Error> {

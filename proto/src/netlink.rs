@@ -1,6 +1,5 @@
 //! Netlink messages with netfilter's header, as which that of an interface's address begins.
 
-use std::fmt;
 use std::net::IpAddr;
 
 use netlink_bindings::builtin::Nlmsghdr;
@@ -31,7 +30,8 @@ impl From<ErrorContext> for Error {
 }
 
 /// An address family, by nftables' name for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Family {
     Ip,
     Ip6,
@@ -59,17 +59,9 @@ impl Family {
     }
 }
 
-impl fmt::Display for Family {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Ip => "ip",
-            Self::Ip6 => "ip6",
-        })
-    }
-}
-
 /// The transport protocols of Services.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 pub enum Protocol {
     Tcp = 6,
@@ -85,16 +77,6 @@ impl Protocol {
     }
 }
 
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-        })
-    }
-}
-
 /// One message to the kernel. Its answer ends with [`Body::Done`] or [`Body::Failed`].
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -107,6 +89,16 @@ pub struct Request {
 }
 
 impl Request {
+    pub(crate) fn new(kind: u16, flags: u16, family: Family, attributes: Vec<u8>) -> Self {
+        Self {
+            kind,
+            flags,
+            family: family.number(),
+            resource: 0,
+            attributes,
+        }
+    }
+
     pub fn encode(&self, sequence: u32) -> Vec<u8> {
         let mut buffer = Vec::new();
         let header = Header {

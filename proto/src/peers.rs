@@ -37,13 +37,7 @@ impl TcpSocket {
         let mut rest = id.as_slice().to_vec();
         // The states and tables to list, which only a dump looks at.
         rest.extend([0; 8]);
-        Request {
-            kind: GET_TCP_SOCKET,
-            flags: ACK,
-            family: Family::of(local.ip()).number(),
-            resource: 0,
-            attributes: rest,
-        }
+        Request::new(GET_TCP_SOCKET, ACK, Family::of(local.ip()), rest)
     }
 
     pub fn read(data: Data<'_>) -> Option<Self> {
@@ -81,13 +75,7 @@ impl Route {
         rest.extend(length.to_ne_bytes());
         rest.extend(DESTINATION.to_ne_bytes());
         rest.extend(octets);
-        Request {
-            kind: GET_ROUTE,
-            flags: ACK,
-            family: Family::of(to).number(),
-            resource: 0,
-            attributes: rest,
-        }
+        Request::new(GET_ROUTE, ACK, Family::of(to), rest)
     }
 
     pub fn read(data: Data<'_>) -> Option<Self> {

@@ -64,15 +64,6 @@ fn status_hint(code: StatusCode) -> &'static str {
     }
 }
 
-impl Error {
-    pub fn code(&self) -> Option<StatusCode> {
-        match self {
-            Self::Refused { code, .. } => Some(*code),
-            _ => None,
-        }
-    }
-}
-
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         let code = u16::try_from(status.code).ok();

@@ -32,6 +32,7 @@ pub trait Resource: Sized {
     const PLURAL: &str;
     /// A cluster may lack this API.
     const OPTIONAL: bool = false;
+    const UPDATE: fn(Change<Self>) -> Update;
 
     fn selector(config: &Config) -> Option<(&'static str, String)>;
 
@@ -43,8 +44,6 @@ pub trait Resource: Sized {
         config: &Config,
         remarks: &mut Remarks,
     ) -> Result<Option<Self>, String>;
-
-    fn update(change: Change<Self>) -> Update;
 }
 
 /// Fails only if not even the metadata can be decoded.

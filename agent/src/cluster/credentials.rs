@@ -65,7 +65,15 @@ impl Credentials {
         let (publisher, current) = watch::channel(None);
         let (reloads, requests) = mpsc::sync_channel(8);
         let (started, outcome) = oneshot::channel();
-        let mut loader = Loader::new(Source::new(config), publisher);
+        let mut loader = Loader {
+            source: Source::new(config),
+            publisher,
+            digest: None,
+            issued: None,
+            is_refused: Arc::default(),
+            last_run: None,
+            last_warning: None,
+        };
         let work = move || {
             let server = loader.begin();
             let is_usable = server.is_ok();
@@ -117,18 +125,6 @@ struct Loader {
 }
 
 impl Loader {
-    fn new(source: Source, publisher: watch::Sender<Current>) -> Self {
-        Self {
-            source,
-            publisher,
-            digest: None,
-            issued: None,
-            is_refused: Arc::default(),
-            last_run: None,
-            last_warning: None,
-        }
-    }
-
     fn begin(&mut self) -> Result<Uri, Error> {
         let settings = self.source.read()?;
         let server = settings.cluster_url.clone();

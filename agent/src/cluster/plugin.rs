@@ -45,11 +45,8 @@ pub fn run(exec: &ExecConfig, time_limit: Duration) -> Result<Status, Error> {
     let status = output(exec, time_limit).and_then(|output| parse(&output));
     status.map_err(|problem| {
         // Arguments are sometimes written into `command` by mistake.
-        let mut words = exec
-            .command
-            .as_deref()
-            .unwrap_or_default()
-            .split_whitespace();
+        let command = exec.command.as_deref().unwrap_or_default();
+        let mut words = command.split_whitespace();
         Error {
             program: words.next().unwrap_or_default().to_owned(),
             problem,

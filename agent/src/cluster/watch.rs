@@ -166,7 +166,7 @@ impl<T: Resource> Follower<T> {
         while let Some(output) = self.watcher.output() {
             match output {
                 Output::Change(change, event) => {
-                    let update = T::update(change);
+                    let update = T::UPDATE(change);
                     self.context.metrics.compatible.queued(&update);
                     self.context.queue.update(update, event).await;
                 }

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use itertools::Itertools;
 use sluice_engine::routing::{DetectLocal, NodePortAddresses};
 
 use super::command::Arguments;
-use super::document::{self, Document, Mode};
+use super::document::{self, Conntrack, Document, Mode};
 use super::duration::GoDuration;
 use super::error::Invalid;
-use super::settings::{Config, Conntrack};
+use super::flags;
+use super::settings::Config;
 use crate::address::{parse_cidr, parse_ip};
 use crate::observe::logging::{LogFormat, Logging};
 
@@ -52,11 +54,8 @@ pub fn check(
         oom_score_adj: match document.oom_score_adj {
             score @ -1000..=1000 => score,
             score => {
-                return Err(invalid(
-                    "oomScoreAdj",
-                    score,
-                    "give a number from -1000 to 1000",
-                ));
+                let fix = "give a number from -1000 to 1000";
+                return Err(invalid("oomScoreAdj", score, fix));
             }
         },
         logging: logging(&document.logging)?,
@@ -81,11 +80,8 @@ fn node_name(given: &str, hostname: &str) -> Result<String, Invalid> {
     if plain && (1..=253).contains(&name.len()) {
         return Ok(name);
     }
-    Err(invalid(
-        "hostnameOverride",
-        name,
-        "give this node's name as `kubectl get nodes` shows it",
-    ))
+    let fix = "give this node's name as `kubectl get nodes` shows it";
+    Err(invalid("hostnameOverride", name, fix))
 }
 
 /// The path is shown in the log and in `/configz`, so it must not be the file's content or a URL.
@@ -103,11 +99,8 @@ fn kubeconfig(text: &str) -> Result<Option<PathBuf>, Invalid> {
 
 fn bind_address(text: &str) -> Result<Option<IpAddr>, Invalid> {
     let ip = parse_ip(text.trim()).ok_or_else(|| {
-        invalid(
-            "bindAddress",
-            text,
-            "give an IP address without a port, such as 0.0.0.0",
-        )
+        let fix = "give an IP address without a port, such as 0.0.0.0";
+        invalid("bindAddress", text, fix)
     })?;
     Ok((!ip.is_unspecified()).then_some(ip))
 }
@@ -158,11 +151,7 @@ fn detect_local(document: &Document) -> Result<DetectLocal, Invalid> {
 }
 
 fn cluster_cidrs(text: &str) -> Result<Vec<IpNet>, Invalid> {
-    let entries = text
-        .split(',')
-        .map(str::trim)
-        .filter(|entry| !entry.is_empty());
-    let cidrs: Option<Vec<_>> = entries.map(parse_cidr).collect();
+    let cidrs: Option<Vec<_>> = flags::items(text).map(parse_cidr).collect();
     match cidrs.as_deref() {
         Some(cidrs @ ([] | [_] | [IpNet::V4(_), IpNet::V6(_)] | [IpNet::V6(_), IpNet::V4(_)])) => {
             Ok(cidrs.to_vec())
@@ -183,11 +172,8 @@ fn interface(field: &str, name: &str) -> Result<String, Invalid> {
     if plain && (1..16).contains(&name.len()) {
         return Ok(name.to_owned());
     }
-    Err(invalid(
-        field,
-        name,
-        "this way of detecting pods needs 1 to 15 characters of an interface name, without wildcards",
-    ))
+    let fix = "this way of detecting pods needs 1 to 15 characters of an interface name, without wildcards";
+    Err(invalid(field, name, fix))
 }
 
 fn node_port_addresses(entries: &[String]) -> Result<NodePortAddresses, Invalid> {
@@ -197,19 +183,12 @@ fn node_port_addresses(entries: &[String]) -> Result<NodePortAddresses, Invalid>
         .filter(|entry| *entry != "localhost")
         .collect();
     let has_localhost = wanted.len() < entries.len();
-    let mut cidrs = match wanted[..] {
+    let fix = "give `primary` alone, `all` alone, or a list of CIDRs such as 192.168.0.0/24";
+    let parse = |entry| parse_cidr(entry).ok_or_else(|| invalid("nodePortAddresses", entry, fix));
+    let mut cidrs: Vec<_> = match wanted[..] {
         ["primary"] => return Ok(NodePortAddresses::Primary),
         ["all"] => return Ok(NodePortAddresses::Cidrs(Vec::new())),
-        _ => {
-            let fix =
-                "give `primary` alone, `all` alone, or a list of CIDRs such as 192.168.0.0/24";
-            let parse =
-                |entry| parse_cidr(entry).ok_or_else(|| invalid("nodePortAddresses", entry, fix));
-            wanted
-                .into_iter()
-                .map(parse)
-                .collect::<Result<Vec<_>, _>>()?
-        }
+        _ => wanted.into_iter().map(parse).try_collect()?,
     };
     // It names both families, so that neither widens to every address.
     if has_localhost {
@@ -230,34 +209,27 @@ fn sync_period(document: &Document) -> Result<Duration, Invalid> {
 
 fn period(field: &str, period: GoDuration) -> Result<Duration, Invalid> {
     if period.0.is_zero() {
-        return Err(invalid(
-            field,
-            period.to_string(),
-            "give a period above zero, such as 30s",
-        ));
+        let fix = "give a period above zero, such as 30s";
+        return Err(invalid(field, period.to_string(), fix));
     }
     Ok(period.0)
 }
 
-fn conntrack(written: &document::Conntrack) -> Result<Conntrack, Invalid> {
-    // The kernel counts whole seconds, and a timeout rounded down to zero would end every flow.
-    let timeout = |key: &str, timeout: GoDuration| match timeout.0 {
-        short if !short.is_zero() && short.as_secs() == 0 => Err(invalid(
-            &format!("conntrack.{key}"),
-            timeout.to_string(),
-            "give at least 1s, or 0s to keep the kernel's value",
-        )),
-        timeout => Ok(timeout),
-    };
-    Ok(Conntrack {
-        max_per_core: written.max_per_core,
-        min: written.min,
-        tcp_established_timeout: timeout("tcpEstablishedTimeout", written.tcp_established_timeout)?,
-        tcp_close_wait_timeout: timeout("tcpCloseWaitTimeout", written.tcp_close_wait_timeout)?,
-        tcp_be_liberal: written.tcp_be_liberal,
-        udp_timeout: timeout("udpTimeout", written.udp_timeout)?,
-        udp_stream_timeout: timeout("udpStreamTimeout", written.udp_stream_timeout)?,
-    })
+fn conntrack(written: &Conntrack) -> Result<Conntrack, Invalid> {
+    for (key, timeout) in [
+        ("tcpEstablishedTimeout", written.tcp_established_timeout),
+        ("tcpCloseWaitTimeout", written.tcp_close_wait_timeout),
+        ("udpTimeout", written.udp_timeout),
+        ("udpStreamTimeout", written.udp_stream_timeout),
+    ] {
+        // The kernel counts whole seconds, and a timeout rounded down to zero would end every flow.
+        if !timeout.0.is_zero() && timeout.0.as_secs() == 0 {
+            let field = format!("conntrack.{key}");
+            let fix = "give at least 1s, or 0s to keep the kernel's value";
+            return Err(invalid(&field, timeout.to_string(), fix));
+        }
+    }
+    Ok(written.clone())
 }
 
 fn logging(written: &document::Logging) -> Result<Logging, Invalid> {

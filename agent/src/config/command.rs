@@ -8,6 +8,7 @@ use std::time::Duration;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use http::Uri;
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::duration::GoDuration;
@@ -251,15 +252,10 @@ fn hide_secrets(mut error: clap::Error) -> clap::Error {
 }
 
 fn inert_help() -> String {
-    let names: Vec<_> = flags::INERT
-        .iter()
-        .map(|flag| format!("--{}", flag.name))
-        .collect();
-    let rows: Vec<_> = names.chunks(3).map(|row| row.join(" ")).collect();
-    format!(
-        "Accepted without effect, each with a log line that says why:\n  {}",
-        rows.join("\n  ")
-    )
+    let name = |flag: &Flag| format!("--{}", flag.name);
+    let row = |flags: &[Flag]| flags.iter().map(name).join(" ");
+    let rows = flags::INERT.chunks(3).map(row).join("\n  ");
+    format!("Accepted without effect, each with a log line that says why:\n  {rows}")
 }
 
 fn option(name: &'static str, help: &'static str) -> Arg {

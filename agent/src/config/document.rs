@@ -62,7 +62,8 @@ pub struct ClientConnection {
     qps: f64,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
+/// Conntrack sysctls. A zero leaves the kernel's value alone.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Conntrack {
     pub max_per_core: u32,

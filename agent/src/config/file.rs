@@ -97,18 +97,15 @@ fn select(documents: Vec<Value>) -> Result<Value, String> {
         .into_iter()
         .partition(|document| document["kind"] == KIND);
     let Some(document) = ours.pop() else {
-        return Err(
-            match others.iter().find_map(|other| other["kind"].as_str()) {
-                Some("ConfigMap") => {
-                    "it is a ConfigMap; pass the file under its `data` instead".into()
-                }
-                Some("Config") => "it is a kubeconfig; pass it with --kubeconfig instead".into(),
-                Some(kind) => format!("its kind is {kind:?}; it must be {KIND}"),
-                None => format!(
-                    "it has no kind; start it with `apiVersion: {API_VERSION}` and `kind: {KIND}`"
-                ),
-            },
-        );
+        let kind = others.iter().find_map(|other| other["kind"].as_str());
+        return Err(match kind {
+            Some("ConfigMap") => "it is a ConfigMap; pass the file under its `data` instead".into(),
+            Some("Config") => "it is a kubeconfig; pass it with --kubeconfig instead".into(),
+            Some(kind) => format!("its kind is {kind:?}; it must be {KIND}"),
+            None => format!(
+                "it has no kind; start it with `apiVersion: {API_VERSION}` and `kind: {KIND}`"
+            ),
+        });
     };
     if !ours.is_empty() {
         return Err(format!("it holds more than one {KIND}; keep one"));

@@ -166,11 +166,6 @@ impl Flag {
 impl Kind {
     /// Turns a flag's text into what a file would hold.
     pub fn parse(self, text: &str) -> Result<Value, &'static str> {
-        let items = || {
-            text.split(',')
-                .map(str::trim)
-                .filter(|item| !item.is_empty())
-        };
         match self {
             Switch => boolean(text).map(Value::from).ok_or("use true or false"),
             Number => number(text).ok_or("give a number"),
@@ -180,8 +175,8 @@ impl Kind {
                     "give a duration of zero or more with its unit, such as 500ms, 30s or 1h30m",
                 ),
             Text(_) => Ok(text.into()),
-            List => Ok(items().collect()),
-            Gates => items()
+            List => Ok(items(text).collect()),
+            Gates => items(text)
                 .map(|item| {
                     let (gate, state) = item.split_once('=')?;
                     Some((gate.trim(), boolean(state.trim())?))
@@ -201,6 +196,12 @@ impl Kind {
             Gates => "GATE=BOOL,...",
         }
     }
+}
+
+/// The items of a list with commas.
+pub fn items(text: &str) -> impl Iterator<Item = &str> {
+    let items = text.split(',').map(str::trim);
+    items.filter(|item| !item.is_empty())
 }
 
 /// The spellings that Go's flag parser takes.

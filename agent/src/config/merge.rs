@@ -120,13 +120,11 @@ fn derive_defaults(tree: &mut Value) {
         Some(ip) if ip.is_ipv6() => ("[::]:10256", "[::1]:10249"),
         _ => ("0.0.0.0:10256", "127.0.0.1:10249"),
     };
-    for (field, default) in [
-        ("healthzBindAddress", healthz),
-        ("metricsBindAddress", metrics),
-    ] {
-        if tree[field].is_null() {
-            tree[field] = default.into();
-        }
+    if tree["healthzBindAddress"].is_null() {
+        tree["healthzBindAddress"] = healthz.into();
+    }
+    if tree["metricsBindAddress"].is_null() {
+        tree["metricsBindAddress"] = metrics.into();
     }
     if tree["mode"] == "nftables" && tree["nodePortAddresses"] == json!([]) {
         tree["nodePortAddresses"] = json!(["primary"]);

@@ -31,15 +31,11 @@ const INERT_FIELDS: &[(&str, &str)] = &[
 pub fn unknown(path: &str, sources: &Sources) -> Note {
     let (section, key) = path.rsplit_once('.').unwrap_or(("", path));
     let defaults = document::defaults();
-    let known = if section.is_empty() {
-        &defaults
-    } else {
-        field(&defaults, section)
+    let known = match section {
+        "" => defaults.as_object(),
+        _ => field(&defaults, section).as_object(),
     };
-    let mut names = known
-        .as_object()
-        .into_iter()
-        .flat_map(|fields| fields.keys());
+    let mut names = known.into_iter().flat_map(|fields| fields.keys());
     let hint = match names.find(|name| name.eq_ignore_ascii_case(key)) {
         Some(name) => format!("; did you mean {name}?"),
         None => String::new(),
@@ -96,11 +92,8 @@ pub fn without_effect(document: &Document, sources: &Sources) -> Vec<Note> {
             )));
         }
     }
-    if document
-        .node_port_addresses
-        .iter()
-        .any(|entry| entry.trim() == "localhost")
-    {
+    let mut entries = document.node_port_addresses.iter();
+    if entries.any(|entry| entry.trim() == "localhost") {
         let name = sources.name("nodePortAddresses");
         notes.push(Note::Warning(format!(
             "{name}: localhost opens no NodePort: {}",

@@ -8,6 +8,7 @@ use http::Uri;
 use sluice_engine::routing::{DetectLocal, NodePortAddresses, Settings};
 use sluice_proto::netlink::Family;
 
+use super::document::Conntrack;
 use crate::observe::logging::Logging;
 
 /// The settings in force. Every value has been checked.
@@ -64,16 +65,4 @@ impl Config {
             listeners: listeners.into_iter().flatten().collect(),
         }
     }
-}
-
-/// Conntrack sysctls. A zero leaves the kernel's value alone.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Conntrack {
-    pub max_per_core: u32,
-    pub min: u32,
-    pub tcp_established_timeout: Duration,
-    pub tcp_close_wait_timeout: Duration,
-    pub tcp_be_liberal: bool,
-    pub udp_timeout: Duration,
-    pub udp_stream_timeout: Duration,
 }

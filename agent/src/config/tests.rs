@@ -5,6 +5,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use sluice_engine::routing::{DetectLocal, NodePortAddresses};
 
+use super::duration::GoDuration;
 use super::*;
 use crate::observe::logging::{LogFormat, Logging};
 
@@ -56,8 +57,8 @@ fn defaults() -> Config {
         conntrack: Conntrack {
             max_per_core: 32768,
             min: 131_072,
-            tcp_established_timeout: Duration::from_hours(24),
-            tcp_close_wait_timeout: Duration::from_hours(1),
+            tcp_established_timeout: GoDuration(Duration::from_hours(24)),
+            tcp_close_wait_timeout: GoDuration(Duration::from_hours(1)),
             ..Conntrack::default()
         },
         oom_score_adj: -999,
@@ -110,13 +111,13 @@ const TWINS: &[(&str, &str, Change)] = &[
         |c| (c.conntrack.max_per_core, c.conntrack.min) = (0, 5)),
     ("--conntrack-tcp-timeout-established=0 --conntrack-tcp-timeout-close-wait=2s --conntrack-tcp-be-liberal",
         "conntrack: {tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 2s, tcpBeLiberal: true}", |c| {
-        c.conntrack.tcp_established_timeout = Duration::ZERO;
-        c.conntrack.tcp_close_wait_timeout = Duration::from_secs(2);
+        c.conntrack.tcp_established_timeout.0 = Duration::ZERO;
+        c.conntrack.tcp_close_wait_timeout.0 = Duration::from_secs(2);
         c.conntrack.tcp_be_liberal = true;
     }),
     ("--conntrack-udp-timeout=3s --conntrack-udp-timeout-stream=4s", "conntrack: {udpTimeout: 3s, udpStreamTimeout: 4s}", |c| {
-        c.conntrack.udp_timeout = Duration::from_secs(3);
-        c.conntrack.udp_stream_timeout = Duration::from_secs(4);
+        c.conntrack.udp_timeout.0 = Duration::from_secs(3);
+        c.conntrack.udp_stream_timeout.0 = Duration::from_secs(4);
     }),
     ("--oom-score-adj -5", "oomScoreAdj: -5", |c| c.oom_score_adj = -5),
     ("--oom-score-adj=0", "oomScoreAdj: 0", |c| c.oom_score_adj = 0),

@@ -28,13 +28,12 @@ impl Monitor {
         Ok((Self(socket.inner.clone()), Listener(socket)))
     }
 
-    pub fn listen(&self) -> io::Result<()> {
-        self.0.add_membership(NOTIFICATIONS)
-    }
-
     /// While anyone listens, the kernel builds a message for every element that is written.
-    pub fn pause(&self) -> io::Result<()> {
-        self.0.drop_membership(NOTIFICATIONS)
+    pub fn listen(&self, on: bool) -> io::Result<()> {
+        match on {
+            true => self.0.add_membership(NOTIFICATIONS),
+            false => self.0.drop_membership(NOTIFICATIONS),
+        }
     }
 }
 

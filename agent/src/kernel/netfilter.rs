@@ -69,11 +69,6 @@ impl Kernel for Netfilter {
 
     fn listen(&mut self, on: bool) -> Result<(), ReadError> {
         let monitor = self.monitor.as_ref().ok_or("only the loop listens")?;
-        if on {
-            monitor.listen()?;
-        } else {
-            monitor.pause()?;
-        }
-        Ok(())
+        Ok(monitor.listen(on)?)
     }
 }

@@ -5,7 +5,7 @@ use sluice_engine::routing::{Frontend, Target};
 use sluice_engine::table::sets::{Lane, SetId, frontend_key, read_target};
 use sluice_engine::table::{Found, NAME};
 use sluice_proto::netlink::{Family, Request};
-use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Query, Reply};
+use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Query, Reply, Rule};
 
 use super::socket::Dump;
 use super::{Error, Socket};
@@ -23,14 +23,14 @@ impl Socket {
             Reply::Generation(generation) => Some(generation),
             _ => None,
         };
-        let listed = self.list(Family::Ip, Query::Generation, generation);
+        let listed = self.list(Query::Generation.request(Family::Ip), generation);
         let newest = listed.map_err(Error::or_unsupported)?.pop();
         newest.ok_or(Error::Failed(Errno::NODATA))
     }
 
     /// Every program's tables, and whether each is dormant.
     fn tables(&mut self, family: Family) -> Result<Vec<(Name, bool)>, Error> {
-        self.list(family, Query::Tables, |reply| match reply {
+        self.list(Query::Tables.request(family), |reply| match reply {
             Reply::Table { name, dormant } => Some((name, dormant)),
             _ => None,
         })
@@ -38,7 +38,7 @@ impl Socket {
 
     /// Every program's chains, each with its table.
     pub fn chains(&mut self, family: Family) -> Result<Vec<(Name, ListedChain)>, Error> {
-        self.list(family, Query::Chains, |reply| match reply {
+        self.list(Query::Chains.request(family), |reply| match reply {
             Reply::Chain { table, chain } => Some((table, chain)),
             _ => None,
         })
@@ -52,21 +52,14 @@ impl Socket {
         };
         let chains = self.chains(family)?.into_iter();
         let chains = chains.filter_map(|(owner, chain)| (owner == NAME).then_some(chain));
-        let rules = self.list(
-            family,
-            Query::Rules { table, chain: None },
-            |reply| match reply {
-                Reply::Rule { chain, rule } => Some((chain, rule)),
-                _ => None,
-            },
-        )?;
+        let rules = self.rules(family, table, None)?;
         let sets = self.sets(family, table)?;
         Ok(Found::new(family, *dormant, chains.collect(), rules, sets))
     }
 
     /// The sets of any program's table.
     pub fn sets(&mut self, family: Family, table: &Name) -> Result<Vec<ListedSet>, Error> {
-        self.list(family, Query::Sets { table }, |reply| match reply {
+        self.list(Query::Sets { table }.request(family), |reply| match reply {
             Reply::Set(set) => Some(set),
             _ => None,
         })
@@ -74,12 +67,21 @@ impl Socket {
 
     /// Whether any program's chain exists, and has a rule.
     pub fn has_rules(&mut self, family: Family, table: &Name, chain: &Name) -> Result<bool, Error> {
-        let chain = Some(chain);
-        let rules = self.list(family, Query::Rules { table, chain }, |reply| match reply {
-            Reply::Rule { .. } => Some(()),
+        Ok(!self.rules(family, table, Some(chain))?.is_empty())
+    }
+
+    /// The rules of one chain or of all, each with its chain.
+    fn rules(
+        &mut self,
+        family: Family,
+        table: &Name,
+        chain: Option<&Name>,
+    ) -> Result<Vec<(Name, Rule)>, Error> {
+        let request = Query::Rules { table, chain }.request(family);
+        self.list(request, |reply| match reply {
+            Reply::Rule { chain, rule } => Some((chain, rule)),
             _ => None,
-        })?;
-        Ok(!rules.is_empty())
+        })
     }
 
     /// Whether Sluice's table has a Service in this family.
@@ -129,12 +131,8 @@ impl Socket {
         set: &Name,
         key: &Element,
     ) -> Result<Option<Element>, Error> {
-        let query = Query::Element {
-            table: &NAME,
-            set,
-            key,
-        };
-        let mut found = self.list(family, query, |reply| match reply {
+        let request = Query::lookups(family, &NAME, set, std::slice::from_ref(key));
+        let mut found = self.list(request, |reply| match reply {
             Reply::Elements(mut elements) => elements.pop(),
             _ => None,
         })?;
@@ -162,11 +160,10 @@ impl Socket {
 
     fn list<T>(
         &mut self,
-        family: Family,
-        query: Query<'_>,
+        request: Request,
         pick: impl Fn(Reply) -> Option<T>,
     ) -> Result<Vec<T>, Error> {
-        let (request, mut items) = (query.request(family), Vec::new());
+        let mut items = Vec::new();
         for _ in 0..ATTEMPTS {
             items.clear();
             if self.replies(&request, |reply| items.extend(pick(reply)))? == Dump::Whole {

@@ -1,7 +1,5 @@
 //! Where kube-proxy keeps its rules, and which of them decide where a Service's traffic goes.
 
-use std::fmt;
-
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Change, ListedChain, Name, Operation};
 
@@ -39,20 +37,12 @@ const PER_SERVICE: [&str; 6] = [
 const CHAINS_PER_BATCH: usize = 1000;
 
 /// The modes whose rules netlink can reach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Mode {
     Nftables,
     /// With the `nf_tables` back end. IPVS mode has these chains too.
     Iptables,
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Nftables => "nftables",
-            Self::Iptables => "iptables",
-        })
-    }
 }
 
 /// The modes in which kube-proxy has completed a sync in this family, however long ago.

@@ -22,10 +22,8 @@ pub enum Depth {
 pub async fn check(config: &Config, client: &Client, depth: Depth) -> Result<Vec<Finding>, Error> {
     let mut findings = Vec::new();
     if !is_allowed(client, "create", "events.k8s.io", "events").await? {
-        findings.push(Finding::warning(
-            "the agent may not create events",
-            BIND_ROLE,
-        ));
+        let problem = "the agent may not create events";
+        findings.push(Finding::warning(problem, BIND_ROLE));
     }
     let mut allowed = true;
     if depth == Depth::Everything {
@@ -36,10 +34,8 @@ pub async fn check(config: &Config, client: &Client, depth: Depth) -> Result<Vec
         let name = &config.node_name;
         if allowed && named(client, "/api/v1/nodes", name).await?.is_none() {
             let problem = format!("there is no Node named {name:?}");
-            findings.push(Finding::error(
-                problem,
-                "give this node's name with --hostname-override",
-            ));
+            let fix = "give this node's name with --hostname-override";
+            findings.push(Finding::error(problem, fix));
         }
     }
     if allowed && is_reached_through_service(client).await? {
@@ -90,12 +86,8 @@ async fn is_allowed(
         "kind": "SelfSubjectAccessReview",
         "spec": { "resourceAttributes": { "verb": verb, "group": group, "resource": resource } },
     });
-    let answer = client
-        .post(
-            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
-            &review,
-        )
-        .await?;
+    let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+    let answer = client.post(path, &review).await?;
     let answer: Value = serde_json::from_slice(&answer).map_err(|e| Error::Broken(e.into()))?;
     Ok(answer["status"]["allowed"] == true)
 }
@@ -107,9 +99,7 @@ async fn is_reached_through_service(client: &Client) -> Result<bool, Error> {
     };
     let service = named(client, "/api/v1/namespaces/default/services", "kubernetes").await?;
     let service = service.and_then(|service| Service::decode(service).ok());
-    let ips = service
-        .map(|service| service.spec.cluster_ips)
-        .unwrap_or_default();
+    let ips = service.unwrap_or_default().spec.cluster_ips;
     Ok(ips.iter().any(|ip| parse_ip(ip) == Some(host)))
 }
 

@@ -8,11 +8,10 @@ mod answers;
 mod body;
 mod flows;
 mod query;
-mod question;
 mod reader;
 mod server;
 mod text;
 mod unsent;
 mod view;
 
-pub use server::Admin;
+pub use server::start;

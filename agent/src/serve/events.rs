@@ -10,7 +10,7 @@ use sluice_engine::routing::ObjectName;
 use tokio::sync::mpsc;
 use tracing::debug;
 
-use crate::cluster::Client;
+use crate::cluster::{Client, Error};
 use crate::config::Config;
 use crate::observe::Health;
 
@@ -88,7 +88,7 @@ async fn deliver(event: &Event, client: &Client, config: &Config) {
             event.reason,
             describe(&error)
         );
-        if error.code().is_some_and(|code| code.is_client_error()) {
+        if matches!(error, Error::Refused { code, .. } if code.is_client_error()) {
             return;
         }
         tokio::time::sleep(Duration::from_secs(1 << attempt)).await;
@@ -98,29 +98,21 @@ async fn deliver(event: &Event, client: &Client, config: &Config) {
 impl Event {
     /// The object, and its namespace.
     fn object<'a>(&'a self, node: &'a str) -> (&'a str, Value) {
-        let (namespace, name, regarding) = match &self.subject {
+        let (namespace, name) = match &self.subject {
+            Subject::Node => ("default", node),
+            Subject::Service(service) => service.parts(),
+        };
+        let regarding = match self.subject {
             // `kubectl describe node` looks for the name as the UID.
-            Subject::Node => (
-                "default",
-                node,
-                json!({ "kind": "Node", "name": node, "uid": node }),
-            ),
-            Subject::Service(service) => {
-                let (namespace, name) = service.parts();
-                (
-                    namespace,
-                    name,
-                    json!({ "kind": "Service", "namespace": namespace, "name": name }),
-                )
+            Subject::Node => json!({ "kind": "Node", "name": name, "uid": name }),
+            Subject::Service(_) => {
+                json!({ "kind": "Service", "namespace": namespace, "name": name })
             }
         };
         // Names and instances are limited to 253 and 128 bytes.
         let stem = format!("{name:.200}");
-        let name = format!(
-            "{}.{:x}",
-            stem.trim_end_matches(['.', '-']),
-            self.time.as_nanosecond()
-        );
+        let stem = stem.trim_end_matches(['.', '-']);
+        let name = format!("{stem}.{:x}", self.time.as_nanosecond());
         let object = json!({
             "apiVersion": "events.k8s.io/v1",
             "kind": "Event",

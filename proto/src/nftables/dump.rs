@@ -29,12 +29,6 @@ pub enum Query<'a> {
         table: &'a Name,
         set: &'a Name,
     },
-    /// The element with this one's key. It fails with `ENOENT` if there is none.
-    Element {
-        table: &'a Name,
-        set: &'a Name,
-        key: &'a Element,
-    },
 }
 
 impl Query<'_> {
@@ -59,17 +53,8 @@ impl Query<'_> {
                 element_list(&mut attributes, table, set);
                 (kind::GET_ELEMENTS, DUMP)
             }
-            Self::Element { table, set, key } => {
-                return Self::lookups(family, table, set, std::slice::from_ref(key));
-            }
         };
-        Request {
-            kind,
-            flags,
-            family: family.number(),
-            resource: 0,
-            attributes,
-        }
+        Request::new(kind, flags, family, attributes)
     }
 
     /// Asks for the elements with these keys. The answer ends with `ENOENT` at the first that is missing.
@@ -80,13 +65,7 @@ impl Query<'_> {
             elements = key.write_key(elements.nested_elem()).end_nested();
         }
         elements.end_nested();
-        Request {
-            kind: kind::GET_ELEMENTS,
-            flags: ACK,
-            family: family.number(),
-            resource: 0,
-            attributes,
-        }
+        Request::new(kind::GET_ELEMENTS, ACK, family, attributes)
     }
 }
 

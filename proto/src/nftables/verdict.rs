@@ -1,19 +1,20 @@
 //! Verdicts, which both rules and the elements of maps give.
 
-use std::fmt;
-
 use netlink_bindings::nftables::{PushDataAttrs, VerdictCode};
 use netlink_bindings::traits::Pusher;
 
 use super::Name;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     Accept,
     Drop,
     Continue,
     Return,
+    #[strum(to_string = "jump {0}")]
     Jump(Name),
+    #[strum(to_string = "goto {0}")]
     Goto(Name),
 }
 
@@ -31,19 +32,6 @@ impl Verdict {
         match chain {
             Some(chain) => verdict.push_chain_bytes(chain.as_bytes()).end_nested(),
             None => verdict.end_nested(),
-        }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Accept => f.write_str("accept"),
-            Self::Drop => f.write_str("drop"),
-            Self::Continue => f.write_str("continue"),
-            Self::Return => f.write_str("return"),
-            Self::Jump(chain) => write!(f, "jump {chain}"),
-            Self::Goto(chain) => write!(f, "goto {chain}"),
         }
     }
 }

@@ -18,6 +18,7 @@ impl Resource for Service {
     const KIND: &str = "Service";
     const API: &str = "/api/v1";
     const PLURAL: &str = "services";
+    const UPDATE: fn(Change<Self>) -> Update = Update::Services;
 
     /// Headless Services are dropped here: servers before 1.31 refuse a selector for them.
     fn selector(_: &Config) -> Option<(&'static str, String)> {
@@ -30,21 +31,18 @@ impl Resource for Service {
     }
 
     fn convert(
-        wire::Service {
-            metadata,
-            spec,
-            status,
-        }: &Self::Wire,
+        wire: &Self::Wire,
         config: &Config,
         remarks: &mut Remarks,
     ) -> Result<Option<Self>, String> {
+        let wire::Service { metadata, spec, .. } = wire;
         if spec.r#type == "ExternalName" || matches!(&*spec.cluster_ip, "" | "None") {
             return Ok(None);
         }
         if !is_label(&metadata.namespace) || !is_label(&metadata.name) {
             return Err("its name or namespace is not a DNS label".to_owned());
         }
-        let ingress = status.load_balancer.ingress.iter();
+        let ingress = wire.status.load_balancer.ingress.iter();
         let ingress = ingress.filter(|i| !i.ip.is_empty() && matches!(&*i.ip_mode, "" | "VIP"));
         let external_ips = spec.external_ips.iter().filter(|_| config.external_ips);
         let external_policy = policy(&spec.external_traffic_policy);
@@ -68,10 +66,6 @@ impl Resource for Service {
             remarks.add(format!("{closed}: {}", closed.fix()));
         }
         Ok(Some(service))
-    }
-
-    fn update(change: Change<Self>) -> Update {
-        Update::Services(change)
     }
 }
 
@@ -126,6 +120,7 @@ impl Resource for ServiceCidr {
     const API: &str = "/apis/networking.k8s.io/v1";
     const PLURAL: &str = "servicecidrs";
     const OPTIONAL: bool = true;
+    const UPDATE: fn(Change<Self>) -> Update = Update::ServiceCidrs;
 
     fn selector(_: &Config) -> Option<(&'static str, String)> {
         None
@@ -142,9 +137,5 @@ impl Resource for ServiceCidr {
     ) -> Result<Option<Self>, String> {
         let cidrs = remarks.cidrs("the range", &wire.spec.cidrs);
         Ok(Some(Self { cidrs }))
-    }
-
-    fn update(change: Change<Self>) -> Update {
-        Update::ServiceCidrs(change)
     }
 }

@@ -16,6 +16,7 @@ impl Resource for Slice {
     const KIND: &str = "EndpointSlice";
     const API: &str = "/apis/discovery.k8s.io/v1";
     const PLURAL: &str = "endpointslices";
+    const UPDATE: fn(Change<Self>) -> Update = Update::Slices;
 
     fn selector(_: &Config) -> Option<(&'static str, String)> {
         let headless = "!service.kubernetes.io/headless";
@@ -58,10 +59,6 @@ impl Resource for Slice {
             ports,
             endpoints: endpoints.into(),
         }))
-    }
-
-    fn update(change: Change<Self>) -> Update {
-        Update::Slices(change)
     }
 }
 

@@ -14,8 +14,7 @@ use sluice_proto::admin as api;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, mpsc, oneshot};
 
-use super::query::{FlowQuery, Refusal};
-use super::question::{self, MOST_PORTS, Reply};
+use super::query::{Refusal, Topic};
 use super::text::{MOST_BYTES, Text};
 use super::unsent::{Answer, Unsent};
 use super::{flows, view};
@@ -26,16 +25,12 @@ use crate::queue::Queue;
 
 /// Including the one whose answer is being built.
 const MOST_REQUESTS: usize = 32;
+/// The loop stops one past it, and the answer is refused.
+const MOST_PORTS: usize = 10_000;
 /// Each port lists its endpoints once, and again for each frontend.
 const MOST_ADDRESSES: usize = 250_000;
 /// The loop is left alone for this many times as long as a question took it.
 const PAUSE: u32 = 19;
-
-pub enum Topic {
-    Service(ObjectName),
-    Endpoint(IpAddr),
-    Flows(FlowQuery),
-}
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -152,39 +147,53 @@ impl Builder {
 
     /// Writes an [`api::ServiceRouting`].
     fn service(&mut self, name: ObjectName, client: &Client, text: &mut Text) -> Result<(), Error> {
-        let reply = self.ask(move |engine| question::service(engine, &name))?;
-        if reply.ports.iter().map(addresses).sum::<usize>() > MOST_ADDRESSES {
+        let (applied, ports) = self.ask(move |engine| {
+            let routing = engine.routing();
+            let routes = routing.routes_of(&name);
+            let ports = routes.filter_map(|(id, _)| routing.snapshot(&id));
+            let ports = ports.take(MOST_PORTS + 1).collect();
+            (engine.is_applied(Some(&name)), ports)
+        })?;
+        if ports.iter().map(addresses).sum::<usize>() > MOST_ADDRESSES {
             return Err(Error::TooLarge);
         }
         let table = opened(&mut self.table, Socket::open)?;
-        let ports = reply.ports.into_iter();
+        let ports = ports.into_iter();
         let ports = ports.map(|snapshot| read_port(&snapshot, table, client));
-        write_list(text, reply.applied, "ports", ports)
+        write_list(text, applied, "ports", ports)
     }
 
     /// Writes an [`api::EndpointRouting`].
     fn endpoint(&mut self, ip: IpAddr, text: &mut Text) -> Result<(), Error> {
-        let reply = self.ask(move |engine| question::endpoint(engine, ip))?;
-        let listings = reply.ports.into_iter();
+        let (applied, ports) = self.ask(move |engine| {
+            let routing = engine.routing();
+            let listings = routing.listings_of(ip);
+            let ports = listings.filter_map(|(id, _, at)| Some((routing.snapshot(id)?, at)));
+            let ports = ports.take(MOST_PORTS + 1).collect();
+            (engine.is_applied(None), ports)
+        })?;
+        let listings = ports.into_iter();
         let listings = listings.map(|(snapshot, target)| Ok(view::listing(&snapshot, target)));
-        write_list(text, reply.applied, "listings", listings)
+        write_list(text, applied, "listings", listings)
     }
 
+    /// The loop runs `question`, which takes snapshots and copies no endpoint.
+    /// It returns whether the changes are applied, and the ports.
     fn ask<T: Send + 'static>(
         &mut self,
-        question: impl FnOnce(&Engine) -> Reply<T> + Send + 'static,
-    ) -> Result<Reply<T>, Error> {
+        question: impl FnOnce(&Engine) -> (bool, Vec<T>) + Send + 'static,
+    ) -> Result<(bool, Vec<T>), Error> {
         std::thread::sleep(self.next_question.saturating_duration_since(Instant::now()));
-        let (reply, took) = self.queue.read_blocking(|engine| {
+        let ((applied, ports), took) = self.queue.read_blocking(|engine| {
             let began = Instant::now();
             let reply = question(engine);
             (reply, began.elapsed())
         });
         self.next_question = Instant::now() + took * PAUSE;
-        if reply.ports.len() > MOST_PORTS {
+        if ports.len() > MOST_PORTS {
             return Err(Error::TooLarge);
         }
-        Ok(reply)
+        Ok((applied, ports))
     }
 }
 

@@ -11,12 +11,18 @@ use sluice_engine::routing::ObjectName;
 pub enum Query {
     Time,
     Status,
-    Service(ObjectName),
-    Endpoint(IpAddr),
-    Flows(FlowQuery),
+    Large(Topic),
     /// Those that this source makes from now on.
     NewFlows(IpAddr),
     Journal(JournalQuery),
+}
+
+/// What an answer that can be large is about.
+#[derive(Debug, PartialEq)]
+pub enum Topic {
+    Service(ObjectName),
+    Endpoint(IpAddr),
+    Flows(FlowQuery),
 }
 
 /// At least one is given, and both are of one family.
@@ -46,10 +52,10 @@ impl Query {
             ["", "v1", "time"] => Self::Time,
             ["", "v1", "status"] => Self::Status,
             ["", "v1", "services", namespace, name] => {
-                Self::Service(ObjectName::new(namespace, name))
+                Self::Large(Topic::Service(ObjectName::new(namespace, name)))
             }
             ["", "v1", "endpoints", ip] => {
-                Self::Endpoint(parse("the endpoint", ip, "an IP address")?)
+                Self::Large(Topic::Endpoint(parse("the endpoint", ip, "an IP address")?))
             }
             ["", "v1", "flows"] => parameters.flows()?,
             ["", "v1", "journal"] => Self::Journal(parameters.journal()?),
@@ -83,7 +89,7 @@ impl Parameters {
             (Some(one), Some(other)) if one.is_ipv4() != other.is_ipv4() => {
                 Err(bad("endpoint and source must be of one family".to_owned()))
             }
-            (endpoint, source) => Ok(Query::Flows(FlowQuery { endpoint, source })),
+            (endpoint, source) => Ok(Query::Large(Topic::Flows(FlowQuery { endpoint, source }))),
         }
     }
 

@@ -19,7 +19,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Mutex, Semaphore};
 
 use super::access::{Access, Forbidden};
-use super::answers::{Answers, Topic};
+use super::answers::Answers;
 use super::body::{self, Body};
 use super::query::{Query, Refusal};
 use super::{flows, reader};
@@ -36,12 +36,6 @@ const UNSENT_BYTES: u32 = 32 << 10;
 /// Each has the kernel run a filter for every new connection of the node.
 const FLOW_FOLLOWERS: usize = 16;
 
-pub struct Admin {
-    node: String,
-    observer: Observer,
-    queue: Queue,
-}
-
 struct Server {
     node: String,
     observer: Observer,
@@ -49,25 +43,31 @@ struct Server {
     flow_followers: Arc<Semaphore>,
 }
 
-impl Admin {
-    pub fn new(node: String, observer: Observer, queue: Queue) -> Self {
-        Self {
+/// Serves on a thread of its own, whose failure is the process's.
+pub fn start(
+    servers: Servers,
+    address: SocketAddr,
+    node: String,
+    observer: Observer,
+    queue: Queue,
+) {
+    let serve = async move {
+        let server = Arc::new(Server {
             node,
             observer,
-            queue,
-        }
+            answers: Answers::start(queue).context("cannot start the admin API")?,
+            flow_followers: Semaphore::new(FLOW_FOLLOWERS).into(),
+        });
+        server.serve(servers, address).await
+    };
+    let started = process::spawn_vital("admin", || process::runtime()?.block_on(serve));
+    if let Err(error) = started.context("cannot start the admin API") {
+        process::fail(&error);
     }
+}
 
-    /// Serves on a thread of its own, whose failure is the process's.
-    pub fn start(self, servers: Servers, address: SocketAddr) {
-        let work = move || process::runtime()?.block_on(self.serve(servers, address));
-        let started = process::spawn_vital("admin", work);
-        if let Err(error) = started.context("cannot start the admin API") {
-            process::fail(&error);
-        }
-    }
-
-    async fn serve(self, servers: Servers, address: SocketAddr) -> anyhow::Result<()> {
+impl Server {
+    async fn serve(self: Arc<Self>, servers: Servers, address: SocketAddr) -> anyhow::Result<()> {
         let site = Site {
             address,
             dual_stack: true,
@@ -75,12 +75,6 @@ impl Admin {
             event: None,
             hard_fail: false,
         };
-        let server = Arc::new(Server {
-            node: self.node,
-            observer: self.observer,
-            answers: Answers::start(self.queue).context("cannot start the admin API")?,
-            flow_followers: Semaphore::new(FLOW_FOLLOWERS).into(),
-        });
         let listener = servers.listen(&site).await?;
         let mut access = Access::default();
         let admitted = Mutex::new(Connections::new(|| Shares::now().admin_connections));
@@ -88,14 +82,12 @@ impl Admin {
         loop {
             let (stream, mut admitted) = listener.accept(&admitted).await;
             match access.check(&stream) {
-                Ok(()) => admitted.spawn(server.clone().converse(stream)).await,
+                Ok(()) => admitted.spawn(self.clone().converse(stream)).await,
                 Err(why) => refused.spawn(refuse(stream, why)).await,
             }
         }
     }
-}
 
-impl Server {
     async fn converse(self: Arc<Self>, stream: TcpStream) {
         // Every kernel that can hold the table has this option.
         let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
@@ -128,19 +120,13 @@ impl Server {
                 Ok(small(StatusCode::OK, &api::Time { time }))
             }
             Query::Status => Ok(small(StatusCode::OK, &self.status())),
-            Query::Service(name) => self.large(Topic::Service(name)).await,
-            Query::Endpoint(ip) => self.large(Topic::Endpoint(ip)).await,
-            Query::Flows(query) => self.large(Topic::Flows(query)).await,
+            Query::Large(topic) => self.answers.about(topic).await.map(body::large_json),
             Query::NewFlows(source) => self.follow_flows(source),
             Query::Journal(query) => {
                 let journal = self.observer.journal.clone();
                 Ok(body::json_lines(reader::lines(journal, query)))
             }
         }
-    }
-
-    async fn large(&self, topic: Topic) -> Result<Response<Body>, Refusal> {
-        self.answers.about(topic).await.map(body::large_json)
     }
 
     fn follow_flows(&self, source: IpAddr) -> Result<Response<Body>, Refusal> {
