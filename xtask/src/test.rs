@@ -106,7 +106,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
 
     announce("Running", "the fake kernel beside the real one");
     let mut comparison = workspace.cargo(&["test", "--locked", "--workspace", "--bin=sluice"]);
-    if !cluster::is_root()? {
+    if !process::is_root()? {
         comparison.arg(r#"--config=target."cfg(unix)".runner="unshare --map-root-user""#);
     }
     process::run(comparison.args(["--", "--ignored", "kernel::tests"]))?;
