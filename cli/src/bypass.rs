@@ -37,10 +37,8 @@ pub fn add_to(page: &mut Page, caveats: &[String]) {
 
 fn meshes(pods: &[Pod]) -> Vec<String> {
     let caveat = |(sidecar, mesh): (&str, &str)| {
-        let meshed = pods
-            .iter()
-            .filter(|pod| pod.containers.iter().any(|c| c == sidecar));
-        let meshed: Vec<_> = meshed.map(|pod| &pod.id.name).collect();
+        let has_sidecar = |pod: &&Pod| pod.containers.iter().any(|name| name == sidecar);
+        let meshed = Vec::from_iter(pods.iter().filter(has_sidecar).map(|pod| &pod.id.name));
         (!meshed.is_empty()).then(|| {
             let pods = names(&meshed);
             format!("the {mesh} sidecar is in {pods}, and a mesh chooses pods itself")
@@ -51,16 +49,11 @@ fn meshes(pods: &[Pod]) -> Vec<String> {
 
 fn ingress(ingress: &Ingress, services: &[&str]) -> Option<String> {
     let spec = ingress.spec.as_ref()?;
-    let rules = spec
-        .rules
-        .iter()
-        .flatten()
-        .filter_map(|rule| rule.http.as_ref());
+    let rules = spec.rules.iter().flatten().flat_map(|rule| &rule.http);
     let backends = rules.flat_map(|http| &http.paths).map(|path| &path.backend);
     let backends = backends.chain(&spec.default_backend);
-    let named: BTreeSet<_> = backends
-        .filter_map(|b| Some(&*b.service.as_ref()?.name))
-        .collect();
+    let named = backends.flat_map(|backend| &backend.service);
+    let named: BTreeSet<_> = named.map(|service| &*service.name).collect();
     let service = services.iter().find(|service| named.contains(**service))?;
     let name = ingress.metadata.name.as_deref()?;
     Some(format!(

@@ -10,14 +10,14 @@ pub mod slice;
 pub mod tunnel;
 pub mod watch;
 
+use std::any::TypeId;
 use std::fmt::Debug;
 use std::iter;
 use std::time::Duration;
 
 use kube::Client;
 use kube::api::{DeleteParams, GetParams, ListParams, ObjectList, Patch, PatchParams, PostParams};
-
-use kube::core::Request;
+use kube::core::{ClusterResourceScope, Request};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
@@ -49,6 +49,13 @@ pub struct Selection {
 }
 
 impl Selection {
+    pub fn within(namespace: &str) -> Self {
+        Self {
+            namespace: Some(namespace.to_owned()),
+            ..Self::default()
+        }
+    }
+
     pub fn labels(self, labels: impl Into<String>) -> Self {
         let labels = Some(labels.into());
         Self { labels, ..self }
@@ -106,15 +113,18 @@ impl Cluster {
 
     /// All objects in the namespace.
     pub fn here(&self) -> Selection {
-        Selection {
-            namespace: Some(self.namespace.clone()),
-            ..Selection::default()
-        }
+        Selection::within(&self.namespace)
+    }
+
+    /// The namespace, unless objects of this kind are in none.
+    fn scope<K: Kind>(&self) -> Option<&str> {
+        let is_namespaced = TypeId::of::<K::Scope>() != TypeId::of::<ClusterResourceScope>();
+        is_namespaced.then_some(&self.namespace)
     }
 
     pub async fn get<K: Kind>(&self, name: &str) -> Result<K> {
         let get = |request: Request| request.get(name, &GetParams::default());
-        self.send::<K, _>("get", Some(&self.namespace), get).await
+        self.send::<K, _>("get", self.scope::<K>(), get).await
     }
 
     pub async fn find<K: Kind>(&self, name: &str) -> Result<Option<K>> {
@@ -148,13 +158,8 @@ impl Cluster {
     }
 
     pub async fn create<K: Kind>(&self, object: &Value) -> Result<K> {
-        self.create_in(Some(&self.namespace), object).await
-    }
-
-    /// `None` is for the kinds that are in no namespace.
-    pub async fn create_in<K: Kind>(&self, namespace: Option<&str>, object: &Value) -> Result<K> {
         let create = |r: Request| r.create(&PostParams::default(), object.to_string().into());
-        self.send::<K, _>("create", namespace, create).await
+        self.send::<K, _>("create", self.scope::<K>(), create).await
     }
 
     /// Sends a JSON merge patch.
@@ -164,19 +169,13 @@ impl Cluster {
             ..PatchParams::default()
         };
         let patch = |r: Request| r.patch(name, &parameters, &Patch::Merge(patch));
-        let namespace = Some(&*self.namespace);
-        self.send::<K, _>("patch", namespace, patch).await
+        self.send::<K, _>("patch", self.scope::<K>(), patch).await
     }
 
     /// An object that does not exist counts as deleted.
     pub async fn delete<K: Kind>(&self, name: &str) -> Result<()> {
-        self.delete_in::<K>(Some(&self.namespace), name).await
-    }
-
-    /// `None` is for the kinds that are in no namespace.
-    pub async fn delete_in<K: Kind>(&self, namespace: Option<&str>, name: &str) -> Result<()> {
         let delete = |request: Request| request.delete(name, &DeleteParams::default());
-        let outcome = self.send::<K, IgnoredAny>("delete", namespace, delete);
+        let outcome = self.send::<K, IgnoredAny>("delete", self.scope::<K>(), delete);
         match outcome.await {
             Err(error) if error.is_status(404) => Ok(()),
             outcome => outcome.map(drop),
@@ -232,14 +231,11 @@ pub fn random_name(prefix: &str) -> String {
 
 /// Only a refusal proves that a write did not happen.
 pub fn may_exist<T>(outcome: &Result<T>) -> bool {
-    !matches!(
-        outcome,
-        Err(Error::Forbidden { .. }
-            | Error::Api {
-                code: Some(400..500),
-                ..
-            })
-    )
+    match outcome {
+        Err(Error::Forbidden { .. }) => false,
+        Err(Error::Api { code, .. }) => !matches!(code, Some(400..500)),
+        _ => true,
+    }
 }
 
 fn access<K: Kind>(verb: &str, namespace: Option<&str>) -> Access {
@@ -250,5 +246,26 @@ fn access<K: Kind>(verb: &str, namespace: Option<&str>) -> Access {
             group => format!("{}.{group}", K::plural(&())),
         },
         namespace: namespace.map(str::to_owned),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+    use k8s_openapi::api::core::v1::{Namespace, Pod};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_namespaced_kinds_are_asked_for_in_the_namespace() {
+        let config = kube::Config::new(http::Uri::from_static("http://api.invalid"));
+        let cluster = Cluster {
+            client: Client::try_from(config).unwrap(),
+            namespace: "shop".to_owned(),
+            patience: Duration::ZERO,
+        };
+        assert_eq!(cluster.scope::<Pod>(), Some("shop"));
+        assert_eq!(cluster.scope::<Namespace>(), None);
+        assert_eq!(cluster.scope::<SelfSubjectAccessReview>(), None);
     }
 }

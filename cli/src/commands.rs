@@ -61,7 +61,7 @@ impl Invocation {
                 wait::run(&context(Some(wait::TIMEOUT)).await?, options).await
             }
             Command::Drill(options) => match &options.show {
-                Some(file) => drill::show(Terminal::new(format), file, &options),
+                Some(file) => drill::show(Terminal(format), file, &options),
                 None => drill::run(&context(Some(drill::TIMEOUT)).await?, &options).await,
             },
             Command::Completion => completion::print_script(),

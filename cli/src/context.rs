@@ -26,7 +26,7 @@ impl Context {
         Ok(Self {
             cluster: stop.or(Cluster::connect(&options)).await?,
             clock: Clock::start(),
-            terminal: Terminal::new(options.output),
+            terminal: Terminal(options.output),
             stop,
             options,
         })

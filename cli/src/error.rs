@@ -15,24 +15,17 @@ pub enum StopReason {
     Timeout,
 }
 
-/// The answer of a command that ran to its end.
+/// The answer of a command that ran to its end, and its exit code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    Pass,
+    Pass = 0,
     /// Something is wrong, or could not be confirmed.
-    Fail,
+    Fail = 1,
 }
 
 impl Verdict {
     pub fn pass_if(condition: bool) -> Self {
         if condition { Self::Pass } else { Self::Fail }
-    }
-
-    pub fn exit_code(self) -> u8 {
-        match self {
-            Self::Pass => 0,
-            Self::Fail => 1,
-        }
     }
 }
 

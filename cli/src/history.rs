@@ -79,22 +79,14 @@ impl History {
 
     /// A deleted slice is put without endpoints.
     pub fn put_slice(&mut self, at: Timestamp, mut slice: Slice) -> Vec<Relisting> {
-        if !slice
-            .ports
-            .iter()
-            .any(|(port, _)| self.ports.contains(port))
-        {
+        let mut ports = slice.ports.iter();
+        if !ports.any(|(port, _)| self.ports.contains(port)) {
             slice.endpoints.clear();
         }
         let old = self.slices.remove(&slice.name).unwrap_or_default();
-        let removed = old
-            .endpoints
-            .iter()
-            .filter(|e| !slice.endpoints.contains(e));
-        let added = slice
-            .endpoints
-            .iter()
-            .filter(|e| !old.endpoints.contains(e));
+        let new = &slice.endpoints;
+        let removed = old.endpoints.iter().filter(|e| !new.contains(e));
+        let added = new.iter().filter(|e| !old.endpoints.contains(e));
         let touched = removed.chain(added).cloned().collect_vec();
         if !slice.endpoints.is_empty() {
             self.slices.insert(slice.name.clone(), slice);
@@ -179,10 +171,8 @@ impl History {
 
     /// The pod that had an address at a time. Addresses are used again.
     pub fn owner(&self, ip: IpAddr, at: Timestamp) -> Option<&Life> {
-        let owners = self
-            .pods
-            .iter()
-            .filter(|life| life.id.addresses.contains(&ip));
+        let has_it = |life: &&Life| life.id.addresses.contains(&ip);
+        let owners = self.pods.iter().filter(has_it);
         let by_then = owners.clone().filter(|life| life.addressed <= Some(at));
         let latest = by_then.max_by_key(|life| life.addressed);
         latest.or_else(|| owners.min_by_key(|life| life.addressed))
@@ -258,7 +248,7 @@ mod tests {
         assert!(history.put_slice(at(1), named("b", "1")).is_empty());
         assert!(history.put_slice(at(2), named("a", "")).is_empty());
         assert_eq!(history.put_slice(at(3), named("b", "")).len(), 1);
-        assert_eq!(history.pods[0].withdrawn(), Some(at(3)));
+        assert_eq!(Listing::withdrawal(&history.pods[0].listings), Some(at(3)));
     }
 
     #[test]

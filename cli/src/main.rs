@@ -33,7 +33,7 @@ fn main() -> ExitCode {
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
     match outcome {
-        Ok(verdict) => verdict.exit_code().into(),
+        Ok(verdict) => (verdict as u8).into(),
         Err(error) => {
             terminal::complain(&error);
             error.exit_code().into()

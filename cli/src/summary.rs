@@ -69,6 +69,12 @@ pub fn group<'a, T: Ord>(facts: impl IntoIterator<Item = (&'a str, T)>) -> Vec<G
     largest_first.collect()
 }
 
+pub fn remarks<'a>(
+    facts: impl Iterator<Item = (&'a str, impl Into<Remark>)>,
+) -> Vec<Group<Remark>> {
+    group(facts.map(|(node, message)| (node, message.into())))
+}
+
 /// Percentiles by nearest rank, so that each is a value that was measured.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]

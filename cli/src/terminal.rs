@@ -17,21 +17,21 @@ use crate::options::Format;
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
-/// What a command prints: JSON by its fields, and text by `page`.
+/// What a command prints: JSON by its fields, and text by `add_to`.
 pub trait Report: Serialize {
-    fn page(&self) -> Page;
+    fn add_to(&self, page: &mut Page);
+
+    fn page(&self) -> Page {
+        let mut page = Page::default();
+        self.add_to(&mut page);
+        page
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Terminal {
-    format: Format,
-}
+pub struct Terminal(pub Format);
 
 impl Terminal {
-    pub fn new(format: Format) -> Self {
-        Self { format }
-    }
-
     /// Prints a command's one answer.
     pub fn print(self, report: &impl Report) -> Result<()> {
         self.write(report, serde_json::to_string_pretty)
@@ -47,7 +47,7 @@ impl Terminal {
         report: &R,
         json: fn(&R) -> serde_json::Result<String>,
     ) -> Result<()> {
-        let text = match self.format {
+        let text = match self.0 {
             Format::Text => report.page().coloured(),
             Format::Json => harden(&json(report).expect("reports are plain data")) + "\n",
         };
@@ -100,20 +100,22 @@ impl Progress {
             while text.width() > Self::WIDTH {
                 text.pop();
             }
-            let _ = write!(
-                anstream::AutoStream::always(io::stderr()),
-                "{ERASE_LINE}{text}"
-            );
+            Self::replace_line(&text);
             self.due.set(Some(Instant::now() + Self::PACE));
             self.shown.set(true);
         }
+    }
+
+    fn replace_line(text: &str) {
+        let mut output = anstream::AutoStream::always(io::stderr());
+        let _ = write!(output, "{ERASE_LINE}{text}");
     }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
         if self.shown.get() {
-            let _ = write!(anstream::AutoStream::always(io::stderr()), "{ERASE_LINE}");
+            Self::replace_line("");
         }
     }
 }

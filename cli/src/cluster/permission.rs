@@ -7,14 +7,15 @@ use super::{Cluster, Kind, access};
 use crate::error::{Error, Result};
 
 impl Cluster {
-    /// For work that must not get stuck halfway. `None` asks about the whole cluster.
-    pub async fn require<K: Kind>(&self, verbs: &[&str], namespace: Option<&str>) -> Result<()> {
+    /// For work that must not get stuck halfway.
+    pub async fn require<K: Kind>(&self, verbs: &[&str]) -> Result<()> {
+        let namespace = self.scope::<K>();
         for verb in verbs {
             let (group, resource) = (K::group(&()), K::plural(&()));
             let attributes =
                 json!({"verb": verb, "group": group, "resource": resource, "namespace": namespace});
             let review = json!({"spec": {"resourceAttributes": attributes}});
-            let review: SelfSubjectAccessReview = self.create_in(None, &review).await?;
+            let review: SelfSubjectAccessReview = self.create(&review).await?;
             if !review.status.is_some_and(|status| status.allowed) {
                 return Err(Error::Forbidden {
                     access: access::<K>(verb, namespace),

@@ -101,10 +101,7 @@ impl Service {
     }
 
     pub fn here(&self) -> Selection {
-        Selection {
-            namespace: Some(self.namespace.clone()),
-            ..Selection::default()
-        }
+        Selection::within(&self.namespace)
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::discovery::v1 as discovery;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sluice_proto::admin::{Port, Reason};
 
 use super::pod::Identity;
@@ -36,8 +37,8 @@ pub struct PodRef {
     pub uid: String,
 }
 
-/// With the API's defaults filled in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// With the API's defaults filled in. Receipts store it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Conditions {
     pub ready: bool,
     pub serving: bool,
@@ -84,11 +85,10 @@ impl State {
 impl Endpoint {
     /// One that is no pod has its address for a name and a UID.
     pub fn identity(&self) -> Identity {
-        let pod = self.pod.clone();
-        let PodRef { name, uid } = pod.unwrap_or_else(|| PodRef {
-            name: self.ip.to_string(),
-            uid: self.ip.to_string(),
-        });
+        let (name, uid) = match self.pod.clone() {
+            Some(pod) => (pod.name, pod.uid),
+            None => (self.ip.to_string(), self.ip.to_string()),
+        };
         Identity {
             name,
             uid,
@@ -134,11 +134,13 @@ impl From<discovery::EndpointSlice> for Slice {
     }
 }
 
+fn pod_ref(target: ObjectReference) -> Option<PodRef> {
+    let (name, uid) = target.name.zip(target.uid)?;
+    (target.kind? == "Pod").then_some(PodRef { name, uid })
+}
+
 fn endpoint(endpoint: discovery::Endpoint) -> Option<Endpoint> {
     let given = endpoint.conditions.unwrap_or_default();
-    let pod = endpoint
-        .target_ref
-        .filter(|r| r.kind.as_deref() == Some("Pod"));
     Some(Endpoint {
         ip: endpoint.addresses.first()?.parse().ok()?,
         conditions: Conditions {
@@ -146,10 +148,7 @@ fn endpoint(endpoint: discovery::Endpoint) -> Option<Endpoint> {
             serving: given.serving.unwrap_or(true),
             terminating: given.terminating.unwrap_or(false),
         },
-        pod: pod.and_then(|pod| {
-            let (name, uid) = pod.name.zip(pod.uid)?;
-            Some(PodRef { name, uid })
-        }),
+        pod: endpoint.target_ref.and_then(pod_ref),
         node: endpoint.node_name,
     })
 }

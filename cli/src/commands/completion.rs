@@ -85,10 +85,8 @@ fn wanted<'a>(mut root: Command, before: &[String], typed: &'a str) -> (Wanted, 
     }
     if typed.starts_with('-') {
         let flags = command.get_arguments().filter_map(Arg::get_long);
-        return (
-            Wanted::Words(flags.map(|f| format!("--{f}")).collect()),
-            typed,
-        );
+        let flags = flags.map(|flag| format!("--{flag}"));
+        return (Wanted::Words(flags.collect()), typed);
     }
     let inner = command.get_subcommands().filter(|c| !c.is_hide_set());
     let inner = Wanted::Words(inner.map(|c| c.get_name().to_owned()).collect());
@@ -152,18 +150,11 @@ fn global(root: &Command, before: &[String]) -> Option<Global> {
 /// Only the kinds that are in a namespace have a prefix.
 async fn names<K: Kind>(cluster: Cluster, prefix: Option<&str>) -> Option<Vec<String>> {
     let selection = prefix.map_or_else(Selection::default, |_| cluster.here());
-    let objects = cluster
-        .list::<PartialObjectMeta<K>>(&selection)
-        .await
-        .ok()?;
-    let names = objects
-        .iter()
-        .filter_map(|o| options::name(&o.name_any()).ok());
-    Some(
-        names
-            .map(|name| [prefix.unwrap_or_default(), &name].concat())
-            .collect(),
-    )
+    let objects = cluster.list::<PartialObjectMeta<K>>(&selection).await;
+    let names = objects.ok()?.into_iter().map(|object| object.name_any());
+    let names = names.filter(|name| options::name(name).is_ok());
+    let prefix = prefix.unwrap_or_default();
+    Some(names.map(|name| format!("{prefix}{name}")).collect())
 }
 
 #[cfg(test)]

@@ -70,12 +70,8 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
 
 impl Pinger<'_> {
     async fn ping(&mut self, target: &mut Target, tally: &mut Tally) -> Result<()> {
-        let Context {
-            terminal,
-            clock,
-            stop,
-            ..
-        } = self.context;
+        let Context { clock, stop, .. } = self.context;
+        let terminal = self.context.terminal;
         target.create().await?;
         let (service, nodes) = (target.id(), self.nodes.len());
         terminal.stream(&Line::Start { service, nodes })?;
@@ -88,25 +84,21 @@ impl Pinger<'_> {
             let version = target.flip().await?;
             let write_seconds = seconds(sent, clock.now());
             let is_flip = |entry: &Entry| {
+                let mut object = entry.object.iter();
                 entry.wrote
-                    && entry
-                        .object
-                        .as_ref()
-                        .is_some_and(|o| o.resource_version == version && o.kind == "EndpointSlice")
+                    && object.any(|o| o.resource_version == version && o.kind == "EndpointSlice")
             };
             let mut entries = self.collect(is_flip).await?;
             let (mut replies, mut lost) = (Vec::new(), Vec::new());
             for (node, trouble) in &self.nodes {
-                let reply = entries
-                    .remove(node)
-                    .map(|(entry, offset)| Reply::new(node, sent, &entry, offset));
-                match reply {
-                    Some(Some(reply)) => replies.push(reply),
-                    Some(None) => lost.push((&**node, "the kernel rejected it".into())),
-                    None => lost.push((
-                        &**node,
-                        trouble.as_deref().unwrap_or("no commit in time").into(),
-                    )),
+                let Some((entry, offset)) = entries.remove(node) else {
+                    let why = trouble.as_deref().unwrap_or("no commit in time");
+                    lost.push((&**node, why.into()));
+                    continue;
+                };
+                match Reply::new(node, sent, &entry, offset) {
+                    Some(reply) => replies.push(reply),
+                    None => lost.push((&**node, "the kernel rejected it".into())),
                 }
             }
             let flip = Flip {

@@ -1,6 +1,6 @@
 //! `status`: a row for each node.
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use serde::Serialize;
 use sluice_proto::admin::Status;
 
@@ -10,7 +10,7 @@ use crate::error::{Error, Result, Verdict};
 use crate::fleet::admin::Admin;
 use crate::fleet::health::{Health, data_age};
 use crate::fleet::{self, Node};
-use crate::summary::{Remark, Spread, count, duration, estimate, group};
+use crate::summary::{Group, Remark, Spread, count, duration, estimate, group};
 use crate::terminal::{Page, Report, Span, Tone};
 
 #[derive(Debug, clap::Args)]
@@ -113,9 +113,7 @@ impl Row {
     fn problems(&self) -> impl Iterator<Item = (&str, Remark)> {
         let own = self.agent.iter().flat_map(|agent| &agent.problems);
         let doubt = self.error.as_deref().or(self.health.doubt());
-        let all = doubt
-            .into_iter()
-            .chain(own.map(|problem| &*problem.message));
+        let all = chain(doubt, own.map(|problem| &*problem.message));
         all.map(|message| (&*self.node, message.into()))
     }
 
@@ -125,12 +123,12 @@ impl Row {
 }
 
 impl Report for Overview {
-    fn page(&self) -> Page {
+    fn add_to(&self, page: &mut Page) {
         const HEADER: [&str; 12] = [
             "NODE", "HEALTH", "VERSION", "DATA AGE", "SERVICES", "READY", "P50", "P90", "P99",
             "REPAIRS", "PROBLEMS", "CLOCK",
         ];
-        let (mut page, mut rows) = (Page::default(), self.nodes.iter().collect_vec());
+        let mut rows = self.nodes.iter().collect_vec();
         let abridged = !self.all && rows.len() > Page::MOST_ITEMS;
         if abridged {
             let p99 = |row: &Row| row.p99().unwrap_or_default();
@@ -152,31 +150,23 @@ impl Report for Overview {
         let total = count(self.nodes.len(), "node");
         page.line(format!("{total}: {}", healths.join(", ")));
         if abridged {
-            self.add_totals(&mut page);
+            self.add_totals(page);
         }
         let problems = group(self.nodes.iter().flat_map(Row::problems));
         page.list(Tone::Warning.on("Problems:"), &problems);
-        page
     }
 }
 
 impl Overview {
     /// What the missing rows would have shown.
     fn add_totals(&self, page: &mut Page) {
-        let agents = self.nodes.iter().filter_map(|row| row.agent.as_ref());
-        let versions = group(
-            self.nodes
-                .iter()
-                .filter_map(|row| Some((&*row.node, &row.agent.as_ref()?.version))),
-        );
-        let mut versions = versions
-            .iter()
-            .map(|g| format!("{} on {}", g.what, g.nodes.len()));
-        let repairs: u64 = agents.flat_map(|agent| agent.repairs.values()).sum();
-        page.line(format!(
-            "Versions: {}. Repairs: {repairs}",
-            versions.join(", ")
-        ));
+        let rows = self.nodes.iter();
+        let agents = rows.filter_map(|row| Some((&*row.node, row.agent.as_ref()?)));
+        let versions = group(agents.clone().map(|(node, agent)| (node, &agent.version)));
+        let describe = |g: &Group<_>| format!("{} on {}", g.what, g.nodes.len());
+        let versions = versions.iter().map(describe).join(", ");
+        let repairs: u64 = agents.flat_map(|(_, agent)| agent.repairs.values()).sum();
+        page.line(format!("Versions: {versions}. Repairs: {repairs}"));
         if let Some(p99) = Spread::of(self.nodes.iter().filter_map(Row::p99)) {
             let [median, worst] = [p99.p50_seconds, p99.max_seconds].map(duration);
             page.line(format!(

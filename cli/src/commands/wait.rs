@@ -53,10 +53,8 @@ struct Watched {
 
 pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
     let (began, cluster) = (Instant::now(), &context.cluster);
-    let pod = context
-        .stop
-        .or(cluster.get::<core::Pod>(&options.pod))
-        .await?;
+    let pod = cluster.get::<core::Pod>(&options.pod);
+    let pod = context.stop.or(pod).await?;
     let mut waiter = Waiter {
         context,
         subject: Subject::new(options.goal, &cluster.namespace, pod.into()),
@@ -81,17 +79,13 @@ impl Waiter<'_> {
         let mut last_full = None::<Instant>;
         loop {
             let full = last_full.is_none_or(|at| at.elapsed() >= FULL_ROUNDS);
-            let fresh = match stop.or(self.read_api(full)).await {
-                Ok(()) => true,
+            match stop.or(self.read_api(full)).await {
+                Ok(()) => self.ask_nodes(full).await?,
                 // An outage in the middle of a wait may pass.
                 Err(error @ Error::Api { .. }) if !self.nodes.is_empty() => {
                     self.obstacle = Some(error.to_string());
-                    false
                 }
                 Err(error) => return Err(error),
-            };
-            if fresh {
-                self.ask_nodes(full).await?;
             }
             let holding = self.nodes.values().filter(|w| w.finding.holds()).count();
             last_full = match (self.obstacle.is_none() && holding == 0, full) {
@@ -102,11 +96,7 @@ impl Waiter<'_> {
                 (false, _) => {
                     progress.show(&format!("waiting for {}", count(holding, "node")));
                     stop.sleep(PAUSE).await?;
-                    if full {
-                        Some(Instant::now())
-                    } else {
-                        last_full
-                    }
+                    full.then(Instant::now).or(last_full)
                 }
             };
         }
@@ -127,14 +117,12 @@ impl Waiter<'_> {
                 let unasked = || (None, Finding::Holds(StopReason::Timeout.to_string()));
                 let old = known.remove(&node.name).map(|old| (old.admin, old.finding));
                 let (admin, finding) = old.unwrap_or_else(unasked);
-                self.nodes.insert(
-                    node.name.clone(),
-                    Watched {
-                        node,
-                        admin,
-                        finding,
-                    },
-                );
+                let watched = Watched {
+                    node,
+                    admin,
+                    finding,
+                };
+                self.nodes.insert(watched.node.name.clone(), watched);
             }
         }
         self.obstacle = self.subject.obstacle();
@@ -229,13 +217,10 @@ struct Outcome {
 }
 
 impl Report for Outcome {
-    fn page(&self) -> Page {
-        let mut page = Page::default();
+    fn add_to(&self, page: &mut Page) {
         let (pod, goal, took) = (&self.pod.name, self.condition, duration(self.seconds));
-        let (done, nodes) = (
-            self.nodes - self.exempt_nodes.len(),
-            count(self.nodes, "node"),
-        );
+        let done = self.nodes - self.exempt_nodes.len();
+        let nodes = count(self.nodes, "node");
         page.line(match self.met {
             true => Tone::Good.on(format!(
                 "pod/{pod} is {goal} on {done} of {nodes}, after {took}"
@@ -255,7 +240,6 @@ impl Report for Outcome {
             page.line("  It still serves, so it gets traffic again if no other endpoint is ready.");
         }
         page.list(Tone::Bad.on("Held up by:"), &self.holding);
-        bypass::add_to(&mut page, &self.caveats);
-        page
+        bypass::add_to(page, &self.caveats);
     }
 }

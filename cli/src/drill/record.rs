@@ -117,14 +117,15 @@ impl Record {
     pub fn read(map: &ConfigMap) -> Result<Self, String> {
         let text = map.data.as_ref().and_then(|data| data.get(KEY));
         let record = serde_json::from_str::<Self>(text.map_or("", String::as_str));
-        let record = record.map_err(|error| error.to_string());
-        let record = record.and_then(|record| match record.version {
-            VERSION => Ok(record),
-            other => Err(format!(
-                "it has version {other}: use the plugin that wrote it"
-            )),
-        });
-        record.map_err(|why| format!("cannot read the ConfigMap {}: {why}", map.name_any()))
+        let why = match record {
+            Ok(record) if record.version == VERSION => return Ok(record),
+            Ok(Self { version, .. }) => {
+                format!("it has version {version}: use the plugin that wrote it")
+            }
+            Err(error) => error.to_string(),
+        };
+        let name = map.name_any();
+        Err(format!("cannot read the ConfigMap {name}: {why}"))
     }
 
     pub fn config_map(&self) -> Value {

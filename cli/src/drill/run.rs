@@ -16,7 +16,7 @@ mod twin;
 use std::path::Path;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 
 use self::clean_up::Steps;
 use self::confirm::Prompt;
@@ -56,7 +56,8 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
         }
         (None, reaction) => {
             let sample = Sample::new(&setup, reaction.expect("the flags' group has one"));
-            stop.or(Sample::check(context)).await?;
+            let allowed = context.cluster.require::<Namespace>(&["create", "delete"]);
+            stop.or(allowed).await?;
             let (subject, workload) = sample.preview();
             let prompt = Prompt::new(&setup, &subject, &workload, &files);
             if !prompt.is_confirmed(context, options).await? {

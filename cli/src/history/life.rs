@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use sluice_proto::admin::{Pool, Reason};
 
 use crate::clock::{Offset, Window};
@@ -29,8 +30,8 @@ pub struct Life {
     pub moves: Vec<Move>,
 }
 
-/// How the slices list a pod from then on.
-#[derive(Clone, Copy, Debug)]
+/// How the slices list a pod from then on. Receipts store it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
     pub at: Timestamp,
     /// `None` once they do not.
@@ -152,12 +153,6 @@ impl Life {
         listing.is_some_and(Listing::is_ready)
     }
 
-    /// When the slices last ceased to list it as ready.
-    pub fn withdrawn(&self) -> Option<Timestamp> {
-        let last_ready = self.listings.iter().rposition(Listing::is_ready)?;
-        Some(self.listings.get(last_ready + 1)?.at)
-    }
-
     /// A node's Local pool takes only that node's pods.
     pub fn may_join(&self, node: &str, pool: Pool) -> bool {
         pool != Pool::Local || self.id.node.as_deref() == Some(node)
@@ -188,6 +183,12 @@ impl Life {
 }
 
 impl Listing {
+    /// When the slices last ceased to list a pod as ready.
+    pub fn withdrawal(listings: &[Self]) -> Option<Timestamp> {
+        let last_ready = listings.iter().rposition(Self::is_ready)?;
+        Some(listings.get(last_ready + 1)?.at)
+    }
+
     fn is_ready(&self) -> bool {
         self.conditions.is_some_and(|conditions| conditions.ready)
     }

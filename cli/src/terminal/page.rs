@@ -88,8 +88,19 @@ impl Page {
         }
     }
 
+    /// A paragraph with a table of the first `most` rows, or nothing if there are no rows.
+    pub fn abridged_table(&mut self, header: &[impl Display], rows: Vec<Vec<Span>>, most: usize) {
+        if rows.is_empty() {
+            return;
+        }
+        let left_out = rows.len().saturating_sub(most);
+        self.gap();
+        self.table(header, rows.into_iter().take(most));
+        self.more(left_out);
+    }
+
     /// The last cell of a row may run over the columns after it.
-    pub fn table(&mut self, header: &[&str], rows: impl IntoIterator<Item = Vec<Span>>) {
+    pub fn table(&mut self, header: &[impl Display], rows: impl IntoIterator<Item = Vec<Span>>) {
         let header = header.iter().map(|title| Tone::Faint.on(title)).collect();
         let mut rows: Vec<Vec<Span>> = [header].into_iter().chain(rows).collect();
         for row in &mut rows {
@@ -98,10 +109,8 @@ impl Page {
         }
         let widest = |column: usize| {
             let padded = rows.iter().filter(|row| column + 1 < row.len());
-            padded
-                .map(|row| row[column].text.width())
-                .max()
-                .unwrap_or(0)
+            let widths = padded.map(|row| row[column].text.width());
+            widths.max().unwrap_or(0)
         };
         let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
         let widths: Vec<_> = (0..columns).map(widest).collect();

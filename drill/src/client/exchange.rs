@@ -108,14 +108,10 @@ impl From<io::Error> for Fault {
 impl From<hyper::Error> for Fault {
     fn from(error: hyper::Error) -> Self {
         let ended = error.is_incomplete_message() || error.is_canceled() || error.is_closed();
-        Self::of(
-            &error,
-            if ended {
-                Outcome::Reset
-            } else {
-                Outcome::Invalid
-            },
-        )
+        match ended {
+            true => Self::of(&error, Outcome::Reset),
+            false => Self::of(&error, Outcome::Invalid),
+        }
     }
 }
 

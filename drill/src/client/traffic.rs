@@ -12,7 +12,7 @@ use sluice_proto::drill::{
     Connection, DIRECT_RATE, Operation, Outcome, PERSISTENT_RATE, Plan, Report, Traffic,
 };
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, Interval, MissedTickBehavior, timeout_at};
+use tokio::time::{Instant, Interval, MissedTickBehavior, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -67,16 +67,10 @@ impl Generator {
         let (direct, addresses) = watch::channel(Vec::new());
         let (_, service) = watch::channel(vec![sender.target.address]);
         let tasks = &sender.tasks;
-        tasks.spawn(
-            sender
-                .clone()
-                .stream(Traffic::Short, sender.plan.rate, service),
-        );
-        tasks.spawn(
-            sender
-                .clone()
-                .stream(Traffic::Direct, DIRECT_RATE, addresses),
-        );
+        let rate = sender.plan.rate;
+        let stream = |traffic, rate, to| sender.clone().stream(traffic, rate, to);
+        tasks.spawn(stream(Traffic::Short, rate, service));
+        tasks.spawn(stream(Traffic::Direct, DIRECT_RATE, addresses));
         for _ in 0..sender.plan.persistent_connections {
             tasks.spawn(sender.clone().persist());
         }
@@ -186,10 +180,7 @@ impl Sender {
         let mut connection = unopened(self.target.address);
         let link = self.target.connect(&mut connection, Traffic::Slow);
         // The short requests already count the connections that fail.
-        let link = tokio::time::timeout(self.plan.patience, link)
-            .await
-            .ok()?
-            .ok()?;
+        let link = timeout(self.plan.patience, link).await.ok()?.ok()?;
         self.report(Report::Dialled { line, connection });
         held.await.ok()?;
         let mut kept = Some(Kept {

@@ -1,6 +1,6 @@
 //! Why a port has no endpoint to send to, and whether the slices have kept up with the pods.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use itertools::Itertools;
@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::cluster::pod::{Obstacle, Pod};
 use crate::cluster::service::{Port, Service};
 use crate::cluster::slice::{Slice, State};
-use crate::summary::{group, names};
+use crate::summary::{Group, group, names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -41,13 +41,10 @@ pub fn causes(service: &Service, slices: &[Slice], pods: &[Pod]) -> Vec<Cause> {
     let usable = listings
         .iter()
         .filter(|(_, e)| e.conditions.state() != State::Unusable);
-    let served = usable
-        .map(|((port, _), _)| &port.port_name)
-        .dedup()
-        .collect_vec();
+    let served: HashSet<_> = usable.map(|((port, _), _)| &port.port_name).collect();
     let pods = pods.iter().filter(|pod| !pod.ended).collect_vec();
     let mut causes = Vec::<Cause>::new();
-    for port in service.ports.iter().filter(|p| !served.contains(&&p.name)) {
+    for port in service.ports.iter().filter(|p| !served.contains(&p.name)) {
         let label = format!("{}/{}", port.number, port.protocol);
         let found = match service.selector.is_empty() {
             true => vec![without_selector(service, port, slices)],
@@ -70,27 +67,20 @@ pub fn causes(service: &Service, slices: &[Slice], pods: &[Pod]) -> Vec<Cause> {
 
 fn without_selector(service: &Service, port: &Port, slices: &[Slice]) -> (Kind, String) {
     let filled = slices.iter().filter(|slice| !slice.endpoints.is_empty());
-    let offered = filled
-        .flat_map(|slice| &slice.ports)
-        .map(|(port, _)| port)
-        .collect_vec();
     let label = |name: &str, protocol: &str| format!("{name:?}/{protocol}");
-    let (wanted, name) = (label(&port.name, &port.protocol), &service.name);
-    let offered = offered
-        .iter()
-        .map(|p| label(&p.port_name, &p.protocol))
-        .unique()
-        .collect_vec();
+    let offered = filled.flat_map(|slice| &slice.ports);
+    let offered = offered.map(|(p, _)| label(&p.port_name, &p.protocol));
+    let offered = offered.unique().collect_vec();
+    let wanted = label(&port.name, &port.protocol);
+    let name = &service.name;
     if offered.is_empty() || offered.contains(&wanted) {
         let message = format!(
             "the Service has no selector, and no slice labelled kubernetes.io/service-name={name} has a ready endpoint of its family"
         );
         return (Kind::NoSelector, message);
     }
-    let message = format!(
-        "the Service's port is {wanted}, and its slices have {}",
-        names(&offered)
-    );
+    let offered = names(&offered);
+    let message = format!("the Service's port is {wanted}, and its slices have {offered}");
     (Kind::PortNameDiffers, message)
 }
 
@@ -101,10 +91,8 @@ fn with_selector(service: &Service, port: &Port, pods: &[&Pod]) -> Vec<(Kind, St
             format!("the selector {selector} matches no running pod in the namespace {namespace}");
         return vec![(Kind::SelectorMatchesNothing, message)];
     }
-    let fitting = pods
-        .iter()
-        .filter(|pod| has_target(pod, port))
-        .collect_vec();
+    let mut fitting = pods.to_vec();
+    fitting.retain(|pod| has_target(pod, port));
     if let (Some(name), []) = (&port.target_name, &fitting[..]) {
         let named = pods.iter().flat_map(|pod| &pod.ports);
         let named = named.filter_map(|p| Some(format!("{:?}/{}", p.name.as_ref()?, p.protocol)));
@@ -121,35 +109,7 @@ fn with_selector(service: &Service, port: &Port, pods: &[&Pod]) -> Vec<(Kind, St
     let plights = fitting
         .iter()
         .map(|pod| (&*pod.id.name, plight(service, pod)));
-    let cause = |group: crate::summary::Group<Plight>| {
-        let pods = names(&group.nodes);
-        match group.what {
-            Plight::Unlisted => (
-                Kind::SliceLags,
-                format!(
-                    "the slices lag behind the pods, and should list {pods} as ready; is the controller manager running?"
-                ),
-            ),
-            Plight::Held(Obstacle::Probe { container }) => (
-                Kind::ProbesFail,
-                format!(
-                    "a probe of the container {container} fails in {pods}; `kubectl describe pod` has its output"
-                ),
-            ),
-            Plight::Held(Obstacle::NotRunning { container, reason }) => (
-                Kind::PodsNotReady,
-                format!("the container {container} is not running in {pods}: {reason}"),
-            ),
-            Plight::Held(Obstacle::Condition(why)) => {
-                (Kind::PodsNotReady, format!("not ready: {pods}: {why}"))
-            }
-            Plight::Deleting => (
-                Kind::PodsNotReady,
-                format!("terminating, and no longer ready: {pods}"),
-            ),
-            Plight::Starting => (Kind::PodsNotReady, format!("not started yet: {pods}")),
-        }
-    };
+    let cause = |Group::<Plight> { what, nodes }| (what.kind(), what.describe(&names(&nodes)));
     group(plights).into_iter().map(cause).collect()
 }
 
@@ -159,6 +119,33 @@ enum Plight {
     Held(Obstacle),
     Deleting,
     Starting,
+}
+
+impl Plight {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Unlisted => Kind::SliceLags,
+            Self::Held(Obstacle::Probe { .. }) => Kind::ProbesFail,
+            Self::Held(_) | Self::Deleting | Self::Starting => Kind::PodsNotReady,
+        }
+    }
+
+    fn describe(&self, pods: &str) -> String {
+        match self {
+            Self::Unlisted => format!(
+                "the slices lag behind the pods, and should list {pods} as ready; is the controller manager running?"
+            ),
+            Self::Held(Obstacle::Probe { container }) => format!(
+                "a probe of the container {container} fails in {pods}; `kubectl describe pod` has its output"
+            ),
+            Self::Held(Obstacle::NotRunning { container, reason }) => {
+                format!("the container {container} is not running in {pods}: {reason}")
+            }
+            Self::Held(Obstacle::Condition(why)) => format!("not ready: {pods}: {why}"),
+            Self::Deleting => format!("terminating, and no longer ready: {pods}"),
+            Self::Starting => format!("not started yet: {pods}"),
+        }
+    }
 }
 
 fn plight(service: &Service, pod: &Pod) -> Plight {
@@ -194,10 +181,8 @@ pub fn lagging(service: &Service, slices: &[Slice], pods: &[Pod]) -> Vec<String>
     }
     let is_controllers =
         |s: &&Slice| s.manager.as_deref() == Some("endpointslice-controller.k8s.io");
-    let endpoints = slices
-        .iter()
-        .filter(is_controllers)
-        .flat_map(|slice| &slice.endpoints);
+    let slices = slices.iter().filter(is_controllers);
+    let endpoints = slices.flat_map(|slice| &slice.endpoints);
     let listed = endpoints.filter_map(|e| {
         let pod = e.pod.as_ref()?;
         Some(((&pod.uid, &pod.name), e.conditions.state()))

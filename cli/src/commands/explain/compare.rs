@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 use serde::Serialize;
 use sluice_proto::admin::{self as api, FrontendKind, Omission, Pool, Reason};
 
@@ -27,7 +27,7 @@ pub struct View {
     pub doubt: Option<&'static str>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Frontend {
     #[serde(flatten)]
@@ -79,21 +79,17 @@ pub fn view(
         endpoints.map(|endpoint| ((&port.port, endpoint.address), endpoint))
     });
     let known: BTreeMap<_, _> = known.collect();
-    let differences = missing_frontends(service, routing)
-        .chain(against_api(listings, &known))
-        .chain(routing.ports.iter().flat_map(against_kernel));
+    let mut differences = missing_frontends(service, routing);
+    differences.extend(against_api(listings, &known));
+    differences.extend(routing.ports.iter().flat_map(against_kernel));
+    let differences = differences.into_iter().unique().take(MOST_DIFFERENCES);
+    let frontends = routing.ports.iter().flat_map(|port| frontends(port, alone));
+    let traffic = listings.keys().map(|key| traffic(known.get(key).copied()));
     let unapplied = "the agent has not written all of this Service to the kernel";
     View {
-        frontends: routing
-            .ports
-            .iter()
-            .flat_map(|port| frontends(port, alone))
-            .collect(),
-        traffic: listings
-            .keys()
-            .map(|key| traffic(known.get(key).copied()))
-            .collect(),
-        differences: differences.unique().take(MOST_DIFFERENCES).collect(),
+        frontends: frontends.collect(),
+        traffic: traffic.collect(),
+        differences: differences.collect(),
         doubt: health.doubt().or((!routing.applied).then_some(unapplied)),
     }
 }
@@ -111,31 +107,19 @@ fn traffic(endpoint: Option<&api::Endpoint>) -> Vec<Traffic> {
 }
 
 fn members(port: &api::PortRouting, pool: Option<Pool>) -> BTreeSet<SocketAddr> {
-    let is_in = |e: &&api::Endpoint| {
-        pool.and_then(|p| e.pools.get(&p))
-            .is_some_and(|r| r.gets_traffic())
+    let member = |endpoint: &api::Endpoint| {
+        let reason = endpoint.pools.get(&pool?)?;
+        reason.gets_traffic().then_some(endpoint.address)
     };
-    port.endpoints
-        .iter()
-        .filter(is_in)
-        .map(|e| e.address)
-        .collect()
+    port.endpoints.iter().filter_map(member).collect()
 }
 
 fn frontends(port: &api::PortRouting, alone: bool) -> impl Iterator<Item = Frontend> {
     let lost = |address: SocketAddr, winner| Frontend {
         port: port.port.clone(),
-        kind: None,
         address: address.to_string(),
-        pool: None,
-        outside_pool: None,
-        source_ranges: Vec::new(),
-        closed: false,
-        affinity_seconds: None,
-        has_endpoints: false,
-        has_outside_endpoints: None,
         lost_to: winner,
-        omitted: None,
+        ..Frontend::default()
     };
     let has_members = |pool| !members(port, Some(pool)).is_empty();
     let served = port.frontends.iter().map(move |frontend| Frontend {
@@ -169,72 +153,55 @@ fn frontends(port: &api::PortRouting, alone: bool) -> impl Iterator<Item = Front
 }
 
 /// External IPs and NodePorts are not compared: they depend on a node's settings.
-fn missing_frontends(
-    service: &Service,
-    routing: &api::ServiceRouting,
-) -> impl Iterator<Item = String> {
-    let served_family = |ip: &&_| {
-        service
-            .cluster_ips
-            .iter()
-            .any(|&own| family(own) == family(**ip))
-    };
+fn missing_frontends(service: &Service, routing: &api::ServiceRouting) -> Vec<String> {
+    let mut known = BTreeSet::new();
+    for port in &routing.ports {
+        let protocol = &port.port.protocol;
+        known.extend(port.frontends.iter().map(|f| (f.address, protocol)));
+        known.extend(port.conflicts.iter().map(|c| (c.address, protocol)));
+        known.extend(port.omitted.iter().map(|o| (o.address, protocol)));
+    }
+    let own = &service.cluster_ips;
+    let served_family = |ip: &&_| own.iter().any(|&own| family(own) == family(**ip));
     let balancers = service.load_balancer_ips.iter().filter(served_family);
-    let wanted = service
-        .cluster_ips
-        .iter()
-        .chain(balancers)
-        .cartesian_product(&service.ports);
-    wanted.filter_map(|(&ip, own)| {
-        let (address, protocol) = (SocketAddr::new(ip, own.number), &own.protocol);
-        let mut ports = routing
-            .ports
-            .iter()
-            .filter(|p| p.port.protocol == *protocol);
-        let known = ports.any(|port| {
-            let lost = port.conflicts.iter().map(|conflict| conflict.address);
-            let omitted = port.omitted.iter().map(|omitted| omitted.address);
-            port.frontends
-                .iter()
-                .map(|f| f.address)
-                .chain(lost)
-                .chain(omitted)
-                .contains(&address)
-        });
-        (!known).then(|| {
-            format!("the API has the frontend {address}/{protocol}, and the agent does not")
-        })
-    })
+    let wanted = iproduct!(own.iter().chain(balancers), &service.ports);
+    let wanted = wanted.map(|(&ip, port)| (SocketAddr::new(ip, port.number), &port.protocol));
+    let describe = |(address, protocol)| {
+        format!("the API has the frontend {address}/{protocol}, and the agent does not")
+    };
+    let missing = wanted.filter(|frontend| !known.contains(frontend));
+    missing.map(describe).collect()
 }
 
 fn against_api(
     listings: &Listings,
     known: &BTreeMap<(&api::Port, SocketAddr), &api::Endpoint>,
-) -> impl Iterator<Item = String> {
-    let listed = listings
-        .iter()
-        .filter_map(|(key @ (_, address), endpoint)| {
-            let state = endpoint.conditions.state();
-            let theirs = match known.get(key) {
-                None => "does not know it".to_owned(),
-                Some(known) => {
-                    let reason = known.pools.values().find(|&&r| !state.allows(r))?;
-                    format!("says \"{}\"", summary::reason(*reason))
-                }
-            };
-            let ours = match state {
-                State::Ready => "ready",
-                State::Draining => "terminating and serving",
-                State::Unusable => "not ready",
-            };
-            Some(format!(
-                "the API lists {address} as {ours}, and the agent {theirs}"
-            ))
-        });
-    let extra = known.keys().filter(|key| !listings.contains_key(key));
-    listed.chain(
-        extra.map(|(_, address)| format!("the agent has {address}, which the API does not list")),
-    )
+) -> Vec<String> {
+    let mut differences = Vec::new();
+    for (key @ (_, address), endpoint) in listings {
+        let state = endpoint.conditions.state();
+        let theirs = match known.get(key) {
+            None => "does not know it".to_owned(),
+            Some(known) => match known.pools.values().find(|&&r| !state.allows(r)) {
+                Some(&reason) => format!("says \"{}\"", summary::reason(reason)),
+                None => continue,
+            },
+        };
+        let ours = match state {
+            State::Ready => "ready",
+            State::Draining => "terminating and serving",
+            State::Unusable => "not ready",
+        };
+        differences.push(format!(
+            "the API lists {address} as {ours}, and the agent {theirs}"
+        ));
+    }
+    for (_, address) in known.keys().filter(|key| !listings.contains_key(key)) {
+        differences.push(format!(
+            "the agent has {address}, which the API does not list"
+        ));
+    }
+    differences
 }
 
 fn against_kernel(port: &api::PortRouting) -> Vec<String> {
@@ -247,19 +214,14 @@ fn against_kernel(port: &api::PortRouting) -> Vec<String> {
             ));
             continue;
         };
-        for (slots, pool, capacity, clients) in [
-            (&slots.endpoints, Some(frontend.pool), CAPACITY, ""),
-            (
-                &slots.outside_endpoints,
-                frontend.outside_pool,
-                OUTSIDE_CAPACITY,
-                "outside clients of ",
-            ),
+        let inside = (&slots.endpoints, Some(frontend.pool));
+        let outside = (&slots.outside_endpoints, frontend.outside_pool);
+        for ((slots, pool), capacity, clients) in [
+            (inside, CAPACITY, ""),
+            (outside, OUTSIDE_CAPACITY, "outside clients of "),
         ] {
-            let (wanted, found) = (
-                members(port, pool),
-                BTreeSet::from_iter(slots.iter().copied()),
-            );
+            let wanted = members(port, pool);
+            let found = BTreeSet::from_iter(slots.iter().copied());
             let list = |a: &BTreeSet<SocketAddr>, b| {
                 names(&a.difference(b).map(|a| a.to_string()).collect_vec())
             };

@@ -16,6 +16,18 @@ use crate::error::Result;
 use crate::summary::{self, Group, Remark, count, group, names};
 use crate::terminal::{Page, Report, Span, Tone};
 
+const FRONTEND_HEADER: [&str; 5] = ["PORT", "FRONTEND", "KIND", "NODES", "LEADS TO"];
+const ENDPOINT_HEADER: [&str; 8] = [
+    "PORT",
+    "ENDPOINT",
+    "POD",
+    "NODE",
+    "READY",
+    "SERVING",
+    "TERMINATING",
+    "TRAFFIC",
+];
+
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
@@ -112,10 +124,9 @@ impl Explanation {
             (_, false) => "nothing",
         };
         let mut parts = vec![lead(what.pool, what.has_endpoints).to_owned()];
-        let outside = what
-            .has_outside_endpoints
-            .map(|filled| lead(what.outside_pool, filled));
-        parts.extend(outside.map(|lead| format!("from outside: {lead}")));
+        if let Some(filled) = what.has_outside_endpoints {
+            parts.push(format!("from outside: {}", lead(what.outside_pool, filled)));
+        }
         parts.extend(what.affinity_seconds.map(|s| format!("sticky for {s} s")));
         if !what.source_ranges.is_empty() {
             parts.push(format!("only from {}", names(&what.source_ranges)));
@@ -141,73 +152,69 @@ impl Explanation {
         ]
     }
 
+    /// Such as `Local: no from 3 nodes (Local policy)`.
+    fn phrase(&self, Group { what, nodes }: &Group<Traffic>, name_pool: bool) -> String {
+        let mut words = Vec::new();
+        if name_pool && let Some(pool) = what.pool() {
+            words.push(format!("{pool:?}:"));
+        }
+        words.push(if what.is_sent() { "yes" } else { "no" }.to_owned());
+        if nodes.len() < self.nodes_asked {
+            words.push(format!("from {}", self.place(nodes)));
+        }
+        words.extend(what.why().map(|why| format!("({why})")));
+        words.join(" ")
+    }
+
     fn endpoint_row(&self, endpoint: &Endpoint) -> Vec<Span> {
-        let pool = |traffic: &Traffic| match *traffic {
-            Traffic::Sent { pool, .. } | Traffic::Withheld { pool, .. } => Some(pool),
-            Traffic::LostConflict | Traffic::UnknownToAgent => None,
-        };
-        let several = endpoint
-            .traffic
-            .iter()
-            .filter_map(|g| pool(&g.what))
-            .dedup()
-            .count()
-            > 1;
-        let phrase = |Group { what, nodes }: &Group<Traffic>| {
-            let (answer, why) = match *what {
-                Traffic::Sent {
-                    reason: Reason::Ready,
-                    ..
-                } => ("yes", None),
-                Traffic::Sent { reason, .. } => ("yes", Some(summary::reason(reason))),
-                Traffic::Withheld { reason, .. } => ("no", Some(summary::reason(reason))),
-                Traffic::LostConflict => ("no", Some("lost conflict")),
-                Traffic::UnknownToAgent => ("no", Some("unknown to the agent")),
-            };
-            let label = pool(what)
-                .filter(|_| several)
-                .map(|pool| format!("{pool:?}:"));
-            let from =
-                (nodes.len() < self.nodes_asked).then(|| format!("from {}", self.place(nodes)));
-            let words = [
-                label,
-                Some(answer.to_owned()),
-                from,
-                why.map(|why| format!("({why})")),
-            ];
-            words.into_iter().flatten().join(" ")
-        };
-        let groups = endpoint
-            .traffic
-            .iter()
-            .sorted_by_key(|group| (pool(&group.what), group.what));
+        let groups = endpoint.traffic.iter();
+        let several_pools = !groups.clone().filter_map(|g| g.what.pool()).all_equal();
+        let groups = groups.sorted_by_key(|group| (group.what.pool(), group.what));
+        let phrases = groups.map(|g| self.phrase(g, several_pools)).join("; ");
         let traffic = match endpoint.is_used() {
             _ if endpoint.traffic.is_empty() => Tone::Warning.on("unknown"),
-            true => Tone::Good.on(groups.map(phrase).join("; ")),
-            false => Tone::Warning.on(groups.map(phrase).join("; ")),
+            true => Tone::Good.on(phrases),
+            false => Tone::Warning.on(phrases),
         };
-        let Conditions {
-            ready,
-            serving,
-            terminating,
-        } = endpoint.conditions;
-        let mut row = vec![
+        vec![
             port_label(&endpoint.port).into(),
             Tone::Plain.on(endpoint.address),
             endpoint.pod.as_ref().map_or("-", |pod| &pod.name).into(),
             endpoint.node.as_deref().unwrap_or("-").into(),
-        ];
-        row.extend([ready, serving, terminating].map(|condition| Tone::Plain.on(condition)));
-        row.push(traffic);
-        row
+            Tone::Plain.on(endpoint.conditions.ready),
+            Tone::Plain.on(endpoint.conditions.serving),
+            Tone::Plain.on(endpoint.conditions.terminating),
+            traffic,
+        ]
     }
 }
 
 impl Endpoint {
     fn is_used(&self) -> bool {
-        self.traffic
-            .iter()
-            .any(|group| matches!(group.what, Traffic::Sent { .. }))
+        self.traffic.iter().any(|group| group.what.is_sent())
+    }
+}
+
+impl Traffic {
+    fn is_sent(self) -> bool {
+        matches!(self, Self::Sent { .. })
+    }
+
+    fn pool(self) -> Option<Pool> {
+        match self {
+            Self::Sent { pool, .. } | Self::Withheld { pool, .. } => Some(pool),
+            Self::LostConflict | Self::UnknownToAgent => None,
+        }
+    }
+
+    fn why(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Sent { reason, .. } if reason != Reason::Ready => summary::reason(reason),
+            Self::Sent { .. } => return None,
+            Self::Withheld { reason, .. } => summary::reason(reason),
+            Self::LostConflict => "lost conflict",
+            Self::UnknownToAgent => "unknown to the agent",
+        })
     }
 }
 
@@ -226,48 +233,20 @@ fn port_label(port: &api::Port) -> String {
 }
 
 impl Report for Explanation {
-    fn page(&self) -> Page {
-        let mut page = Page::default();
+    fn add_to(&self, page: &mut Page) {
         page.line(Tone::Strong.on(format!("Service {}", self.service)));
-        let most = if self.all {
-            usize::MAX
-        } else {
-            Page::MOST_ITEMS
+        let most = match self.all {
+            true => usize::MAX,
+            false => Page::MOST_ITEMS,
         };
-        if !self.frontends.is_empty() {
-            page.gap();
-            let rows = self
-                .frontends
-                .iter()
-                .take(most)
-                .map(|f| self.frontend_row(f));
-            page.table(&["PORT", "FRONTEND", "KIND", "NODES", "LEADS TO"], rows);
-            page.more(self.frontends.len().saturating_sub(most));
+        let rows = self.frontends.iter().map(|f| self.frontend_row(f));
+        page.abridged_table(&FRONTEND_HEADER, rows.collect(), most);
+        let mut endpoints = self.endpoints.iter().collect_vec();
+        if endpoints.len() > most {
+            endpoints.sort_by_key(|endpoint| endpoint.is_used());
         }
-        if !self.endpoints.is_empty() {
-            let mut endpoints = self.endpoints.iter().collect_vec();
-            if endpoints.len() > most {
-                endpoints.sort_by_key(|endpoint| endpoint.is_used());
-            }
-            page.gap();
-            page.table(
-                &[
-                    "PORT",
-                    "ENDPOINT",
-                    "POD",
-                    "NODE",
-                    "READY",
-                    "SERVING",
-                    "TERMINATING",
-                    "TRAFFIC",
-                ],
-                endpoints
-                    .into_iter()
-                    .take(most)
-                    .map(|e| self.endpoint_row(e)),
-            );
-            page.more(self.endpoints.len().saturating_sub(most));
-        }
+        let rows = endpoints.iter().map(|e| self.endpoint_row(e));
+        page.abridged_table(&ENDPOINT_HEADER, rows.collect(), most);
         page.list(Tone::Bad.on("No endpoint gets traffic:"), &self.causes);
         page.list(
             Tone::Bad.on("The slices lag behind these pods:"),
@@ -286,7 +265,6 @@ impl Report for Explanation {
         page.line(tone.on(format!(
             "API, agent and kernel agree on {agreeing} of {asked}."
         )));
-        bypass::add_to(&mut page, &self.caveats);
-        page
+        bypass::add_to(page, &self.caveats);
     }
 }

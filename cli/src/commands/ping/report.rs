@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use jiff::Timestamp;
 use serde::Serialize;
 use sluice_proto::admin::Entry;
@@ -138,8 +138,7 @@ impl Tally {
 }
 
 impl Report for Line {
-    fn page(&self) -> Page {
-        let mut page = Page::default();
+    fn add_to(&self, page: &mut Page) {
         match self {
             Self::Start { service, nodes } => {
                 let nodes = count(*nodes, "node");
@@ -147,10 +146,9 @@ impl Report for Line {
                     "PING {service}: from API write to kernel, on {nodes}"
                 ));
             }
-            Self::Flip(flip) => flip.add_to(&mut page),
-            Self::Summary(summary) => summary.add_to(&mut page),
+            Self::Flip(flip) => flip.add_to(page),
+            Self::Summary(summary) => summary.add_to(page),
         }
-        page
     }
 }
 
@@ -159,26 +157,23 @@ impl Flip {
         let sequence = self.sequence;
         if self.replies.len() <= FEW {
             for reply in &self.replies {
-                let (node, time, agent) =
-                    (&reply.node, reply.time(), duration(reply.agent_seconds));
+                let node = &reply.node;
+                let time = reply.time();
+                let agent = duration(reply.agent_seconds);
                 page.line(format!(
                     "seq={sequence} {node}: {time}, of which {agent} in the agent"
                 ));
             }
         } else {
-            let sorted = self
-                .replies
-                .iter()
-                .sorted_by(|a, b| a.seconds.total_cmp(&b.seconds));
-            let sorted = sorted.collect_vec();
-            let (nodes, median, last) = (
-                sorted.len(),
-                sorted[(sorted.len() - 1) / 2],
-                sorted[sorted.len() - 1],
-            );
-            let (median, node, time) = (median.time(), &last.node, last.time());
+            let mut sorted = self.replies.iter().collect_vec();
+            sorted.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+            let nodes = sorted.len();
+            let median = sorted[(nodes - 1) / 2].time();
+            let last = sorted[nodes - 1];
             page.line(format!(
-                "seq={sequence} {nodes} nodes: median {median}, last {node} {time}"
+                "seq={sequence} {nodes} nodes: median {median}, last {} {}",
+                last.node,
+                last.time()
             ));
         }
         for lost in self.lost.iter().take(FEW) {
@@ -188,28 +183,28 @@ impl Flip {
     }
 }
 
+fn row(name: &str, lost: Option<usize>, times: Option<Spread>, margin: Option<f64>) -> Vec<Span> {
+    let lost = match lost {
+        None => "-".into(),
+        Some(0) => "0".into(),
+        Some(lost) => Tone::Bad.on(lost),
+    };
+    let mut row = vec![name.into(), lost];
+    if let Some(times) = times {
+        let percentiles = [times.p50_seconds, times.p90_seconds, times.p99_seconds];
+        let all = chain!(
+            [times.min_seconds],
+            percentiles,
+            [times.max_seconds],
+            margin
+        );
+        row.extend(all.map(duration).map(Span::from));
+    }
+    row
+}
+
 impl Summary {
     fn add_to(&self, page: &mut Page) {
-        let row =
-            |name: &str, lost: Option<usize>, spread: Option<Spread>, uncertainty: Option<f64>| {
-                let lost = match lost {
-                    None => "-".into(),
-                    Some(0) => "0".into(),
-                    Some(lost) => Tone::Bad.on(lost),
-                };
-                let times = spread.map(|s| {
-                    [
-                        s.min_seconds,
-                        s.p50_seconds,
-                        s.p90_seconds,
-                        s.p99_seconds,
-                        s.max_seconds,
-                    ]
-                });
-                let times = times.into_iter().flatten().chain(spread.and(uncertainty));
-                let times = times.map(|seconds| Span::from(duration(seconds)));
-                [name.into(), lost].into_iter().chain(times).collect_vec()
-            };
         let mut nodes = self.nodes.iter().collect_vec();
         if nodes.len() > Page::MOST_ITEMS {
             let worst = |node: &NodeSummary| node.times.map_or(0.0, |times| times.max_seconds);

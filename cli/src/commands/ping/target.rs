@@ -82,11 +82,8 @@ impl Target {
             outcome = self.cluster.delete::<EndpointSlice>(&self.name).await;
         }
         if self.may_have_service {
-            outcome = self
-                .cluster
-                .delete::<core::Service>(&self.name)
-                .await
-                .and(outcome);
+            let deleted = self.cluster.delete::<core::Service>(&self.name).await;
+            outcome = deleted.and(outcome);
         }
         outcome
     }

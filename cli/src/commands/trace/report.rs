@@ -12,7 +12,7 @@ use crate::bypass;
 use crate::clock::{Offset, seconds};
 use crate::cluster::pod::Identity;
 use crate::history::History;
-use crate::summary::{Group, Remark, count, duration, estimate, group};
+use crate::summary::{Group, Remark, count, duration, estimate, remarks};
 use crate::terminal::{Page, Report, Span, Tone};
 
 #[derive(Debug, Serialize)]
@@ -203,8 +203,7 @@ impl Totals {
 }
 
 impl Report for Line {
-    fn page(&self) -> Page {
-        let mut page = Page::default();
+    fn add_to(&self, page: &mut Page) {
         match self {
             Self::Start {
                 service,
@@ -220,15 +219,15 @@ impl Report for Line {
                 page.line(format!("Tracing {service} on {followed} of {all}{clocks}."));
                 let errors = nodes
                     .iter()
-                    .filter_map(|n| Some((&*n.node, Remark::from(n.error.as_ref()?))));
-                page.list(Tone::Bad.on("Not followed:"), &group(errors));
-                bypass::add_to(&mut page, caveats);
+                    .filter_map(|n| Some((&*n.node, n.error.as_ref()?)));
+                page.list(Tone::Bad.on("Not followed:"), &remarks(errors));
+                bypass::add_to(page, caveats);
             }
             Self::Notice(notice) if notice.nodes.is_empty() => {
                 page.line(Tone::Warning.on(&notice.what.message))
             }
             Self::Notice(notice) => page.line(Tone::Warning.on(notice)),
-            Self::Change(account) => account.add_to(&mut page),
+            Self::Change(account) => account.add_to(page),
             Self::End(totals) => {
                 let changes = count(totals.changes, "change");
                 page.line("");
@@ -238,6 +237,5 @@ impl Report for Line {
                 ));
             }
         }
-        page
     }
 }

@@ -129,10 +129,8 @@ impl Subject {
     }
 
     pub fn service_names(&self) -> Vec<&str> {
-        let listing = self
-            .own
-            .iter()
-            .filter_map(|l| Some(l.service.split_once('/')?.1));
+        let ids = self.own.iter().map(|listed| &listed.service);
+        let listing = ids.filter_map(|id| Some(id.split_once('/')?.1));
         let selecting = self.selecting.iter().map(|service| &*service.name);
         selecting.chain(listing).unique().collect()
     }
@@ -158,10 +156,8 @@ impl Subject {
                 _ if self.gone => Some("the pod is gone".to_owned()),
                 (Some(service), _) => Some(format!("a slice of {service} lists it as not ready")),
                 (_, Some(service)) => Some(format!("{service} selects it, and no slice lists it")),
-                _ => self
-                    .own
-                    .is_empty()
-                    .then(|| "no Service selects or lists it".to_owned()),
+                _ if self.own.is_empty() => Some("no Service selects or lists it".to_owned()),
+                _ => None,
             };
         }
         if let Some(service) = self.listed_as(State::Ready) {
@@ -217,10 +213,7 @@ impl Subject {
 
     fn may_be_ours(&self, listing: &api::Listing) -> bool {
         // An unready heir explains no traffic: that would be left over from this pod.
-        let mut usable = self
-            .foreign
-            .iter()
-            .filter(|listed| listed.state != State::Unusable);
+        let mut usable = self.foreign.iter().filter(|l| l.state != State::Unusable);
         let here = listing.service.split('/').next() == Some(&self.namespace);
         !usable.any(|listed| listed.is(listing)) && (here || !self.pod.host_network)
     }
@@ -237,11 +230,8 @@ impl Subject {
             };
             ours && !flow.closed && (flow.replied || translated)
         };
-        let open = answers
-            .iter()
-            .flat_map(|answer| &answer.flows)
-            .filter(counts)
-            .collect_vec();
+        let flows = answers.iter().flat_map(|answer| &answer.flows);
+        let open = flows.filter(counts).collect_vec();
         // Open flows are listed first, so after a closed one no open one was left out.
         let cut =
             |answer: &api::Flows| answer.omitted > 0 && answer.flows.iter().all(|f| !f.closed);

@@ -5,13 +5,12 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 use jiff::Timestamp;
 use sluice_proto::admin::Pool;
-use sluice_proto::drill::{Operation, Outcome, Traffic};
+use sluice_proto::drill::{Outcome, Traffic};
 
-use super::requests::Request;
 use super::timeline::Timeline;
 use crate::clock::seconds;
-use crate::drill::receipt::format::{Advice, Cause, Failure, Settings, Shutdown};
-use crate::history::{Life, Move};
+use crate::drill::receipt::format::{Advice, Cause, Failure, Operation, Settings, Shutdown};
+use crate::history::{Life, Listing, Move};
 use crate::summary::{duration, names};
 
 /// The delay's margin is the longest gap again, and at least this.
@@ -20,7 +19,7 @@ const GRACE_MARGIN_SECONDS: f64 = 5.0;
 
 pub struct Evidence<'a> {
     pub timeline: &'a Timeline,
-    pub requests: &'a [Request],
+    pub operations: &'a [Operation],
     pub failures: &'a [Failure],
     pub settings: &'a Settings,
     /// A sentence for each reason why the true gap may be longer.
@@ -33,7 +32,7 @@ pub fn advise(evidence: &Evidence) -> Advice {
     let gaps = retired(timeline).filter_map(|pod| gap(pod, timeline));
     let gap_seconds = gaps.filter(|_| !evidence.publishes_unready).collect_vec();
     let worst = gap_seconds.iter().copied().reduce(f64::max);
-    let all = evidence.requests.iter().map(|request| &request.operation);
+    let all = evidence.operations.iter();
     let short = all.clone().filter(|o| o.traffic != Traffic::Slow);
     let no_delay_helps = incurable(evidence);
     Advice {
@@ -47,6 +46,7 @@ pub fn advise(evidence: &Evidence) -> Advice {
 
 fn notes(evidence: &Evidence, incurable: &[Cause]) -> Vec<String> {
     let timeline = evidence.timeline;
+    let operations = evidence.operations;
     let mut notes = Vec::new();
     if evidence.publishes_unready {
         notes.push("No delay helps while the Service has publishNotReadyAddresses: pods get connections until they are gone.".to_owned());
@@ -56,11 +56,7 @@ fn notes(evidence: &Evidence, incurable: &[Cause]) -> Vec<String> {
     for why in evidence.blind_spots {
         notes.push(format!("The gap is only a lower bound: {why}."));
     }
-    let was_kept = |pod: &Life| {
-        pod.moves
-            .iter()
-            .any(|one| was_last_resort(pod, one, timeline))
-    };
+    let was_kept = |pod: &Life| pod.moves.iter().any(|m| was_last_resort(pod, m, timeline));
     if let Some(pods) = name_retired(timeline, was_kept) {
         notes.push(format!("With no other pod ready, nodes kept sending to {pods}. That time is left out of the gap."));
     }
@@ -70,7 +66,7 @@ fn notes(evidence: &Evidence, incurable: &[Cause]) -> Vec<String> {
         ));
     }
     notes.extend(slow_requests(evidence));
-    let was_reached = |pod: &Life| evidence.requests.iter().any(|r| r.was_routed_to(pod));
+    let was_reached = |pod: &Life| operations.iter().any(|o| o.was_routed_to(&pod.id.uid));
     if timeline.pods().any(was_reached)
         && let Some(pods) = name_retired(timeline, |pod| !was_reached(pod))
     {
@@ -110,7 +106,7 @@ fn was_last_resort(pod: &Life, one: &Move, timeline: &Timeline) -> bool {
     let pods = timeline.pods();
     let mut pool = pods.filter(|other| other.may_join(&one.node, one.pool));
     let is_alone = |at| !pool.any(|other| other.is_ready_at(at));
-    !one.entered && pod.withdrawn().is_some_and(is_alone)
+    !one.entered && Listing::withdrawal(&pod.listings).is_some_and(is_alone)
 }
 
 /// The last request that is routed to a pod must also end before the signal.
@@ -181,13 +177,10 @@ fn slow_requests(evidence: &Evidence) -> Vec<String> {
             "Only short requests were sent. Give --slow-path to test work in hand.".to_owned(),
         ];
     }
-    let mut slow = evidence.requests.iter().collect_vec();
-    slow.retain(|r| {
-        r.operation.traffic == Traffic::Slow && r.operation.outcome != Outcome::Retried
-    });
+    let mut slow = evidence.operations.iter().collect_vec();
+    slow.retain(|o| o.traffic == Traffic::Slow && o.outcome != Outcome::Retried);
     let spans = |pod: &Life, at: Timestamp| {
-        let own = slow.iter().filter(|r| r.was_routed_to(pod));
-        let mut own = own.map(|request| &request.operation);
+        let mut own = slow.iter().filter(|o| o.was_routed_to(&pod.id.uid));
         own.any(|o| o.outcome.is_failure() || (o.started..=o.ended).contains(&at))
     };
     let spanned = |pod: &Life| match evidence.timeline.signal(pod) {
@@ -200,8 +193,7 @@ fn slow_requests(evidence: &Evidence) -> Vec<String> {
             "No slow request is known to have spanned the stopping of {pods}."
         ));
     }
-    let is_accepted = |request: &&Request| request.operation.outcome == Outcome::Accepted;
-    if !slow.is_empty() && !slow.iter().any(is_accepted) {
+    if !slow.is_empty() && slow.iter().all(|o| o.outcome != Outcome::Accepted) {
         let note = "No slow request ran to its end, so the grace period may have to be longer.";
         notes.push(note.to_owned());
     }

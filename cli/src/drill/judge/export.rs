@@ -2,9 +2,8 @@
 
 use super::requests::Request;
 use super::timeline::Timeline;
-use crate::clock::Window;
 use crate::drill::receipt::format as stored;
-use crate::history::{Exit, Life, Listing, Move};
+use crate::history::{Exit, Life, Move};
 
 pub fn operation(Request { operation, pod }: &Request) -> stored::Operation {
     stored::Operation {
@@ -23,7 +22,7 @@ pub fn pod(timeline: &Timeline, life: &Life) -> stored::Pod {
     let exit = |exit: &Exit| stored::Exit {
         container: exit.status.container.clone(),
         code: exit.status.code,
-        at: window(exit.at),
+        at: exit.at,
         forced: timeline.is_forced(life, exit),
     };
     stored::Pod {
@@ -35,35 +34,20 @@ pub fn pod(timeline: &Timeline, life: &Life) -> stored::Pod {
         addressed: life.addressed,
         ready: life.ready,
         deleted: life.deleted,
-        listings: life.listings.iter().map(listing).collect(),
+        listings: life.listings.clone(),
         routing: life.moves.iter().map(routing).collect(),
-        signal: timeline.signal(life).map(window),
+        signal: timeline.signal(life),
         exits: life.exits.iter().map(exit).collect(),
         gone: life.gone,
-    }
-}
-
-fn listing(listing: &Listing) -> stored::Listing {
-    stored::Listing {
-        at: listing.at,
-        conditions: listing.conditions.map(|conditions| stored::Conditions {
-            ready: conditions.ready,
-            serving: conditions.serving,
-            terminating: conditions.terminating,
-        }),
     }
 }
 
 fn routing(one: &Move) -> stored::Routing {
     stored::Routing {
         node: one.node.clone(),
-        at: window(one.at),
+        at: one.at,
         pool: one.pool,
         routed: one.entered,
         reason: one.reason,
     }
-}
-
-fn window(Window { earliest, latest }: Window) -> stored::Window {
-    stored::Window { earliest, latest }
 }

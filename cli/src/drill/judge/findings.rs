@@ -14,7 +14,7 @@ use super::timeline::Timeline;
 use crate::clock::seconds;
 use crate::drill::receipt::format::{Ending, Failure, Operation, Receipt, Recovery, Rollout};
 use crate::drill::receipt::format::{KIND, Settings, Tally, VERSION, Versions};
-use crate::summary::{Remark, group};
+use crate::summary::remarks;
 
 /// The traffic's last stretch, which shows what state the rollout has left.
 const LAST_SECONDS: f64 = 1.0;
@@ -44,20 +44,17 @@ pub struct Observations {
 pub fn receipt(metadata: Metadata, seen: Observations, clean_up: Vec<String>) -> Receipt {
     let mut timeline = seen.timeline;
     let requests = seen.requests.finish(&timeline.history);
-    timeline.finish(&requests);
-    let failures = failures(&requests, &timeline, &metadata, seen.started);
     let operations = requests.iter().map(export::operation).collect_vec();
+    timeline.finish(&operations);
+    let failures = failures(&requests, &timeline, &metadata, seen.started);
 
-    let unseen = timeline
-        .unseen()
-        .map(|(node, why)| (node, Remark::from(why)));
     let mut blind_spots = metadata.bypasses;
-    for nodes in group(unseen) {
+    for nodes in remarks(timeline.unseen()) {
         blind_spots.push(format!("routing went unseen on {nodes}"));
     }
     let advice = advice::advise(&Evidence {
         timeline: &timeline,
-        requests: &requests,
+        operations: &operations,
         failures: &failures,
         settings: &metadata.settings,
         blind_spots: &blind_spots,

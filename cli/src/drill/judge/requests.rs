@@ -33,13 +33,6 @@ pub struct Request {
     pub pod: Option<String>,
 }
 
-impl Request {
-    /// Whether routing brought it to this pod, which is never so for a direct one.
-    pub fn was_routed_to(&self, pod: &Life) -> bool {
-        self.operation.traffic != Traffic::Direct && self.pod.as_ref() == Some(&pod.id.uid)
-    }
-}
-
 impl Requests {
     pub fn add(&mut self, mut operation: Operation, offset: Offset) {
         let translate = |time| offset.translate(time).middle();

@@ -8,12 +8,11 @@ use jiff::{SignedDuration, Timestamp};
 use sluice_proto::admin::Port;
 use sluice_proto::drill::Outcome;
 
-use super::requests::Request;
 use crate::clock::{Window, seconds};
 use crate::cluster::pod::Pod;
 use crate::cluster::slice::Slice;
 use crate::cluster::watch::{ServiceUpdate, Update};
-use crate::drill::receipt::format::{Role, Subject};
+use crate::drill::receipt::format::{Operation, Role, Subject};
 use crate::fleet::journal::News;
 use crate::history::{Exit, History, Life};
 
@@ -98,27 +97,23 @@ impl Timeline {
     }
 
     /// Once nothing more will be seen.
-    pub fn finish(&mut self, requests: &[Request]) {
+    pub fn finish(&mut self, operations: &[Operation]) {
         let is_old = |pod: &Life| self.roles.get(&pod.id.uid) == Some(&Role::Old);
         self.history.assign_moves(is_old);
 
         // The kubelet's stamp leaves a second open. A process that accepted a request in it still ran.
         let serving = self.subject.serving();
-        let accepted = requests
-            .iter()
-            .filter(|r| r.operation.outcome == Outcome::Accepted);
-        let starts = accepted.filter_map(|r| Some((r.pod.as_ref()?, r.operation.started)));
+        let accepted = operations.iter().filter(|o| o.outcome == Outcome::Accepted);
+        let starts = accepted.filter_map(|o| Some((o.pod.as_ref()?, o.started)));
         let last_alive = starts.into_grouping_map().max();
         for pod in &mut self.history.pods {
             let Some(&alive) = last_alive.get(&pod.id.uid) else {
                 continue;
             };
-            for exit in pod
-                .exits
-                .iter_mut()
-                .filter(|e| e.status.container == serving)
-            {
-                exit.at.narrow(alive);
+            for exit in &mut pod.exits {
+                if exit.status.container == serving {
+                    exit.at.narrow(alive);
+                }
             }
         }
     }
@@ -154,13 +149,10 @@ impl Timeline {
 
     /// Where the pods listen that are ready and not deleted.
     pub fn targets(&self) -> Vec<SocketAddr> {
-        let staying = self
-            .pods()
-            .filter(|pod| pod.deleted.is_none())
-            .collect_vec();
+        let staying = || self.pods().filter(|pod| pod.deleted.is_none());
         let targets = self.history.slices.values().flat_map(Slice::targets);
         let targets = targets.filter(|(port, _, endpoint)| {
-            let stays = staying.iter().any(|pod| endpoint.is_pod(&pod.id.uid));
+            let stays = staying().any(|pod| endpoint.is_pod(&pod.id.uid));
             **port == self.port && endpoint.conditions.ready && stays
         });
         targets.map(|(_, address, _)| address).sorted().collect()

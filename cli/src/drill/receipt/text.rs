@@ -8,8 +8,7 @@ use crate::summary::count;
 use crate::terminal::{Page, Report, Span, Tone};
 
 impl Report for Receipt {
-    fn page(&self) -> Page {
-        let mut page = Page::default();
+    fn add_to(&self, page: &mut Page) {
         let tone = match (self.passed, self.inconclusive) {
             (true, _) => Tone::Good,
             (false, true) => Tone::Warning,
@@ -17,14 +16,14 @@ impl Report for Receipt {
         };
         let verdict = tone.on(format!("{}: {}", self.verdict(), self.headline()));
         page.line(verdict.clone());
-        pairs(&mut page, &[self.results(), self.circumstances()].concat());
+        pairs(page, &[self.results(), self.circumstances()].concat());
 
         let tallies = self.traffic.iter().map(Tally::cells).collect();
-        table(&mut page, &TALLY_HEADER, tallies);
+        table(page, &TALLY_HEADER, tallies);
         if self.settings.direct {
             page.line(Tone::Faint.on(DIRECT));
         }
-        table(&mut page, &RETIRED_HEADER, self.retired_rows());
+        table(page, &RETIRED_HEADER, self.retired_rows());
 
         for (title, failures) in self.causes() {
             page.gap();
@@ -39,7 +38,7 @@ impl Report for Receipt {
 
         page.gap();
         page.line(Tone::Strong.on("Advice:"));
-        pairs(&mut page, &self.advice_rows());
+        pairs(page, &self.advice_rows());
         for note in &self.advice.notes {
             page.line(format!("  {note}"));
         }
@@ -48,7 +47,6 @@ impl Report for Receipt {
         page.list(heading, &self.rollout.clean_up);
         page.gap();
         page.line(verdict);
-        page
     }
 }
 
@@ -60,17 +58,7 @@ fn pairs(page: &mut Page, rows: &[(&str, String)]) {
 }
 
 fn table(page: &mut Page, header: &[&str], rows: Vec<Vec<String>>) {
-    if rows.is_empty() {
-        return;
-    }
     let header = header.iter().map(|title| title.to_uppercase());
-    let header = header.collect_vec();
-    let left_out = rows.len().saturating_sub(Page::MOST_ITEMS);
-    let rows = rows.into_iter().take(Page::MOST_ITEMS);
-    page.gap();
-    page.table(
-        &header.iter().map(String::as_str).collect_vec(),
-        rows.map(|row| row.into_iter().map(Span::from).collect()),
-    );
-    page.more(left_out);
+    let rows = rows.iter().map(|row| row.iter().map(Span::from).collect());
+    page.abridged_table(&header.collect_vec(), rows.collect(), Page::MOST_ITEMS);
 }

@@ -2,7 +2,8 @@
 
 use sluice_proto::drill::{Outcome, Traffic};
 
-use super::format::{Cause, Conditions, Container, Ending, Failure};
+use super::format::{Cause, Container, Ending, Failure};
+use crate::cluster::slice::Conditions;
 
 pub fn title(failure: &Failure) -> String {
     let own = cause(failure.cause);

@@ -36,11 +36,8 @@ pub struct Steps {
 /// `--cleanup`
 pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
     let cluster = &context.cluster;
-    let mut steps = Steps {
-        dry_run: options.dry_run,
-        remedy: "another try".to_owned(),
-        ..Steps::default()
-    };
+    let mut steps = Steps::new("another try".to_owned());
+    steps.dry_run = options.dry_run;
     let selection = cluster.here().labels(record::SELECTOR);
     for map in cluster.list::<core::ConfigMap>(&selection).await? {
         let is_wanted = |record: &Record| {
@@ -69,7 +66,7 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
         };
         for sample in samples.iter().filter(is_wanted) {
             let name = sample.name_any();
-            steps.delete::<core::Namespace>(cluster, None, &name).await;
+            steps.delete::<core::Namespace>(cluster, &name).await;
         }
     }
     context.terminal.print(&steps)?;
@@ -78,20 +75,14 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
 
 /// At a drill's end.
 pub async fn after(cluster: &Cluster, record: &Record, pause: Pause) -> Steps {
-    let mut steps = Steps {
-        remedy: command(cluster, record),
-        ..Steps::default()
-    };
+    let mut steps = Steps::new(command(cluster, record));
     steps.undo(cluster, record, pause).await;
     steps
 }
 
 pub async fn namespace(cluster: &Cluster, name: &str) -> Steps {
-    let mut steps = Steps {
-        remedy: format!("`kubectl delete namespace {name}`"),
-        ..Steps::default()
-    };
-    steps.delete::<core::Namespace>(cluster, None, name).await;
+    let mut steps = Steps::new(format!("`kubectl delete namespace {name}`"));
+    steps.delete::<core::Namespace>(cluster, name).await;
     steps
 }
 
@@ -121,8 +112,14 @@ async fn disown(cluster: &Cluster, name: &str) -> Result<()> {
 }
 
 impl Steps {
+    fn new(remedy: String) -> Self {
+        Self {
+            remedy,
+            ..Self::default()
+        }
+    }
+
     async fn undo(&mut self, cluster: &Cluster, record: &Record, pause: Pause) {
-        let here = Some(&*cluster.namespace);
         let errors = self.errors.len();
         let drill = &record.drill;
         let name = &record.deployment;
@@ -138,15 +135,15 @@ impl Steps {
             let outcome = despite_conflicts(async || disown(cluster, name).await).await;
             outcome.unwrap_or_else(|error| self.fail(&error));
         }
-        self.delete::<core::Pod>(cluster, here, drill).await;
+        self.delete::<core::Pod>(cluster, drill).await;
         if record.twin {
             let slices = cluster.here().labels(format!("{SERVICE_LABEL}={drill}"));
             let slices = cluster.list::<EndpointSlice>(&slices).await;
             let slices = slices.inspect_err(|error| self.fail(error));
             for slice in slices.iter().flatten().map(ResourceExt::name_any) {
-                self.delete::<EndpointSlice>(cluster, here, &slice).await;
+                self.delete::<EndpointSlice>(cluster, &slice).await;
             }
-            self.delete::<core::Service>(cluster, here, drill).await;
+            self.delete::<core::Service>(cluster, drill).await;
         }
         // The record stays for as long as anything that it names does.
         if pause == Pause::Keep {
@@ -155,7 +152,7 @@ impl Steps {
             self.words.push(step);
         } else if self.errors.len() == errors {
             let map = record::name_for(&record.uid);
-            self.delete::<core::ConfigMap>(cluster, here, &map).await;
+            self.delete::<core::ConfigMap>(cluster, &map).await;
         }
     }
 
@@ -171,10 +168,10 @@ impl Steps {
         Ok(amendment.words)
     }
 
-    async fn delete<K: Kind>(&mut self, cluster: &Cluster, namespace: Option<&str>, name: &str) {
+    async fn delete<K: Kind>(&mut self, cluster: &Cluster, name: &str) {
         let outcome = match self.dry_run {
             true => Ok(()),
-            false => cluster.delete_in::<K>(namespace, name).await,
+            false => cluster.delete::<K>(name).await,
         };
         let kind = K::kind(&());
         match outcome {
@@ -208,8 +205,7 @@ impl Steps {
 }
 
 impl Report for Steps {
-    fn page(&self) -> Page {
-        let mut page = Page::default();
+    fn add_to(&self, page: &mut Page) {
         let heading = match self.dry_run {
             true => "Without --dry-run, the clean-up would:",
             false => "The clean-up's steps:",
@@ -218,6 +214,5 @@ impl Report for Steps {
         if self.words.is_empty() && self.errors.is_empty() {
             page.line("No drill has left anything.");
         }
-        page
     }
 }

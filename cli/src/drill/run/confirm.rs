@@ -120,10 +120,8 @@ impl Prompt {
 }
 
 impl Report for Prompt {
-    fn page(&self) -> Page {
-        let mut page = Page::default();
+    fn add_to(&self, page: &mut Page) {
         let heading = Tone::Strong.on("Without --dry-run, the drill would:");
         page.list(heading, &self.steps);
-        page
     }
 }

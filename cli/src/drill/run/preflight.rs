@@ -221,15 +221,14 @@ pub fn taken(subject: &Subject) -> Error {
 
 /// Above all, the drill must be able to remove what it makes.
 async fn check_permissions(cluster: &Cluster, options: &Options) -> Result<()> {
-    let here = Some(&*cluster.namespace);
     let both = ["create", "delete"];
-    cluster.require::<Deployment>(&["patch"], here).await?;
-    cluster.require::<core::ConfigMap>(&both, here).await?;
-    cluster.require::<core::Pod>(&both, here).await?;
+    cluster.require::<Deployment>(&["patch"]).await?;
+    cluster.require::<core::ConfigMap>(&both).await?;
+    cluster.require::<core::Pod>(&both).await?;
     if options.slow_routing.is_some() {
-        cluster.require::<core::Service>(&both, here).await?;
+        cluster.require::<core::Service>(&both).await?;
         let verbs = ["create", "patch", "delete"];
-        cluster.require::<EndpointSlice>(&verbs, here).await?;
+        cluster.require::<EndpointSlice>(&verbs).await?;
     }
     Ok(())
 }

@@ -64,12 +64,6 @@ impl Sample {
         }
     }
 
-    pub async fn check(context: &Context) -> Result<()> {
-        let cluster = &context.cluster;
-        let verbs = ["create", "delete"];
-        cluster.require::<core::Namespace>(&verbs, None).await
-    }
-
     /// What the preflight will find.
     pub fn preview(&self) -> (Subject, Workload) {
         let deployment: Deployment = from_value(self.deployment.clone()).expect("a Deployment");
@@ -86,7 +80,7 @@ impl Sample {
         let Context { cluster, stop, .. } = context;
         let metadata = json!({"name": self.namespace, "labels": record::labels(&self.namespace)});
         let object = json!({"metadata": metadata});
-        cluster.create_in::<core::Namespace>(None, &object).await?;
+        cluster.create::<core::Namespace>(&object).await?;
         cluster.create::<core::Service>(&self.service).await?;
         cluster.create::<Deployment>(&self.deployment).await?;
         let progress = Progress::start();
