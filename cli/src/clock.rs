@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
 
 /// How fast two clocks may part, as NTP assumes: 15 µs a second.
 const DRIFT: f64 = 15e-6;
@@ -22,8 +21,8 @@ impl Clock {
     }
 }
 
-/// The time in which something happened, on the plugin's clock. Receipts store it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The time in which something happened, on the plugin's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window {
     pub earliest: Timestamp,
     pub latest: Timestamp,

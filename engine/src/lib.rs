@@ -5,7 +5,10 @@
 
 #![cfg_attr(
     test,
-    expect(clippy::disallowed_methods, reason = "simulated time has to begin somewhere")
+    expect(
+        clippy::disallowed_methods,
+        reason = "simulated time has to begin somewhere"
+    )
 )]
 
 pub mod event;

@@ -246,12 +246,12 @@ impl Routing {
         }
     }
 
-    /// The endpoints at the `unwritten` addresses do not count.
+    /// Only the endpoints that pass `is_written` count.
     pub fn health_check(
         &self,
         name: &ObjectName,
         family: Family,
-        unwritten: &HashSet<IpAddr>,
+        is_written: impl Fn(IpAddr) -> bool,
     ) -> Option<HealthCheck> {
         let service = self.services.get(name)?;
         let port = service.health_check_port?;
@@ -262,7 +262,7 @@ impl Routing {
         let ips = endpoints.flat_map(|endpoints| endpoints.local_ready_ips());
         Some(HealthCheck {
             port,
-            local_endpoints: ips.filter(|ip| !unwritten.contains(ip)).unique().count(),
+            local_endpoints: ips.filter(|&ip| is_written(ip)).unique().count(),
         })
     }
 

@@ -25,12 +25,13 @@ use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Concat, Element, Name};
 
 pub use affinity::Pool;
-pub use backlog::Backlog;
+pub use backlog::{Backlog, Unwritten};
 use diff::Edit;
 pub use diff::{Diff, Scope, Unit};
 pub use found::Found;
 pub use lease::renewal;
 use port::Port;
+pub use resync::Leftovers;
 pub use sample::sample;
 use sets::SetId;
 

@@ -20,7 +20,7 @@ pub struct Outputs {
     pub checks: mpsc::UnboundedSender<Vec<CheckUpdate>>,
     pub workers: Workers,
     pub kube_proxy: Arc<Activity>,
-    pub rehearsed: Sender<()>,
+    pub rehearsed: Sender<bool>,
 }
 
 /// A turn comes whenever messages wait, or the engine's deadline has come.
@@ -86,7 +86,7 @@ impl Outputs {
             Output::Swept(suspects) => self.workers.clear_flows(suspects),
             Output::Audit(audit) => self.workers.audit(audit),
             // Nobody listens any more if the lock fell free before.
-            Output::Rehearsed => drop(self.rehearsed.send(())),
+            Output::Rehearsed(passed) => drop(self.rehearsed.send(passed)),
         }
     }
 

@@ -62,8 +62,8 @@ pub async fn start(
         );
         Err(error).context("cannot hear of changes to nftables")
     })?;
-    let (rehearsed, has_rehearsed) = mpsc::channel();
-    take_lock(&queue, has_rehearsed).await?;
+    let (rehearsed, rehearsals) = mpsc::channel();
+    take_lock(&queue, rehearsals).await?;
     kube_proxy::remove_leftovers(
         remover,
         config.clone(),
@@ -106,7 +106,7 @@ pub async fn start(
 }
 
 /// A free lock is announced before any update, so that a lone agent never counts as standing by.
-async fn take_lock(queue: &Queue, has_rehearsed: Receiver<()>) -> anyhow::Result<()> {
+async fn take_lock(queue: &Queue, rehearsals: Receiver<bool>) -> anyhow::Result<()> {
     const FAILURE: &str = "cannot make sure that no other agent runs on this node";
     if let Some(held) = Lock::try_acquire().context(FAILURE)? {
         LOCK.get_or_init(|| held);
@@ -116,7 +116,7 @@ async fn take_lock(queue: &Queue, has_rehearsed: Receiver<()>) -> anyhow::Result
     info!("another agent is writing this node's table; standing by until it exits");
     let queue = queue.clone();
     Ok(spawn_vital("lock", move || {
-        let held = await_lock(&has_rehearsed).context(FAILURE)?;
+        let held = await_lock(&rehearsals).context(FAILURE)?;
         LOCK.get_or_init(|| held);
         info!("the other agent has exited; taking over");
         queue.send_blocking(Event::Locked);
@@ -124,16 +124,21 @@ async fn take_lock(queue: &Queue, has_rehearsed: Receiver<()>) -> anyhow::Result
     })?)
 }
 
-/// Only a standby that has rehearsed lets the writer know that it may go. But any is better
-/// than no writer: it may be the table that keeps it from its lists.
-fn await_lock(has_rehearsed: &Receiver<()>) -> Result<Lock, kernel::Error> {
+/// Only a standby whose rehearsal has passed lets the writer know that it may go.
+fn await_lock(rehearsals: &Receiver<bool>) -> Result<Lock, kernel::Error> {
     const POLL: Duration = Duration::from_millis(250);
-    while has_rehearsed.recv_timeout(POLL).is_err() {
-        if Lock::seems_free()
-            && let Some(held) = Lock::try_acquire()?
-        {
-            return Ok(held);
+    let mut has_failed = false;
+    loop {
+        match rehearsals.recv_timeout(POLL) {
+            Ok(true) => return Lock::acquire(),
+            Ok(false) => has_failed = true,
+            // It has no lists to rehearse with, and the table may be what blocks them.
+            Err(_) if !has_failed && Lock::seems_free() => {
+                if let Some(held) = Lock::try_acquire()? {
+                    return Ok(held);
+                }
+            }
+            Err(_) => {}
         }
     }
-    Lock::acquire()
 }

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::discovery::v1 as discovery;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sluice_proto::admin::{Port, Reason};
 
 use super::pod::Identity;
@@ -37,8 +37,8 @@ pub struct PodRef {
     pub uid: String,
 }
 
-/// With the API's defaults filled in. Receipts store it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// With the API's defaults filled in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Conditions {
     pub ready: bool,
     pub serving: bool,

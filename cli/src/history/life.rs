@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 use sluice_proto::admin::{Pool, Reason};
 
 use crate::clock::{Offset, Window};
@@ -30,8 +29,8 @@ pub struct Life {
     pub moves: Vec<Move>,
 }
 
-/// How the slices list a pod from then on. Receipts store it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// How the slices list a pod from then on.
+#[derive(Clone, Copy, Debug)]
 pub struct Listing {
     pub at: Timestamp,
     /// `None` once they do not.

@@ -14,7 +14,9 @@ use crate::journal::Entry;
 use crate::pins::Sweeper;
 use crate::problems::Board;
 use crate::routing::fixtures::{self, name};
-use crate::routing::{self, Change, DetectLocal, Node, ObjectName, Service, Slice, Update};
+use crate::routing::{
+    self, Change, DetectLocal, Frontend, Node, ObjectName, Service, Slice, Update,
+};
 use crate::sync::{Applied, Audit, CheckUpdate, Engine, Event, Extent, Output, Settings};
 use crate::watch::fake::Client;
 
@@ -34,6 +36,9 @@ pub struct Agent {
     /// What the model expects in the journal, by the version of each slice's event.
     pub unjournalled: VecDeque<(String, Moves)>,
     pub full_syncs: usize,
+    pub has_applied: bool,
+    /// The entries of the journal that say that a change was not applied.
+    pub entries_set_aside: usize,
     events: Vec<Event>,
     services: Client<Service>,
     slices: Client<Slice>,
@@ -71,6 +76,8 @@ impl Agent {
             checks: BTreeMap::new(),
             unjournalled: VecDeque::new(),
             full_syncs: 0,
+            has_applied: false,
+            entries_set_aside: 0,
             events: host.map(|update| Event::Update(update, None)).into(),
             services: Client::new(machine.rng.u64(..), machine.now),
             slices: Client::new(machine.rng.u64(..), machine.now),
@@ -118,6 +125,12 @@ impl Agent {
             let routing = self.engine.routing();
             let mut ask = |frontend, target| Verdict::of(routing, frontend, target);
             self.cleaner.pass(machine, &mut ask);
+            for flow in machine.deleted_flows.drain(..) {
+                let destination = self.heard.frontends().remove(&Frontend::of(&flow));
+                let target = flow.reply_source.into();
+                let is_healthy = destination.is_some_and(|it| it.serving.contains(&target));
+                assert!(!is_healthy, "a healthy flow was deleted: {flow:?}");
+            }
             self.events
                 .push(Event::FlowsLeft(self.cleaner.failed().clone()));
         }
@@ -156,6 +169,7 @@ impl Agent {
     fn turn(&mut self, machine: &mut Machine) -> bool {
         let mut outputs = Vec::new();
         let events = std::mem::take(&mut self.events);
+        let mut is_unmended = std::mem::take(&mut machine.is_tampered);
         let mut collect = |output| outputs.push(output);
         self.engine.turn(events, machine, &mut collect).unwrap();
         let mut has_applied = false;
@@ -171,16 +185,22 @@ impl Agent {
                     let due = machine.now + Duration::from_millis(machine.rng.u64(..3000));
                     assert!(self.audit.replace((due, audit)).is_none(), "two audits");
                 }
-                Output::Synced(synced) if synced.extent == Extent::Full => self.full_syncs += 1,
-                Output::Synced(_) | Output::State(_) | Output::Rehearsed => {}
+                Output::Synced(synced) if synced.extent == Extent::Full => {
+                    self.full_syncs += 1;
+                    is_unmended &= synced.failed || machine.faults.overrun;
+                }
+                Output::Synced(_) | Output::State(_) | Output::Rehearsed(_) => {}
             }
         }
+        machine.is_tampered |= is_unmended;
+        self.has_applied |= has_applied;
         has_applied
     }
 
     fn follow_up(&mut self, applied: Applied, now: Instant) {
         for entry in &applied.journal.newest {
             self.check_entry(entry);
+            self.entries_set_aside += usize::from(entry.set_aside);
         }
         for update in applied.checks {
             if let CheckUpdate::Service(name, family, check) = update {

@@ -127,8 +127,9 @@ fn poison(world: &mut World, rng: &mut Rng) {
         .choice([Errno::INVAL, Errno::MSGSIZE, Errno::NOENT])
         .unwrap();
     let poisoned = &mut world.machine.faults.poisoned;
-    match rng.u8(..4) {
+    match rng.u8(..6) {
         0 => poisoned.clear(),
+        2 => world.machine.faults.pools = rng.bool(),
         1 => poisoned.push((address(family, 200, rng.u8(..2)), errno)),
         _ => poisoned.push((cluster_ip(family, rng.u8(..SERVICES)), errno)),
     }

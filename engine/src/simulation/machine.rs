@@ -36,6 +36,8 @@ pub struct Faults {
     pub reads: Vec<bool>,
     /// Elements of frontends at these addresses cannot be added.
     pub poisoned: Vec<(IpAddr, Errno)>,
+    /// No pool can be made, as if the kernel lacked an expression.
+    pub pools: bool,
     pub conntrack: u32,
     /// The listener's socket is full, and takes no notification.
     pub overrun: bool,
@@ -46,11 +48,14 @@ pub struct Machine {
     pub rng: Rng,
     pub tables: Tables,
     pub flows: Vec<Flow<'static>>,
+    pub deleted_flows: Vec<Flow<'static>>,
     pub faults: Faults,
     pub units_per_batch: usize,
     pub caller_has_lock: bool,
+    pub has_listened: bool,
     pub listening: bool,
     pub alarms: Vec<Alarm>,
+    /// Since the last repair that could know of it.
     pub is_tampered: bool,
     pub renewed: Option<Instant>,
     /// Since when all that happens is printed.
@@ -64,9 +69,11 @@ impl Machine {
             rng,
             tables: Tables::default(),
             flows: Vec::new(),
+            deleted_flows: Vec::new(),
             faults: Faults::default(),
             units_per_batch: usize::MAX,
             caller_has_lock: false,
+            has_listened: false,
             listening: false,
             alarms: Vec::new(),
             is_tampered: false,
@@ -249,6 +256,14 @@ impl Machine {
     }
 
     fn poisoned(&self, unit: &Unit) -> Option<Rejection> {
+        if let Scope::Pool(_) = unit.scope {
+            let is_rule = |operation: &&Operation| matches!(operation, Operation::AddRule(..));
+            let rule = unit.operations.iter().find(is_rule)?;
+            return self
+                .faults
+                .pools
+                .then(|| Rejection::new(unit, rule, Errno::NOENT));
+        }
         let Scope::Frontend(frontend) = unit.scope else {
             return None;
         };
@@ -350,6 +365,11 @@ impl Kernel for Machine {
     }
 
     fn listen(&mut self, on: bool) -> Result<(), ReadError> {
+        // An agent that cannot listen at its start exits.
+        if self.has_listened {
+            self.read()?;
+        }
+        self.has_listened = true;
         self.listening = on;
         Ok(())
     }
@@ -392,6 +412,7 @@ impl Conntrack for Machine {
                 self.flows.push(flow);
             } else {
                 cleared.deleted += 1;
+                self.deleted_flows.push(flow);
                 // Its client sends again at once.
                 self.connect(flow.source.ip(), Frontend::of(&flow), false);
             }

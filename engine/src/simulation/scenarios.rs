@@ -108,26 +108,75 @@ fn a_health_port_counts_only_the_endpoints_that_the_kernel_has() {
 }
 
 #[test]
-fn a_service_that_is_set_aside_is_tried_again_alone() {
+fn a_port_that_cannot_be_added_does_not_fail_the_health_port() {
     let mut world = world(|_, _| {});
+    let mut service = world.cluster.plain_service(0);
+    world.cluster.make_local_load_balancer(&mut service, 0, 0);
+    let mut before = service.clone();
+    before.ports.truncate(1);
+    world.cluster.services.put(service_name(0), before);
+    world.recover();
     world
         .machine
         .faults
         .poisoned
         .push((dns(0).ip, Errno::INVAL));
-    set_endpoints(&mut world, 0, 2..3);
+    world.cluster.services.put(service_name(0), service);
     world.run_for(MOMENT);
-    assert_eq!(world.writer().board.count(ProblemKind::SetAside), 1);
+    assert_eq!(world.writer().entries_set_aside, 1);
+    assert_eq!(world.writer().checks[&(service_name(0), Family::Ip)], 1);
+}
 
-    let errors = |world: &World| world.writer().engine.state().counts.commit_errors;
-    let errors_before = errors(&world);
-    world.run_for(20 * SYNC_PERIOD + Duration::from_secs(5));
-    assert_eq!(errors(&world) - errors_before, 20);
-    assert_eq!(world.writer().engine.state().counts.audits, 2);
-    assert_eq!(world.writer().full_syncs, 1);
-    assert!(is_live(&world));
+#[test]
+fn a_service_that_is_set_aside_is_tried_again_alone() {
+    // The second error first calls for reading the table back.
+    for errno in [Errno::INVAL, Errno::NOENT] {
+        let mut world = world(|_, _| {});
+        world.machine.faults.poisoned.push((dns(0).ip, errno));
+        set_endpoints(&mut world, 0, 2..3);
+        world.run_for(MOMENT);
+        assert_eq!(world.writer().board.count(ProblemKind::SetAside), 1);
+
+        let errors = |world: &World| world.writer().engine.state().counts.commit_errors;
+        let errors_before = errors(&world);
+        let full_syncs = world.writer().full_syncs;
+        world.run_for(20 * SYNC_PERIOD + Duration::from_secs(5));
+        assert_eq!(errors(&world) - errors_before, 20);
+        assert_eq!(world.writer().engine.state().counts.audits, 2);
+        assert!(is_live(&world));
+        world.recover();
+        assert_eq!(world.writer().full_syncs, full_syncs);
+    }
+}
+
+#[test]
+fn a_sweep_spares_the_pins_of_the_endpoints_that_stay() {
+    let mut world = world(|_, service| service.affinity = Some(HOUR));
+    set_endpoints(&mut world, 0, 1..3);
+    world.run_for(MOMENT);
+    let pool = world.machine.pool_of(dns(0)).unwrap();
+    for host in 1..3 {
+        let client = address(Family::Ip, 50, host);
+        world.machine.add_pins(&pool, &[client], target(0, host));
+    }
+    set_endpoints(&mut world, 0, 2..3);
     world.recover();
-    assert_eq!(world.writer().full_syncs, 1);
+    assert_eq!(world.machine.pinned_targets(dns(0)), [target(0, 2)].into());
+}
+
+#[test]
+fn a_standby_whose_rehearsal_keeps_failing_turns_unhealthy() {
+    let mut world = world(|_, _| {});
+    world.start_agent();
+    world.machine.faults.commits = vec![Some(CommitFault::Reject(Errno::OPNOTSUPP)); 100];
+    let is_well = |world: &World| {
+        let state = world.agents[1].engine.state();
+        [state.ready, state.is_live(world.machine.now, SYNC_PERIOD)]
+    };
+    world.run_for(2 * SYNC_PERIOD + MOMENT);
+    assert_eq!(is_well(&world), [false; 2]);
+    world.recover();
+    assert_eq!(is_well(&world), [true; 2]);
 }
 
 #[test]

@@ -1,13 +1,13 @@
 //! The cluster, the node and its agents together, and what must hold of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::agent::{Agent, SYNC_PERIOD};
-use super::cluster::Cluster;
+use super::cluster::{Cluster, NODE_IP};
 use super::machine::{Faults, Machine};
 use super::model::Destination;
 use crate::problems::ProblemKind;
@@ -29,7 +29,6 @@ pub struct World {
     pub machine: Machine,
     /// The first has the lock, and a second stands by.
     pub agents: Vec<Agent>,
-    has_restarted: bool,
     steps: usize,
 }
 
@@ -45,7 +44,6 @@ impl World {
             cluster: Cluster::new(families.to_vec()),
             machine: Machine::new(Rng::with_seed(seed)),
             agents: Vec::new(),
-            has_restarted: false,
             steps: 0,
         };
         world.start_agent();
@@ -68,7 +66,7 @@ impl World {
     pub fn kill_writer(&mut self) {
         self.machine.trace(format_args!("the writer is killed"));
         self.agents.remove(0);
-        self.has_restarted = true;
+        self.machine.has_listened = false;
         self.machine.listening = false;
         self.machine.alarms.clear();
         match self.agents.first_mut() {
@@ -80,6 +78,12 @@ impl World {
     pub fn step(&mut self) {
         self.steps += 1;
         assert!(self.steps < MOST_STEPS, "an agent is in a busy loop");
+        if !self.writer().has_applied {
+            // Nothing can tell a new agent of a frontend that has left the table.
+            let mut flows = std::mem::take(&mut self.machine.flows);
+            flows.retain(|flow| self.machine.has(SetId::Frontends, Frontend::of(flow)));
+            self.machine.flows = flows;
+        }
         let mut has_applied = false;
         for agent in &mut self.agents {
             has_applied |= agent.step(&self.cluster, &mut self.machine);
@@ -143,19 +147,26 @@ impl World {
     /// What the agent says of the kernel is true, even while faults go on.
     fn check_claims(&self) -> Check {
         let agent = self.writer();
+        // For each health port and each way in, the local endpoints of all ports.
+        let mut ways = BTreeMap::<_, BTreeSet<_>>::new();
         for (frontend, destination) in agent.heard.frontends() {
             if agent.engine.is_applied(Some(&destination.service)) {
                 self.check_frontend(frontend, &destination)?;
             }
-            let key = (destination.service, frontend.family());
-            if let (Some(&claimed), Some(_)) = (agent.checks.get(&key), &destination.lanes[1]) {
-                let slots = self.machine.slots(frontend, Lane::Local);
-                ensure(claimed <= slots.len(), || {
-                    format!(
-                        "a health port claims {claimed} endpoints, and {frontend} has {slots:?}"
-                    )
-                })?;
+            if destination.lanes[1].is_some() {
+                let check = (destination.service, frontend.family());
+                let way = ways.entry((check, frontend.ip == NODE_IP)).or_default();
+                if self.machine.has(SetId::Frontends, frontend) {
+                    let slots = self.machine.slots(frontend, Lane::Local);
+                    way.extend(slots.into_iter().map(|target| target.ip));
+                }
             }
+        }
+        for ((check, _), reached) in ways {
+            let claimed = agent.checks[&check];
+            ensure(claimed <= reached.len(), || {
+                format!("{check:?} claims {claimed} endpoints, and the kernel has {reached:?}")
+            })?;
         }
         Ok(())
     }
@@ -175,8 +186,7 @@ impl World {
             let may_stay = match frontends.get(&Frontend::of(flow)) {
                 _ if flow.replied && flow.protocol != Protocol::Udp => true,
                 Some(destination) => destination.serving.contains(&flow.reply_source.into()),
-                // Nothing tells a new agent of a frontend that has left the table.
-                None => self.has_restarted,
+                None => false,
             };
             ensure(may_stay, || format!("a stale flow: {flow:?}"))?;
         }

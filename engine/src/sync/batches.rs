@@ -91,7 +91,7 @@ impl<'a> Batches<'a> {
         if unit.elements() == 0 {
             self.written.scopes.push(Scope::Table);
         }
-        let Some(unit) = self.set_aside.pass(unit, self.routing) else {
+        let Some(unit) = self.set_aside.hold_or_return(unit, self.routing) else {
             return;
         };
         self.buffered += unit.elements().max(unit.operations.len());
@@ -119,7 +119,7 @@ impl<'a> Batches<'a> {
                     for (service, rejection) in culprits {
                         self.set_aside.add(service, rejection);
                     }
-                    let pass = |unit| self.set_aside.pass(unit, self.routing);
+                    let pass = |unit| self.set_aside.hold_or_return(unit, self.routing);
                     units = units.into_iter().filter_map(pass).collect();
                 }
                 Remedy::Retry | Remedy::ReadBack => self.failure = Some(error),

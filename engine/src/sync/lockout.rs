@@ -11,31 +11,25 @@ use crate::routing::Frontend;
 use crate::table::sets::{SetId, frontend_key};
 use crate::table::{Scope, Unit};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Outcome {
-    Untouched,
-    Removed,
-    Failed,
-}
-
 /// Takes the table's frontends off the addresses at which the agent dials the API server.
-pub fn end(kernel: &mut dyn Kernel, api_server: &[Frontend]) -> Outcome {
-    let mut outcome = Outcome::Untouched;
+///
+/// Returns whether the table may have changed.
+pub fn end(kernel: &mut dyn Kernel, api_server: &[Frontend]) -> bool {
+    let mut has_changed = false;
     for &frontend in api_server {
         match withdraw(kernel, frontend) {
-            Ok(false) => {}
+            Ok(false) => continue,
             Ok(true) => {
                 warn!("removed the frontend {frontend}, which is the API server's address");
-                outcome = outcome.max(Outcome::Removed);
             }
             Err(error) => {
                 let why = describe(&*error);
                 warn!("cannot keep frontends off the API server's {frontend}: {why}");
-                outcome = Outcome::Failed;
             }
         }
+        has_changed = true;
     }
-    outcome
+    has_changed
 }
 
 /// Returns whether the table had the frontend. The first repair deletes its other elements.

@@ -22,8 +22,8 @@ pub enum Output {
     Swept(Suspects),
     /// To be run on another thread, and answered with its findings.
     Audit(Audit),
-    /// This standby can take over, and may now ask the writer to go.
-    Rehearsed,
+    /// Whether the kernel would take this standby's table, so that it may take over.
+    Rehearsed(bool),
 }
 
 /// One attempt to bring a family's table up to date.

@@ -131,8 +131,8 @@ impl Pending {
             checks.push(CheckUpdate::Addresses(routing.addresses().to_vec()));
         }
         for (service, family) in self.health_checks {
-            let unwritten = set_aside.unwritten(&service, routing);
-            let check = routing.health_check(&service, family, &unwritten);
+            let is_written = set_aside.is_written(&service, family, routing);
+            let check = routing.health_check(&service, family, is_written);
             checks.push(CheckUpdate::Service(service, family, check));
         }
         Applied {

@@ -13,7 +13,7 @@ use super::turn::Turn;
 use crate::kernel::{CommitError, Kernel, ReadError};
 use crate::problems::{Board, ProblemKind, Problems};
 use crate::routing::{PortChange, PortId, Routing};
-use crate::table::{Diff, Found, Table};
+use crate::table::{Diff, Found, Leftovers, Table};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -26,7 +26,7 @@ pub enum Error {
 pub struct Resynced {
     pub written: Written,
     /// The kernel may have more than the plan: another program's commit, or leftovers.
-    pub in_doubt: bool,
+    pub needs_audit: bool,
 }
 
 pub struct Ruleset {
@@ -109,8 +109,9 @@ impl Ruleset {
 
     /// Writes what is held for the Services that are set aside, and nothing else.
     pub fn retry(&mut self, turn: &mut Turn<'_>) -> Result<Written, CommitError> {
-        self.set_aside.retry();
-        let batches = Batches::new(turn, &mut self.set_aside, Blame::Service);
+        let blame = self.set_aside.blame();
+        self.set_aside.unblock();
+        let batches = Batches::new(turn, &mut self.set_aside, blame);
         batches.finish().inspect_err(|_| self.forget())
     }
 
@@ -131,7 +132,7 @@ impl Ruleset {
         turn.kernel.listen(true).inspect_err(|_| self.forget())?;
         let mut resynced = outcome?;
         let expected = before.wrapping_add(resynced.written.batches);
-        resynced.in_doubt |= turn.kernel.generation().ok() != Some(expected);
+        resynced.needs_audit |= turn.kernel.generation().ok() != Some(expected);
         Ok(resynced)
     }
 
@@ -141,6 +142,7 @@ impl Ruleset {
         blame: Blame,
         turn: &mut Turn<'_>,
     ) -> Result<Resynced, CommitError> {
+        let blame = blame.max(self.set_aside.blame());
         self.set_aside.forget();
         let mut batches = Batches::new(turn, &mut self.set_aside, blame);
         for unit in found.iter().filter_map(Found::wake) {
@@ -163,8 +165,9 @@ impl Ruleset {
         self.report_overflows(&turn.desired.routing);
 
         // Leftovers route nothing that is wanted, so the table serves even if they stay.
-        let spare_pools = self.set_aside.spare_unused_pools();
-        let mut in_doubt = false;
+        let spare_pools = !self.set_aside.is_empty() && leftovers.iter().any(Leftovers::has_pools);
+        self.set_aside.set_keeps_unused_pools(spare_pools);
+        let mut needs_audit = false;
         for unit in leftovers
             .into_iter()
             .filter_map(|of| of.delete(spare_pools))
@@ -177,11 +180,14 @@ impl Ruleset {
                 Err(error) => {
                     turn.state.counts.cleanup_failures[family as usize] += 1;
                     warn!("cannot delete what is left over in the table: {error}");
-                    in_doubt = true;
+                    needs_audit = true;
                 }
             }
         }
-        Ok(Resynced { written, in_doubt })
+        Ok(Resynced {
+            written,
+            needs_audit,
+        })
     }
 
     fn report_overflows(&mut self, routing: &Routing) {

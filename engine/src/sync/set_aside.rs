@@ -3,17 +3,18 @@
 //! The kernel has the planned table, less what is held here. So trying a Service again
 //! costs as much as that Service, whatever the size of the table.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use sluice_proto::netlink::Family;
 
 use super::audit::Expected;
+use super::triage::Blame;
 use crate::kernel::Rejection;
 use crate::problems::{Board, ProblemKind, Problems};
-use crate::routing::{ObjectName, Routing};
-use crate::table::{Backlog, Scope, Unit};
+use crate::routing::{Exposure, ObjectName, Routing};
+use crate::table::{Backlog, Scope, Unit, Unwritten};
 
 pub struct SetAside {
     services: HashMap<ObjectName, Rejection>,
@@ -55,7 +56,7 @@ impl SetAside {
     }
 
     /// Returns the unit if it can be written, and holds it if not.
-    pub fn pass(&mut self, unit: Unit, routing: &Routing) -> Option<Unit> {
+    pub fn hold_or_return(&mut self, unit: Unit, routing: &Routing) -> Option<Unit> {
         let key = (unit.family, unit.scope.clone());
         // A later write builds on the held ones, even if the frontend has changed hands.
         if !self.held.contains_key(&key) && !is_blocked(&self.services, &unit.scope, routing) {
@@ -78,7 +79,7 @@ impl SetAside {
     }
 
     /// Gives every Service another chance. Its problem lasts until [`Self::end_problems`].
-    pub fn retry(&mut self) {
+    pub fn unblock(&mut self) {
         self.services.clear();
     }
 
@@ -93,10 +94,9 @@ impl SetAside {
             .retain(|name| self.services.contains_key(name));
     }
 
-    /// Decides whether a repair spares unused pools, to which old routing may still jump.
-    pub fn spare_unused_pools(&mut self) -> bool {
-        self.keeps_unused_pools = !self.is_empty();
-        self.keeps_unused_pools
+    /// A repair spares unused pools while old routing may still jump to them.
+    pub fn set_keeps_unused_pools(&mut self, keeps: bool) {
+        self.keeps_unused_pools = keeps;
     }
 
     /// Whether unused pools were kept, and can go now.
@@ -104,28 +104,52 @@ impl SetAside {
         self.keeps_unused_pools && self.is_empty()
     }
 
-    /// What an audit need not report. Held writes that may be wrong themselves call for a repair.
-    pub fn expected(&self) -> Expected {
-        let mut scopes = HashSet::new();
-        if !self.services.values().any(Rejection::suggests_drift) {
-            scopes.extend(self.held.keys().map(|(_, scope)| scope.clone()));
+    /// Reading the table back cannot help with an error that it has not helped with before.
+    pub fn blame(&self) -> Blame {
+        if self.services.values().any(Rejection::suggests_drift) {
+            Blame::Service
+        } else {
+            Blame::Drift
         }
+    }
+
+    /// What an audit need not report.
+    pub fn expected(&self) -> Expected {
         Expected {
-            scopes,
+            scopes: self.held.keys().map(|(_, scope)| scope.clone()).collect(),
             unused_pools: self.keeps_unused_pools,
         }
     }
 
-    /// The local endpoints that some frontend of a Service does not have in the kernel yet.
-    pub fn unwritten(&self, service: &ObjectName, routing: &Routing) -> HashSet<IpAddr> {
-        let mut ips = HashSet::new();
-        for frontend in routing.frontends_of(service) {
-            let family = frontend.family();
-            if let Some(backlog) = self.held.get(&(family, Scope::Frontend(frontend))) {
-                ips.extend(backlog.new_local_targets(family).map(|target| target.ip));
+    /// Tells whether the kernel sends a load balancer's traffic to a local endpoint.
+    ///
+    /// That traffic comes by the load balancer's IPs or by NodePorts, so both ways must work.
+    /// One port is enough for each: a port that cannot be added must not cost the others.
+    pub fn is_written(
+        &self,
+        service: &ObjectName,
+        family: Family,
+        routing: &Routing,
+    ) -> impl Fn(IpAddr) -> bool {
+        let mut ways = BTreeMap::<Exposure, Vec<Unwritten>>::new();
+        for (_, route) in routing
+            .routes_of(service)
+            .filter(|(id, _)| id.family == family)
+        {
+            for &(frontend, exposure) in &route.frontends {
+                if let Exposure::LoadBalancer | Exposure::NodePort = exposure {
+                    let held = self.held.get(&(family, Scope::Frontend(frontend)));
+                    let unwritten = held.map(|backlog| backlog.unwritten(family));
+                    ways.entry(exposure)
+                        .or_default()
+                        .push(unwritten.unwrap_or_default());
+                }
             }
         }
-        ips
+        move |ip| {
+            ways.values()
+                .all(|way| way.iter().any(|frontend| !frontend.has(ip)))
+        }
     }
 }
 

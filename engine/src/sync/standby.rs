@@ -41,14 +41,17 @@ impl Standby {
                 self.problems.set(&(), []);
                 self.due = None;
                 turn.state.ready = true;
-                turn.emit(Output::Rehearsed);
+                turn.state.waiting_since = None;
+                turn.emit(Output::Rehearsed(true));
             }
             Err(error) => {
                 let message = format!(
-                    "this agent will not take over from a running one, because a rehearsal of its table failed: {error}"
+                    "this agent will not take over, because a rehearsal of its table failed: {error}"
                 );
                 self.problems.set(&(), [message]);
                 self.due = Some(turn.kernel.now() + RETRY);
+                turn.begin_waiting();
+                turn.emit(Output::Rehearsed(false));
             }
         }
     }

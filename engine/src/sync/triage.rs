@@ -8,7 +8,7 @@ use crate::routing::ObjectName;
 use crate::table::Scope;
 
 /// Who is at fault when something is missing, or is there already.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Blame {
     /// Someone has changed the table.
     Drift,

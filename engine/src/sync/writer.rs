@@ -11,7 +11,7 @@ use super::audits::Audits;
 use super::batches::Written;
 use super::desired::Effect;
 use super::lease::Lease;
-use super::lockout::{self, Outcome};
+use super::lockout;
 use super::output::{Extent, Output, Synced};
 use super::pending::Pending;
 use super::repairs::{Cause, Repairs};
@@ -83,8 +83,9 @@ impl Writer {
     pub fn hear(&mut self, alarm: Alarm, now: Instant) {
         // A reading from before the alarm is of no use.
         self.found = None;
+        let is_before_first_sync = self.pending.is_none();
         match alarm {
-            _ if self.pending.is_none() => {}
+            _ if is_before_first_sync => {}
             Alarm::Tampered(program) => self.repairs.ask(Cause::Tampered(program), now),
             Alarm::Overrun => self.audits.doubt(now),
         }
@@ -100,7 +101,7 @@ impl Writer {
     /// Until the first lists are whole, an earlier run's table keeps serving.
     pub fn wait_for_lists(&mut self, turn: &mut Turn<'_>) {
         // A failure is tried again with the next renewal.
-        if lockout::end(turn.kernel, turn.desired.routing.api_server()) != Outcome::Untouched {
+        if lockout::end(turn.kernel, turn.desired.routing.api_server()) {
             self.found = None;
         }
         if self.lease.due <= turn.began {
@@ -194,17 +195,22 @@ impl Writer {
     fn repair(&mut self, cause: Cause, turn: &mut Turn<'_>) {
         turn.begin_waiting();
         self.audits.note_repair();
+        let began = turn.kernel.now();
         let outcome = self.resync(turn);
         let now = turn.kernel.now();
-        let took = now - turn.began;
+        let took = now - began;
         let families: Vec<_> = turn.desired.routing.families().collect();
         report_sync(&families, Extent::Full, took, outcome.is_err(), turn);
         let failure = outcome.as_ref().err().map(|error| describe(error));
-        self.repairs.note(turn.began, took, failure);
-        let Ok(Resynced { written, in_doubt }) = outcome else {
+        self.repairs.note(began, took, failure);
+        let Ok(Resynced {
+            written,
+            needs_audit,
+        }) = outcome
+        else {
             return self.repairs.ask(cause, now);
         };
-        if in_doubt {
+        if needs_audit {
             self.audits.doubt(now);
         }
         self.lease.renew(turn);
@@ -228,7 +234,11 @@ impl Writer {
         self.ruleset.forget();
         let found = match self.found.take() {
             Some(found) => found,
-            None => ruleset::read(turn.kernel, &turn.desired.routing)?,
+            None => {
+                // The last repair may have failed to switch this on again.
+                turn.kernel.listen(true)?;
+                ruleset::read(turn.kernel, &turn.desired.routing)?
+            }
         };
         turn.desired.inherit(&found);
         self.pending().add_everything(&turn.desired.routing, &found);

@@ -1,13 +1,13 @@
 //! The units of one scope that could not be written, merged so that they never pile up.
 
 use std::collections::HashSet;
+use std::net::IpAddr;
 
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Element, Operation, Set};
 
 use super::diff::{Edit, Net, Scope, Unit, operations};
 use super::sets::{Lane, SetId, read_target};
-use crate::routing::Target;
 
 #[derive(Debug, Default)]
 pub struct Backlog {
@@ -51,18 +51,44 @@ impl Backlog {
         Unit::new(family, scope, self.create.into_iter().chain(elements))
     }
 
-    /// The endpoints that outside clients are to get, and do not have in another slot already.
-    pub fn new_local_targets(&self, family: Family) -> impl Iterator<Item = Target> {
-        let moved: HashSet<_> = self.local_targets(family, Edit::Delete).collect();
-        self.local_targets(family, Edit::Add)
-            .filter(move |target| !moved.contains(target))
+    /// For the backlog of a frontend.
+    pub fn unwritten(&self, family: Family) -> Unwritten {
+        let has = |edit, id| self.edits(edit, id).next().is_some();
+        let has_class = |edit| {
+            let mut classes = Lane::Local.classes();
+            classes.any(|class| has(edit, SetId::Upto(Lane::Local, class)))
+        };
+        let ips = |edit| -> HashSet<IpAddr> {
+            let slots = self.edits(edit, SetId::Slots(Lane::Local));
+            let targets = slots.filter_map(|slot| read_target(family, slot.data()?));
+            targets.map(|target| target.ip).collect()
+        };
+        Unwritten {
+            all: has(Edit::Add, SetId::Frontends)
+                || (has_class(Edit::Add) && !has_class(Edit::Delete)),
+            // An endpoint that only changes its slot is there already.
+            ips: &ips(Edit::Add) - &ips(Edit::Delete),
+        }
     }
 
-    fn local_targets(&self, family: Family, wanted: Edit) -> impl Iterator<Item = Target> {
-        let slots = SetId::Slots(Lane::Local).set();
+    fn edits(&self, wanted: Edit, id: SetId) -> impl Iterator<Item = &Element> {
+        let name = id.set().name;
         let edits = self.elements.0.iter();
         edits
-            .filter(move |((set, _), edit)| *set == slots && **edit == wanted)
-            .filter_map(move |((_, element), _)| read_target(family, element.data()?))
+            .filter(move |((set, _), edit)| **edit == wanted && set.name == name)
+            .map(|((_, element), _)| element)
+    }
+}
+
+/// The local endpoints that a frontend's outside clients should reach, and do not yet.
+#[derive(Debug, Default)]
+pub struct Unwritten {
+    all: bool,
+    ips: HashSet<IpAddr>,
+}
+
+impl Unwritten {
+    pub fn has(&self, ip: IpAddr) -> bool {
+        self.all || self.ips.contains(&ip)
     }
 }

@@ -158,6 +158,11 @@ impl Found {
 pub struct Leftovers(Found);
 
 impl Leftovers {
+    pub fn has_pools(&self) -> bool {
+        let mut names = self.0.chains.keys().chain(self.0.sets.keys());
+        names.any(affinity::is_of_pool)
+    }
+
     pub fn delete(self, spare_pools: bool) -> Option<Unit> {
         let Self(mut found) = self;
         let mut operations = Vec::new();

@@ -344,7 +344,9 @@ impl Rules<'_> {
             // The proxy that translated it also decides whether to masquerade it.
             regular(
                 "offered-leaving",
-                [self.for_original(&[
+                [self.rule(&[
+                    // Two datagrams from one socket can race, and make one look offered.
+                    Statement::Protocol(Protocol::Tcp),
                     In(&[Selector::OriginalDaddr], &cluster_ips),
                     Statement::NotIn(&[Daddr], &cluster_ips),
                     Statement::Update(&other_proxy, PRESENCE),

@@ -1,6 +1,6 @@
 //! What a drill found. These types are the stored format: within a version, only add optional fields.
 //!
-//! The few that they share with the working model and the wire formats are fixed too.
+//! They share nothing with the working model but the enums of the wire formats, whose names are fixed too.
 
 use std::net::IpAddr;
 
@@ -8,9 +8,6 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sluice_proto::admin::{Pool, Reason};
 use sluice_proto::drill::{Outcome, Traffic};
-
-use crate::clock::Window;
-use crate::history::Listing;
 
 pub const KIND: &str = "SluiceDrillReceipt";
 pub const VERSION: u32 = 1;
@@ -241,6 +238,28 @@ pub enum Role {
     Other,
 }
 
+/// How the Service's own slices list a pod from then on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    pub at: Timestamp,
+    /// `None` once they do not.
+    pub conditions: Option<Conditions>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Conditions {
+    pub ready: bool,
+    pub serving: bool,
+    pub terminating: bool,
+}
+
+/// The time in which something happened.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub earliest: Timestamp,
+    pub latest: Timestamp,
+}
+
 /// A node's kernel began or ceased to send to a pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Routing {
@@ -283,12 +302,21 @@ impl Operation {
     }
 }
 
+impl Window {
+    pub fn middle(self) -> Timestamp {
+        self.earliest + self.latest.duration_since(self.earliest) / 2
+    }
+}
+
 impl Receipt {
     /// Whether any request that counts is known to have reached one of the Deployment's pods.
     pub fn reached_the_deployment(&self) -> bool {
-        let own = self.pods.iter().filter(|pod| pod.role != Role::Other);
-        let mut uids = own.map(|pod| &pod.uid);
-        uids.any(|uid| self.operations.iter().any(|one| one.was_routed_to(uid)))
+        let mut own = self.pods.iter().filter(|pod| pod.role != Role::Other);
+        own.any(|pod| {
+            self.operations
+                .iter()
+                .any(|one| one.was_routed_to(&pod.uid))
+        })
     }
 
     /// Traffic that something else answers would pass any rollout.

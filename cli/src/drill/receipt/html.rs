@@ -3,10 +3,10 @@
 use itertools::Itertools;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::format::{Pod, Receipt, Tally};
+use super::format::{Pod, Receipt, Tally, Window};
 use super::rows::{DIRECT, RETIRED_HEADER, TALLY_HEADER};
 use super::{lanes, words};
-use crate::clock::Window;
+use crate::clock::seconds;
 use crate::summary::{count, duration, reason};
 use crate::terminal::escape;
 
@@ -108,7 +108,7 @@ fn events(receipt: &Receipt, pod: &Pod) -> Markup {
     }
     events.sort_by_key(|(at, _)| at.middle());
     let row = |(at, what): (Window, String)| {
-        let uncertainty = at.uncertainty();
+        let uncertainty = seconds(at.earliest, at.latest) / 2.0;
         let doubt = (uncertainty > 0.0).then(|| format!("± {}", duration(uncertainty)));
         vec![receipt.moment(at.middle()), doubt.unwrap_or_default(), what]
     };

@@ -5,10 +5,9 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 use sluice_proto::drill::{Outcome, Traffic};
 
-use super::format::{Operation, Pod, Receipt, Role};
+use super::format::{Operation, Pod, Receipt, Role, Window};
 use super::words;
-use crate::clock::{Window, seconds};
-use crate::cluster::slice::State;
+use crate::clock::seconds;
 use crate::summary::reason;
 use crate::terminal::escape;
 
@@ -164,10 +163,10 @@ impl Scale<'_> {
         html! {
             @for (listing, latest) in pod.listings.iter().zip(ends) {
                 @if let Some(conditions) = listing.conditions {
-                    @let class = match conditions.state() {
-                        State::Ready => "ready",
-                        State::Draining => "draining",
-                        State::Unusable => "unusable",
+                    @let class = match (conditions.ready, conditions.serving && conditions.terminating) {
+                        (true, _) => "ready",
+                        (false, true) => "draining",
+                        (false, false) => "unusable",
                     };
                     (self.bar(class, Window { earliest: listing.at, latest }, 14.0, &words::listing(listing.conditions)))
                 }

@@ -6,10 +6,9 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use sluice_proto::drill::{Outcome, Traffic};
 
-use super::format::{Ending, Failure, Pod, Receipt, Tally};
+use super::format::{Ending, Failure, Listing, Pod, Receipt, Tally};
 use super::words::{ending, hook, outcome, title, traffic};
 use crate::clock::seconds;
-use crate::history::Listing;
 use crate::summary::{Spread, count, duration, names};
 
 pub const TALLY_HEADER: [&str; 9] = [
@@ -227,6 +226,9 @@ impl Receipt {
 
     fn retired_row(&self, deleted: Timestamp, pod: &Pod) -> Vec<String> {
         let after = |at| duration(seconds(deleted, at));
+        let is_ready = |listing: &Listing| listing.conditions.is_some_and(|c| c.ready);
+        let last_ready = pod.listings.iter().rposition(is_ready);
+        let withdrawal = last_ready.and_then(|index| pod.listings.get(index + 1));
         let departures = pod.routing.iter().filter(|routing| !routing.routed);
         let last_departure = departures.map(|routing| routing.at.latest).max();
         let exit = pod.exits.iter().max_by_key(|e| (e.forced, e.at.latest));
@@ -242,7 +244,7 @@ impl Receipt {
         vec![
             pod.name.clone(),
             self.moment(deleted),
-            or_unknown(Listing::withdrawal(&pod.listings).map(after)),
+            or_unknown(withdrawal.map(|listing| after(listing.at))),
             or_unknown(last_departure.map(after)),
             or_unknown(pod.signal.map(|at| format!("by {}", after(at.latest)))),
             or_unknown(exit),

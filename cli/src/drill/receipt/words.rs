@@ -2,8 +2,7 @@
 
 use sluice_proto::drill::{Outcome, Traffic};
 
-use super::format::{Cause, Container, Ending, Failure};
-use crate::cluster::slice::Conditions;
+use super::format::{Cause, Conditions, Container, Ending, Failure};
 
 pub fn title(failure: &Failure) -> String {
     let own = cause(failure.cause);
