@@ -158,10 +158,10 @@ impl SetId {
                 storage: Storage::Dynamic,
                 ..plain(Name::fixed("offered"), &[Saddr, L4proto, Sport])
             },
-            // The key is always 0 . 0. `nft` 1.0.6 could not list just one such field.
+            // The key is always 0.
             Self::OtherProxy => Set {
                 storage: Storage::Dynamic,
-                ..plain(Name::fixed("other-proxy"), &[Random(1), Random(1)])
+                ..plain(Name::fixed("other-proxy"), &[Random(1)])
             },
         }
     }

@@ -185,7 +185,7 @@ impl Set {
             notes.extend(note(DATA_BYTE_ORDER, &order(data).to_ne_bytes()));
             notes.extend(note(KEY_TYPEOF, &describe(self.key, family)));
             notes.extend(note(DATA_TYPEOF, &describe(data, family)));
-        } else if let [Selector::HeaderByte(_), ..] = self.key {
+        } else if let [Selector::HeaderByte(_) | Selector::Random(_), ..] = self.key {
             notes.extend(note(KEY_TYPEOF, &describe(self.key, family)));
         }
         notes

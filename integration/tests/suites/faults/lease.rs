@@ -94,6 +94,8 @@ fn kube_proxy_decides_all(mode: &str) {
     new.assert_reaches(&served.cluster_ip(), &[&new]);
     bed.set_service(&open.source_ranges(new.ips.alone().cidrs()));
     old.assert_dropped(&balancer);
+    let table = bed.a.table(Family::V4);
+    bed.a.netns.nft(&format!("delete table ip sluice\n{table}"));
 
     // An agent that comes back goes first again, here before rules that have frozen.
     kube_proxy.signal(Signal::SIGSTOP);
