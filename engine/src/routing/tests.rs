@@ -106,10 +106,10 @@ fn a_frontend_goes_to_the_cluster_ip_then_the_oldest_then_the_first_name() {
         },
     ));
     routing.apply(put_service("c", claiming("10.96.0.3", 2)));
-    for heir in ["z", "b", "c", "d"] {
+    for successor in ["z", "b", "c", "d"] {
         let owner = routing.owner(frontend("10.96.0.9", 80)).unwrap();
-        assert_eq!(owner.service, name(heir));
-        routing.apply(Update::Services(Change::Remove(name(heir))));
+        assert_eq!(owner.service, name(successor));
+        routing.apply(Update::Services(Change::Remove(name(successor))));
     }
     assert_eq!(routing.owner(frontend("10.96.0.9", 80)), None);
 }

@@ -212,7 +212,7 @@ impl Subject {
     }
 
     fn may_be_ours(&self, listing: &api::Listing) -> bool {
-        // An unready heir explains no traffic: that would be left over from this pod.
+        // An unready successor explains no traffic: that would be left over from this pod.
         let mut usable = self.foreign.iter().filter(|l| l.state != State::Unusable);
         let here = listing.service.split('/').next() == Some(&self.namespace);
         !usable.any(|listed| listed.is(listing)) && (here || !self.pod.host_network)

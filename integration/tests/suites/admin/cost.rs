@@ -116,9 +116,14 @@ fn clients_that_hang_up_cost_neither_the_loop_nor_the_probes() {
         // As the plugin does when it asks about several Services.
         for _ in 0..8 {
             scope.spawn(|| {
-                let mut answer = String::new();
-                let read = ask(&bed, PATH).read_to_string(&mut answer);
-                read.expect("an answer");
+                // The others may have every place for a moment.
+                let answer = wait_for("a turn", || {
+                    let mut answer = String::new();
+                    let read = ask(&bed, PATH).read_to_string(&mut answer);
+                    read.expect("an answer");
+                    let is_busy = answer.starts_with("HTTP/1.0 429");
+                    (!is_busy).then_some(answer).ok_or("busy")
+                });
                 assert!(answer.starts_with("HTTP/1.0 200"), "{answer:.200}");
                 assert!(answer.ends_with("}]}\n"));
             });

@@ -114,9 +114,9 @@ fn an_agent_that_is_stale_or_behind_with_the_kernel_is_never_done() {
 #[test]
 fn a_ready_pod_that_has_inherited_the_address_is_not_this_one() {
     for (listed, expected) in [("1", "Done"), ("1 unready", "sends shop/web to it")] {
-        let mut heir = slice(listed);
-        heir.endpoints[0].pod.as_mut().unwrap().uid = "heir".into();
-        let subject = subject(Unrouted, "", heir);
+        let mut successor = slice(listed);
+        successor.endpoints[0].pod.as_mut().unwrap().uid = "successor".into();
+        let subject = subject(Unrouted, "", successor);
         assert_eq!(subject.obstacle(), None);
         assert_eq!(
             show(subject.judge(Health::Healthy, true, &listings("1 Ready"))),
