@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::address::{Family, Ips, Subnet};
 use super::netns::Netns;
-use crate::wait::wait_for;
+use crate::wait::{eventually, wait_for};
 
 #[derive(Clone)]
 pub struct Host {
@@ -64,6 +64,14 @@ impl Host {
     /// Gives an interface more addresses, and returns this host as it is known by them.
     pub fn add_addresses(&self, interface: &str, ips: Ips) -> Self {
         self.assign(interface, ips, ips.alone());
+        // The kernel adds an IPv6 address's local route in the background, even with `nodad`.
+        let show = format!("route show table local {}", ips.v6);
+        eventually("the local route of a new address", || {
+            let routes = self
+                .netns
+                .run("ip", &["-6", "-batch", "-"], &format!("{show}\n"));
+            !routes.is_empty()
+        });
         self.known_as(ips)
     }
 
