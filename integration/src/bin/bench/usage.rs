@@ -20,8 +20,11 @@ pub fn kernel() -> f64 {
     (slabs + memory.vmalloc_used + per_cpu) as f64
 }
 
-pub fn has_thread(process: &Process, name: &str) -> bool {
-    process.threads().iter().any(|thread| thread.comm == name)
+/// Whether a thread is at work, and not asleep until there is some.
+pub fn is_working(process: &Process, name: &str) -> bool {
+    let threads = process.proc().tasks().expect("the threads");
+    let mut stats = threads.flatten().filter_map(|thread| thread.stat().ok());
+    stats.any(|stat| stat.comm == name && stat.state != 'S')
 }
 
 /// Seconds on a CPU so far, with those of the children that have ended.

@@ -2,7 +2,7 @@
 //!
 //! The time is from API write to commit, as in [`super::change`]. The cluster is the large
 //! one, where an audit lasts long enough to matter. A short `syncPeriod` brings audits on,
-//! and a change counts if the audit's thread was there both before and after it.
+//! and a change counts if the audit's thread was at work both before and after it.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -31,7 +31,7 @@ pub fn run(run: &mut Run, report: &mut Report) {
 
     let soon = json!({"nftables": {"syncPeriod": "100ms"}});
     let agent = rig.start(&Contender::Sluice.launch().config(soon));
-    let auditing = || usage::has_thread(&agent, THREAD);
+    let auditing = || usage::is_working(&agent, THREAD);
     let (mut stopwatch, mut busy) = (Stopwatch::new(rig), Vec::new());
     let began = Instant::now();
     while busy.len() < changes as usize {

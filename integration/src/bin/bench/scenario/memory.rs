@@ -79,7 +79,7 @@ fn sluice(rig: &mut Rig, report: &mut Report, storm: u32, most: f64) -> f64 {
     let agent = rig.start(&Contender::Sluice.launch().config(soon));
     for (count, when) in [(1.0, "an audit"), (3.0, "three audits")] {
         wait_within(Duration::from_secs(600), when, || {
-            let running = usage::has_thread(&agent, super::audit::THREAD);
+            let running = usage::is_working(&agent, super::audit::THREAD);
             let audits = agent.metric("sluice_audits_total");
             (audits >= count && !running).then_some(()).ok_or(audits)
         });
