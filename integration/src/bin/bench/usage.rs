@@ -22,9 +22,8 @@ pub fn kernel() -> f64 {
 
 /// Whether a thread is at work, and not asleep until there is some.
 pub fn is_working(process: &Process, name: &str) -> bool {
-    let threads = process.proc().tasks().expect("the threads");
-    let mut stats = threads.flatten().filter_map(|thread| thread.stat().ok());
-    stats.any(|stat| stat.comm == name && stat.state != 'S')
+    let mut threads = process.threads().into_iter();
+    threads.any(|thread| thread.comm == name && thread.state != 'S')
 }
 
 /// Seconds on a CPU so far, with those of the children that have ended.
