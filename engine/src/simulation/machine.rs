@@ -150,6 +150,16 @@ impl Machine {
             .collect()
     }
 
+    /// Also those behind an empty slot, which a draw can still hit.
+    pub fn local_ips(&self, frontend: Frontend) -> impl Iterator<Item = IpAddr> {
+        const MOST_ENDPOINTS: u32 = 6;
+        let family = frontend.family();
+        let map = SetId::Slots(Lane::Local).set().name;
+        let slot = move |index| self.lookup(family, &map, frontend_key(frontend).index(index));
+        let slots = (0..MOST_ENDPOINTS).filter_map(slot);
+        slots.filter_map(move |slot| slot.data()?.fields(family).ip())
+    }
+
     /// Sends a client's first packet through the table: by its pin, or else by a draw.
     pub fn connect(&mut self, client: IpAddr, frontend: Frontend, replied: bool) {
         let pool = self.pool_of(frontend);

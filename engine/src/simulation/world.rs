@@ -157,8 +157,7 @@ impl World {
                 let check = (destination.service, frontend.family());
                 let way = ways.entry((check, frontend.ip == NODE_IP)).or_default();
                 if self.machine.has(SetId::Frontends, frontend) {
-                    let slots = self.machine.slots(frontend, Lane::Local);
-                    way.extend(slots.into_iter().map(|target| target.ip));
+                    way.extend(self.machine.local_ips(frontend));
                 }
             }
         }
