@@ -25,7 +25,7 @@ use sluice_proto::admin::Reason;
 use sluice_proto::netlink::Family;
 
 use claims::{Claimant, Claims};
-pub use host::{Addresses, DetectLocal, Detector, NodePortAddresses, Settings, Shape};
+pub use host::{Addresses, DetectLocal, Detector, Mode, NodePortAddresses, Settings, Shape};
 pub use mismatch::Mismatch;
 pub use objects::{
     Change, Endpoint, Hint, Location, Node, ObjectName, Policy, PortName, Service, ServiceCidr,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use itertools::Itertools;
-use sluice_engine::routing::{DetectLocal, NodePortAddresses};
+use sluice_engine::routing::{self, DetectLocal, NodePortAddresses};
 
 use super::command::Arguments;
 use super::document::{self, Conntrack, Document, Mode};
@@ -29,6 +29,11 @@ pub fn check(
     let gate = |name| document.feature_gates.get(name).copied().unwrap_or(true);
     Ok(Config {
         node_name: node_name(&document.hostname_override, hostname)?,
+        mode: match document.mode {
+            Mode::Iptables => routing::Mode::Iptables,
+            Mode::Ipvs => routing::Mode::Ipvs,
+            Mode::Nftables => routing::Mode::Nftables,
+        },
         kubeconfig: kubeconfig(&document.client_connection.kubeconfig)?,
         master: arguments.master.clone(),
         config_sync_period: period("configSyncPeriod", document.config_sync_period)?,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::Uri;
-use sluice_engine::routing::{DetectLocal, NodePortAddresses, Settings};
+use sluice_engine::routing::{DetectLocal, Mode, NodePortAddresses, Settings};
 use sluice_proto::netlink::Family;
 
 use super::document::Conntrack;
@@ -15,6 +15,7 @@ use crate::observe::logging::Logging;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub node_name: String,
+    pub mode: Mode,
     pub kubeconfig: Option<PathBuf>,
     /// A URL with a scheme and a host, and without a password.
     pub master: Option<Uri>,
@@ -57,6 +58,7 @@ impl Config {
         ];
         Settings {
             families,
+            mode: self.mode,
             bind_address: self.bind_address,
             detect_local: self.detect_local.clone(),
             node_port_addresses: self.node_port_addresses.clone(),

@@ -36,6 +36,7 @@ fn cidrs(texts: &[&str]) -> Vec<IpNet> {
 
 fn defaults() -> Config {
     Config {
+        mode: sluice_engine::routing::Mode::Nftables,
         node_name: "host-1".into(),
         kubeconfig: None,
         master: None,

@@ -35,6 +35,7 @@ pub fn port_name(protocol: Protocol, name: &str) -> PortName {
 pub fn settings() -> Settings {
     Settings {
         families: Family::ALL.into(),
+        mode: super::Mode::Nftables,
         bind_address: None,
         detect_local: DetectLocal::NodeCidr,
         node_port_addresses: NodePortAddresses::Primary,

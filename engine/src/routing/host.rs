@@ -12,6 +12,7 @@ use super::Node;
 pub struct Settings {
     /// The families that the kernel has.
     pub families: Vec<Family>,
+    pub mode: Mode,
     pub bind_address: Option<IpAddr>,
     pub detect_local: DetectLocal,
     pub node_port_addresses: NodePortAddresses,
@@ -19,6 +20,14 @@ pub struct Settings {
     pub masquerade_priority: i32,
     /// What the agent's own servers bind.
     pub listeners: Vec<SocketAddr>,
+}
+
+/// The mode of kube-proxy that the settings were written for. Sluice keeps that mode's reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Iptables,
+    Ipvs,
+    Nftables,
 }
 
 /// How to tell that a packet comes from a pod.

@@ -1,0 +1,1 @@
+//! How the agent and the plugin reach an API server. They take what client-go takes.
