@@ -33,7 +33,8 @@ handOverSeconds: 60
 rollout:
   # The number or percentage of nodes that upgrade at a time.
   maxSurge: 1
-  # How long a new agent must be ready before the old one is stopped.
+  # How long a new agent must be ready before the old one is stopped. With several nodes at a
+  # time, it counts from the agent's start.
   minReadySeconds: 5
 
 # No limits: a throttled or killed proxy delays every Service on its node, and the kernel charges the

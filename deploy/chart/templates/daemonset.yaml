@@ -1,3 +1,8 @@
+{{- /*
+The DaemonSet controller keeps one timer for minReadySeconds. With several new pods at once it can
+forget the last, and the rollout stalls. So then the readiness probe waits instead.
+*/}}
+{{- $oneAtATime := eq (toString .Values.rollout.maxSurge) "1" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -15,7 +20,7 @@ spec:
     rollingUpdate:
       maxSurge: {{ .Values.rollout.maxSurge }}
       maxUnavailable: 0
-  minReadySeconds: {{ .Values.rollout.minReadySeconds }}
+  minReadySeconds: {{ ternary .Values.rollout.minReadySeconds 0 $oneAtATime }}
   template:
     metadata:
       labels:
@@ -93,6 +98,9 @@ spec:
           readinessProbe:
             {{- include "sluice.probe" "ready" | nindent 12 }}
             periodSeconds: 5
+            {{- if and (not $oneAtATime) .Values.rollout.minReadySeconds }}
+            initialDelaySeconds: {{ .Values.rollout.minReadySeconds }}
+            {{- end }}
           livenessProbe:
             {{- include "sluice.probe" "live" | nindent 12 }}
             periodSeconds: 30

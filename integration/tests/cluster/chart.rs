@@ -30,9 +30,13 @@ fn bare_template(flags: &[&str]) -> Command {
     helm
 }
 
-fn pod(flags: &[&str]) -> Value {
+fn daemon_set(flags: &[&str]) -> Value {
     let set = run(template(flags).arg("--show-only=templates/daemonset.yaml"));
-    serde_saphyr::from_str::<Value>(&set).expect("YAML")["spec"]["template"].take()
+    serde_saphyr::from_str::<Value>(&set).expect("YAML")["spec"].take()
+}
+
+fn pod(flags: &[&str]) -> Value {
+    daemon_set(flags)["template"].take()
 }
 
 fn config(flags: &[&str]) -> Value {
@@ -134,6 +138,23 @@ pub fn pods_must_be_recognisable_unless_the_file_exists_already() {
         assert_eq!(output.status.success(), installs, "{flags:?}: {errors}");
         let has_fix = errors.contains("set config.clusterCIDR");
         assert_eq!(has_fix, !installs, "{flags:?}: {errors}");
+    }
+}
+
+pub fn a_rollout_of_several_nodes_needs_no_timer_of_the_controller() {
+    for (values, expected) in [
+        ("rollout.maxSurge=1", json!([5, null])),
+        ("rollout.maxSurge=2", json!([0, 5])),
+        ("rollout.maxSurge=10%", json!([0, 5])),
+        (
+            "rollout.maxSurge=2,rollout.minReadySeconds=0",
+            json!([0, null]),
+        ),
+    ] {
+        let set = daemon_set(&["--set", values]);
+        let probe = &set["template"]["spec"]["containers"][0]["readinessProbe"];
+        let waits = json!([set["minReadySeconds"], probe["initialDelaySeconds"]]);
+        assert_eq!(waits, expected, "{values}");
     }
 }
 

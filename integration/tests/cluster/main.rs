@@ -27,6 +27,7 @@ const OFFLINE: &[(&str, fn())] = &named![chart:
     the_agent_has_one_capability_and_no_host_port,
     an_existing_configuration_keeps_all_that_can_work,
     pods_must_be_recognisable_unless_the_file_exists_already,
+    a_rollout_of_several_nodes_needs_no_timer_of_the_controller,
     mistaken_values_are_refused,
 ];
 

@@ -159,7 +159,7 @@ pub fn trace_tells_of_a_rollout_of_the_agents_and_goes_on(cluster: &Cluster) {
     cluster.clients.set_ready(&pods[0], false);
     assert_committed(cluster, &trace.next("change"), "stops sending", since);
     // All nodes at once is quicker. The last step then changes no pod.
-    sluice.install(&["rollout.maxSurge=100%"]);
+    sluice.install(&["rollout.maxSurge=100%", "rollout.minReadySeconds=0"]);
     sluice.wait_for_rollout();
     sluice.install(&[]);
 }
