@@ -5,6 +5,7 @@ WORKDIR /src
 COPY . .
 # With --target, the flags leave out the build scripts and macros, which cannot be static.
 RUN target=$(rustc --print host-tuple) \
+    && export OPENSSL_STATIC=1 \
     && export RUSTFLAGS="-Ctarget-feature=+crt-static --remap-path-prefix=$CARGO_HOME=/cargo" \
     && cargo build --locked --release --package=sluice-agent --target="$target" \
     && cargo build --locked --release --package=sluice-drill --target="$target" \

@@ -1,12 +1,12 @@
 //! Lists and watches the API's objects, and turns them into updates for routing.
 
 mod client;
+mod connections;
 mod convert;
 mod credentials;
 mod dialled;
 mod kubeconfig;
 pub mod list;
-mod plugin;
 mod transport;
 mod watch;
 
@@ -23,9 +23,10 @@ use sluice_engine::routing::{Node, Service, ServiceCidr, Slice};
 
 /// Starts tasks that no answer of the API server ends: one for each kind, so that an event polls no other.
 pub fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Metrics>) {
+    metrics.include(&client.requests);
     tokio::spawn(dialled::follow(client.clone(), queue.clone()));
     let context = watch::Context {
-        client: client.pooled(),
+        client,
         config,
         queue,
         metrics,

@@ -28,10 +28,10 @@ pub fn check(config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Deletes Sluice's tables, and nobody else's.
+/// Deletes Sluice's tables and chains, and nobody else's.
 pub fn cleanup() -> anyhow::Result<()> {
     let Some(_lock) = Lock::try_acquire()? else {
         bail!("an agent is running on this node and would put its tables back: stop it first");
     };
-    Ok(Socket::open()?.delete_tables()?)
+    Ok(Socket::open()?.tear_down()?)
 }

@@ -2,7 +2,7 @@
 //!
 //! Flags and the file meet in one [`Document`], so each value is checked in one place.
 
-pub mod bounded;
+mod bounded;
 mod check;
 mod command;
 mod document;
@@ -12,17 +12,18 @@ mod file;
 mod flags;
 mod merge;
 mod notes;
-pub mod server;
+mod number;
 mod settings;
 mod sources;
 #[cfg(test)]
 mod tests;
-pub mod yaml;
 
 use std::path::Path;
 use std::{fs, io};
 
 use serde_json::{Value, json};
+use sluice_client::kubeconfig::server;
+use sluice_client::yaml;
 
 use self::command::Arguments;
 pub use self::command::{Action, Probe};

@@ -4,6 +4,7 @@ mod address;
 mod cluster;
 mod commands;
 mod config;
+mod firewall;
 mod kernel;
 mod kube_proxy;
 mod observe;

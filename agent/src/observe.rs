@@ -10,6 +10,7 @@ mod latency;
 pub mod logging;
 mod metrics;
 mod registry;
+mod requests;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,6 +22,7 @@ pub use feeds::Feed;
 pub use health::Health;
 pub use journal::Journal;
 pub use metrics::Metrics;
+pub use requests::Requests;
 
 #[derive(Clone)]
 pub struct Observer {

@@ -3,13 +3,16 @@
 mod api;
 mod features;
 mod finding;
+mod firewall;
 pub mod monitor;
 mod neighbours;
 mod routing;
 
 use sluice_engine::problems::describe;
+use sluice_engine::routing::Routing;
 
 pub use self::finding::{Finding, Severity};
+pub use self::firewall::Firewalls;
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::Socket;
@@ -19,24 +22,30 @@ pub async fn all(config: &Config) -> Vec<Finding> {
     // If nftables cannot be read, that is among the findings already.
     let neighbours = Socket::open().and_then(|mut socket| neighbours::check(&mut socket));
     findings.extend(neighbours.unwrap_or_default());
-    if let Err(error) = ask_api(config, &mut findings).await {
-        findings.push(Finding::error(
-            "cannot use the API server",
-            describe(&*error),
-        ));
+    let routing = ask_api(config, &mut findings).await;
+    if let Err(error) = &routing {
+        let problem = "cannot use the API server";
+        findings.push(Finding::error(problem, describe(&**error)));
+    }
+    match firewall::check(config, routing.ok().flatten().as_ref()) {
+        Ok(found) => findings.extend(found),
+        Err(error) => findings.push(Finding::error("cannot read the firewall", describe(&error))),
     }
     findings
 }
 
-async fn ask_api(config: &Config, findings: &mut Vec<Finding>) -> anyhow::Result<()> {
+/// Returns how the cluster would be routed, if its objects can be listed.
+async fn ask_api(config: &Config, findings: &mut Vec<Finding>) -> anyhow::Result<Option<Routing>> {
     let client = Client::new(config).await?;
     let of_api = api::check(config, &client, api::Depth::Everything).await?;
     let is_usable = of_api
         .iter()
         .all(|finding| finding.severity != Severity::Error);
     findings.extend(of_api);
-    if is_usable {
-        findings.extend(routing::check(config, &client).await?);
+    if !is_usable {
+        return Ok(None);
     }
-    Ok(())
+    let (of_routing, routing) = routing::check(config, &client).await?;
+    findings.extend(of_routing);
+    Ok(Some(routing))
 }

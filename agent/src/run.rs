@@ -5,8 +5,10 @@ mod hand_over;
 mod start;
 mod workers;
 
+use std::os::unix::net;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use sluice_engine::problems::describe;
@@ -21,12 +23,16 @@ use tracing::{info, warn};
 use self::hand_over::{Successor, await_successor};
 use self::start::{Agent, LOCK};
 use crate::cluster::{self, Client};
-use crate::config::Invocation;
-use crate::observe::logging;
+use crate::config::{Config, Invocation};
+use crate::observe::{Observer, logging};
 use crate::process::{self, runtime};
 use crate::queue::Message;
+use crate::serve::relay::{Orders, Relay};
 use crate::serve::{self, Sources, probe};
-use crate::{kernel, preflight};
+use crate::{firewall, kernel, preflight};
+
+/// How long connections to NodePorts on localhost may hold up a hand-over.
+const DRAIN: Duration = Duration::from_secs(5);
 
 /// Serves until a signal comes. The rules stay.
 pub fn run(invocation: &Invocation) -> anyhow::Result<()> {
@@ -52,10 +58,23 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
         info!("IPv6 is disabled on this node, so only IPv4 is served");
     }
     process::raise_descriptor_limit();
+    tokio::select! {
+        // With nothing to wait for, nothing else is set up.
+        biased;
+        waited = firewall::wait_while_kube_proxy_is_needed(&config) => waited?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+        Err(error) = answer_as_starting(&config) => return Err(error),
+        changed = file_changed(invocation) => {
+            changed?;
+            return Err(process::restart()).context("cannot restart");
+        }
+    }
 
     let (checks, check_updates) = mpsc::unbounded_channel();
-    let agent = start::start(config.clone(), checks).await?;
-    start_servers(invocation, &agent, client.clone(), check_updates)?;
+    let (relay, orders) = Relay::new();
+    let agent = start::start(config.clone(), checks, relay).await?;
+    start_servers(invocation, &agent, client.clone(), check_updates, orders)?;
     let queue = &agent.queue;
     cluster::follow(
         client,
@@ -89,6 +108,20 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// An agent that waits to start is alive, and not ready.
+async fn answer_as_starting(config: &Config) -> anyhow::Result<()> {
+    if let Some(listener) = listen_for_probes(config)? {
+        let health = Observer::new(config.sync_period).health;
+        probe::answer(UnixListener::from_std(listener)?, health).await;
+    }
+    Ok(())
+}
+
+fn listen_for_probes(config: &Config) -> anyhow::Result<Option<net::UnixListener>> {
+    let listen = |path| probe::listen(path).with_context(|| format!("cannot listen on {path:?}"));
+    config.probe_socket.as_deref().map(listen).transpose()
+}
+
 /// Returns when nothing is left to do before a restart.
 async fn file_changed(invocation: &Invocation) -> anyhow::Result<()> {
     let Some(file) = &invocation.file else {
@@ -107,21 +140,17 @@ fn start_servers(
     agent: &Agent,
     client: Client,
     checks: UnboundedReceiver<Vec<CheckUpdate>>,
+    relay: Orders,
 ) -> anyhow::Result<()> {
     let config = agent.config.clone();
     let observer = agent.observer.clone();
     let ports = agent.ports.clone();
-    let listen = |path| probe::listen(path).with_context(|| format!("cannot listen on {path:?}"));
-    let probes = agent
-        .config
-        .probe_socket
-        .as_deref()
-        .map(listen)
-        .transpose()?;
+    let probes = listen_for_probes(&config)?;
     let sources = Sources {
         observer: observer.clone(),
         queue: agent.queue.clone(),
         checks,
+        relay,
         configz: invocation.configz(),
     };
     let serve = async move || {
@@ -149,7 +178,10 @@ async fn hand_over(agent: &Agent) {
     info!("waiting up to {patience:?} for another agent or proxy to take over");
     let successor = await_successor(lock, config, &agent.kube_proxy, &agent.ports.health);
     match tokio::time::timeout(patience, successor).await {
-        Ok(Ok(Successor::Agent)) => info!("another agent is standing by"),
+        Ok(Ok(Successor::Agent)) => {
+            info!("another agent is standing by");
+            agent.relay.drain(DRAIN).await;
+        }
         Ok(Ok(Successor::KubeProxy)) => {
             info!("kube-proxy serves this node");
             agent.queue.send(Message::Retire).await;

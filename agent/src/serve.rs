@@ -1,4 +1,4 @@
-//! The agent's servers: health ports, metrics, the admin API, and Kubernetes Events.
+//! The agent's servers: health ports, metrics, the admin API, NodePorts on localhost, and Kubernetes Events.
 //!
 //! They run on threads of their own, so that no commit holds up an answer.
 
@@ -8,10 +8,12 @@ mod events;
 mod http;
 mod port;
 pub mod probe;
+pub mod relay;
 mod routes;
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use sluice_engine::sync::CheckUpdate;
 use tokio::sync::mpsc;
 
@@ -28,6 +30,7 @@ pub struct Sources {
     pub observer: Observer,
     pub queue: Queue,
     pub checks: mpsc::UnboundedReceiver<Vec<CheckUpdate>>,
+    pub relay: relay::Orders,
     pub configz: serde_json::Value,
 }
 
@@ -47,6 +50,11 @@ pub async fn all(
         health.clone(),
         sources.checks,
     ));
+    let listening = relay::Listening::default();
+    let started = relay::start(servers.clone(), listening.clone(), sources.relay);
+    if let Err(error) = started.context("cannot start the relay for NodePorts on localhost") {
+        crate::process::fail(&error);
+    }
     if let Some(address) = config.admin_address {
         let node = config.node_name.clone();
         admin::start(
@@ -55,6 +63,7 @@ pub async fn all(
             node,
             observer.clone(),
             sources.queue,
+            listening,
         );
     }
     routes::serve(servers, config, ports, observer, sources.configz).await

@@ -19,6 +19,9 @@ pub fn apply(config: &Config) {
     apply_under(Path::new("/proc"), &config.conntrack, config.oom_score_adj);
 }
 
+/// kube-proxy's cap, which keeps the table's memory in bounds on a machine with many CPUs.
+const MOST_SCALED: u64 = 1 << 20;
+
 /// The `<name>` of `net.netfilter.nf_conntrack_<name>`, and its value.
 type Sysctl = (&'static str, u64);
 
@@ -88,7 +91,8 @@ fn limits(settings: &Conntrack, machine: Machine) -> Vec<Sysctl> {
     if !machine.initial_namespace || settings.max_per_core == 0 {
         return Vec::new();
     }
-    let max = (u64::from(settings.max_per_core) * machine.cpus).max(settings.min.into());
+    let scaled = u64::from(settings.max_per_core) * machine.cpus;
+    let max = scaled.min(MOST_SCALED).max(settings.min.into());
     let mut sysctls = vec![("max", max)];
     if machine.buckets < max / 4 {
         sysctls.push(("buckets", max / 4));
@@ -143,6 +147,7 @@ mod tests {
                 65536,
                 vec![("max", 524_288), ("buckets", 131_072)],
             ),
+            (true, 32768, 512, 262_144, vec![("max", 1_048_576)]),
             (true, 0, 16, 1024, vec![]),
             (false, 32768, 16, 1024, vec![]),
         ] {
@@ -159,6 +164,21 @@ mod tests {
             let planned = limits(&settings, machine);
             assert_eq!(planned, expected, "{max_per_core} per core on {machine:?}");
         }
+    }
+
+    #[test]
+    fn the_floor_may_lie_above_the_cap() {
+        let settings = Conntrack {
+            max_per_core: 32768,
+            min: 4_000_000,
+            ..Conntrack::default()
+        };
+        let machine = Machine {
+            initial_namespace: true,
+            cpus: 512,
+            buckets: 1_000_000,
+        };
+        assert_eq!(limits(&settings, machine), [("max", 4_000_000)]);
     }
 
     /// Applies settings to a stand-in for `/proc` that lacks `tcp_timeout_established`.

@@ -21,7 +21,7 @@ use kube::core::{ClusterResourceScope, Request};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
-use crate::error::{Access, Error, Result, describe};
+use crate::error::{Access, Error, Result};
 use crate::options::Global;
 
 /// The name under which the plugin writes.
@@ -88,17 +88,11 @@ impl Cluster {
     }
 
     fn new(options: &Global) -> Result<Self, String> {
-        let mut config = kubeconfig::load(options)?;
-        if options.as_user.is_some() {
-            config.auth_info.impersonate = options.as_user.clone();
-            config.auth_info.impersonate_groups = Some(options.as_group.clone());
-        }
-        // Silent retries would hide a node's real error behind a timeout.
-        config.default_retry = false;
-        let namespace = options.namespace.as_ref();
+        let client = kubeconfig::connect(&options.connection)?;
+        let namespace = options.namespace.as_deref();
         Ok(Self {
-            namespace: namespace.unwrap_or(&config.default_namespace).clone(),
-            client: Client::try_from(config).map_err(|error| describe(&error))?,
+            namespace: namespace.unwrap_or(client.default_namespace()).to_owned(),
+            client,
             patience: options.request_timeout,
         })
     }

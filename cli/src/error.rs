@@ -1,7 +1,5 @@
 //! How a command ends.
 
-mod secrets;
-
 use std::time::Duration;
 use std::{fmt, io, iter};
 
@@ -128,13 +126,8 @@ fn refused_verb(message: &str) -> Option<&str> {
     words.find_map(|(a, verb, b)| ((a, b) == ("cannot", "resource")).then_some(verb))
 }
 
-/// An error and its causes, less those that the text repeats, and less any secret.
+/// An error and its causes, less those that the text repeats.
 pub fn describe(error: &(dyn std::error::Error + 'static)) -> String {
-    // An error's message includes that of its cause, so only the reworded cause is shown.
-    let mut chain = iter::successors(Some(error), |cause| cause.source());
-    if let Some(reworded) = chain.find_map(secrets::reword) {
-        return reworded;
-    }
     let causes = iter::successors(error.source(), |cause| cause.source());
     causes.fold(error.to_string(), |text, cause| {
         match text.contains(&cause.to_string()) {

@@ -1,32 +1,25 @@
 //! The flags that every command takes, and the values that several do.
 
+mod connection;
+
 use std::ffi::OsStr;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::TypedValueParser;
 use clap::error::{ContextKind, ContextValue};
 use jiff::SignedDuration;
 
+pub use self::connection::Connection;
+
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
+
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
-    /// The kubeconfig to use, in place of $KUBECONFIG or ~/.kube/config
-    #[arg(long, global = true, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context to use
-    #[arg(long, global = true, value_name = "NAME")]
-    pub context: Option<String>,
     /// The namespace of the Service or pod
     #[arg(short, long, global = true, value_name = "NAME", value_parser = name)]
     pub namespace: Option<String>,
-    /// The user to impersonate
-    #[arg(long = "as", global = true, value_name = "USER")]
-    pub as_user: Option<String>,
-    /// A group to impersonate; may be repeated
-    #[arg(long, global = true, value_name = "GROUP", requires = "as_user")]
-    pub as_group: Vec<String>,
     /// The format of the output
     #[arg(short, long, global = true, value_enum, default_value_t)]
     pub output: Format,
@@ -39,8 +32,8 @@ pub struct Global {
     /// Stop after this long, and report what is known
     #[arg(long, global = true, value_name = "DURATION", value_parser = duration)]
     pub timeout: Option<Duration>,
-    /// How long the API server or an agent may take to answer one request
-    #[arg(long, global = true, value_name = "DURATION", value_parser = period, default_value = "10s")]
+    /// How long the API server or an agent may take to answer one request; 0 means no limit
+    #[arg(long, global = true, value_name = "DURATION", value_parser = connection::request_timeout, default_value = "10s")]
     pub request_timeout: Duration,
     /// How many nodes to ask at a time
     #[arg(long, global = true, value_name = "COUNT", default_value = "32")]
@@ -51,6 +44,8 @@ pub struct Global {
     /// The port of the agents' admin API
     #[arg(long, global = true, value_name = "PORT", default_value_t = sluice_proto::admin::PORT)]
     pub admin_port: u16,
+    #[command(flatten)]
+    pub connection: Connection,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -83,7 +78,6 @@ impl<P: TypedValueParser> TypedValueParser for Unquoted<P> {
 
 /// A duration such as `500ms` or `1m30s`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    const YEAR: Duration = Duration::from_secs(365 * 86_400);
     let signed = match text {
         "0" => Some(SignedDuration::ZERO),
         _ => text.parse().ok(),

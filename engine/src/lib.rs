@@ -12,6 +12,7 @@
 )]
 
 pub mod event;
+pub mod firewall;
 pub mod flows;
 pub mod journal;
 pub mod kernel;

@@ -11,6 +11,7 @@ mod host;
 mod mismatch;
 mod objects;
 mod ports;
+mod relay;
 mod reserved;
 mod route;
 mod sizes;
@@ -25,7 +26,9 @@ use sluice_proto::admin::Reason;
 use sluice_proto::netlink::Family;
 
 use claims::{Claimant, Claims};
-pub use host::{Addresses, DetectLocal, Detector, Mode, NodePortAddresses, Settings, Shape};
+pub use host::{
+    Addresses, DetectLocal, Detector, Marking, Mode, NodePortAddresses, Settings, Shape,
+};
 pub use mismatch::Mismatch;
 pub use objects::{
     Change, Endpoint, Hint, Location, Node, ObjectName, Policy, PortName, Service, ServiceCidr,
@@ -33,6 +36,7 @@ pub use objects::{
 };
 use ports::Ports;
 pub use ports::Snapshot;
+pub use relay::Relay;
 use reserved::Reserved;
 pub use route::{Exposure, Frontend, Membership, PortChange, PortId, Route, Target};
 pub use sizes::Sizes;
@@ -123,8 +127,7 @@ impl Routing {
 
     /// Takes the Node's IPs from where an earlier run served NodePorts, until the Node tells.
     pub fn inherit(&mut self, frontends: impl Iterator<Item = Frontend>) -> Vec<PortChange> {
-        let is_primary = self.settings.node_port_addresses == NodePortAddresses::Primary;
-        if is_primary && self.node.ips.is_empty() {
+        if self.settings.node_port_addresses.primary && self.node.ips.is_empty() {
             self.inherit_node_ips(&Vec::from_iter(frontends));
         }
         self.publish()
@@ -168,6 +171,11 @@ impl Routing {
 
     pub fn node(&self) -> Option<&Node> {
         self.listed_node.as_ref()
+    }
+
+    /// The last that were known.
+    pub fn node_ips(&self) -> &[IpAddr] {
+        &self.node.ips
     }
 
     /// Whether the Node is about to be deleted, or does not exist.

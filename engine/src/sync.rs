@@ -12,6 +12,7 @@ mod lease;
 mod lockout;
 mod output;
 mod pending;
+mod relays;
 mod repairs;
 mod ruleset;
 mod set_aside;
@@ -29,7 +30,7 @@ pub use audit::{Audit, Findings};
 use desired::Desired;
 use gate::Gate;
 pub use gate::NoPodCidr;
-pub use output::{Applied, CheckUpdate, Extent, Output, Synced};
+pub use output::{Applied, CheckUpdate, Extent, Output, RelayUpdate, Synced};
 use standby::Standby;
 pub use state::{Counts, State};
 use turn::Turn;
@@ -135,6 +136,7 @@ impl Engine {
             (Role::Standby(standby), true) => standby.rehearse_if_due(&mut turn),
             (Role::Standby(_), false) => {}
         }
+        turn.publish_relays();
         turn.publish_state();
         Ok(())
     }

@@ -8,9 +8,11 @@ mod flow;
 mod sctp;
 mod server;
 mod steady;
+mod stray;
 mod target;
 
 pub use flow::{Answer, Flow, Outcome};
 pub use server::Server;
 pub use steady::{Steady, Tally};
+pub use stray::Tap;
 pub use target::{Frontend, Protocol, Target};

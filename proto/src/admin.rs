@@ -90,6 +90,9 @@ pub struct PortRouting {
     pub port: Port,
     pub affinity_seconds: Option<u64>,
     pub frontends: Vec<Frontend>,
+    /// Where the NodePort answers on localhost. The agent relays these, so the kernel lacks them.
+    #[serde(default)]
+    pub localhost: Vec<Localhost>,
     /// Frontends that the port asks for, and that another Service has.
     pub conflicts: Vec<Conflict>,
     /// Frontends that the port asks for, and that no Service gets.
@@ -125,6 +128,14 @@ pub struct Frontend {
     pub closed: bool,
     /// Read just after the rest. `None` if the kernel does not serve the frontend.
     pub kernel: Option<Slots>,
+}
+
+/// Its clients get the Cluster pool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Localhost {
+    pub address: SocketAddr,
+    /// It is false without endpoints, and while the port is taken or left to a pod.
+    pub listening: bool,
 }
 
 /// Where the kernel sends a frontend's connections.

@@ -7,6 +7,8 @@ pub mod admin;
 #[cfg(target_os = "linux")]
 pub mod conntrack;
 pub mod drill;
+#[cfg(target_os = "linux")]
+pub mod iptables;
 pub mod kubernetes;
 #[cfg(target_os = "linux")]
 pub mod netlink;

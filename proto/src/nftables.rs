@@ -16,7 +16,7 @@ use std::borrow::Cow;
 use std::fmt;
 
 pub use batch::{Batch, Mark, Operation};
-pub use chain::{Base, Chain, Hook};
+pub use chain::{Base, Chain, ChainType, Hook};
 pub use dump::{Change, ListedChain, ListedSet, Notification, Query, Reply};
 pub use element::{Concat, Element, Fields, Value};
 pub use rule::{Reference, Rule};
@@ -31,7 +31,7 @@ const SUBSYSTEM: u16 = 10;
 pub const NOTIFICATIONS: u32 = 7;
 
 /// `enum nf_tables_msg_types`, within the subsystem.
-mod kind {
+pub(crate) mod kind {
     const fn of(number: u16) -> u16 {
         super::SUBSYSTEM << 8 | number
     }

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use self::archive::Image;
 use self::elf::Executable;
 use crate::process::{self, announce};
+use crate::tools::Tools;
 use crate::workspace::Workspace;
 
 const DEFAULT_NAME: &str = concat!("localhost/sluice:", env!("CARGO_PKG_VERSION"));
@@ -98,6 +99,7 @@ pub fn make(
 
 /// One program at a time, so that the agent gets no feature that only another one needs.
 pub fn build(workspace: &Workspace, Program { package, name }: Program) -> Result<PathBuf> {
+    Tools::provide(workspace, &[])?;
     let subject = format!("{name}, static and optimised; the first time takes minutes");
     announce("Building", &subject);
     let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
@@ -112,6 +114,7 @@ pub fn build(workspace: &Workspace, Program { package, name }: Program) -> Resul
     // With --target, the flags leave out the build scripts and macros, which cannot be static.
     let mut cargo = workspace.cargo(&["build", "--locked", "--release", "--target", host]);
     cargo.args(["--package", package]);
+    cargo.env("OPENSSL_STATIC", "1");
     process::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags))?;
     Ok(workspace.target.join(host).join("release").join(name))
 }

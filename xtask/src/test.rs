@@ -1,6 +1,7 @@
 //! `cargo xtask test`
 
 mod kernel;
+mod packages;
 mod released;
 
 use std::fs::{self, File};
@@ -12,6 +13,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use walkdir::{DirEntry, WalkDir};
 
+use self::packages::Packages;
 use crate::process::{self, announce};
 use crate::tools::{self, Tools};
 use crate::workspace::Workspace;
@@ -34,6 +36,9 @@ const CHART_LINT: &[&str] = &[
     "--set=monitoring.prometheusRule.enabled=true,monitoring.dashboard.enabled=true",
 ];
 
+/// Names the folder under which the tests find `ufw` and `firewalld`.
+const FIREWALLS: &str = "SLUICE_FIREWALLS";
+
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// Run only the tests whose names contain this
@@ -54,10 +59,13 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         &[
             tools::TEST_BED,
             tools::KUBE_PROXY,
+            tools::FIREWALLS,
             tools::MONITORING,
             tools::CHECKS,
         ],
     )?;
+
+    let firewalls = firewalls(workspace)?;
 
     announce("Checking", "formatting");
     process::run(&mut workspace.cargo(&["fmt", "--all", "--check"]))
@@ -91,6 +99,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--no-fail-fast"]);
     built.expose(&mut tests)?;
     tests.env("SLUICE_RELEASED", released);
+    tests.env(FIREWALLS, firewalls);
     tools.expose(&mut tests)?;
     if left_out.is_none() {
         cluster::include(workspace, &built, &mut tests)?;
@@ -115,6 +124,17 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let mut differential = built.command("differential")?;
     tools.expose(&mut differential)?;
     process::hand_over(&mut differential)
+}
+
+fn firewalls(workspace: &Workspace) -> Result<PathBuf> {
+    if let Some(folder) = std::env::var_os(FIREWALLS) {
+        return Ok(folder.into());
+    }
+    let packages = Packages::new(workspace.target.join("tools/firewalls"))?;
+    let root = packages.with_dependencies("root", &["ufw", "firewalld", "python3-firewall"]);
+    root.with_context(|| {
+        format!("cannot get ufw and firewalld; set {FIREWALLS} to a folder with Debian's packages")
+    })
 }
 
 /// They are outside the workspace, so nothing else would notice that they no longer compile.

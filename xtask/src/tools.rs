@@ -13,8 +13,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-pub use self::programs::{CHECKS, CLUSTER, GUEST, KUBE_PROXY, MONITORING, NODES, TEST_BED};
-use self::programs::{CURL, ETCD_VERSION, KUBERNETES_VERSION, Program};
+use self::programs::{BUILD, CURL, ETCD_VERSION, KUBERNETES_VERSION, Program};
+pub use self::programs::{
+    CHECKS, CLUSTER, FIREWALLS, GUEST, KUBE_PROXY, MONITORING, NODES, TEST_BED,
+};
 use self::release::Releases;
 use crate::process::announce;
 use crate::workspace::Workspace;
@@ -26,7 +28,7 @@ pub struct Tools {
 
 impl Tools {
     pub fn provide(workspace: &Workspace, groups: &[&[Program]]) -> Result<Self> {
-        let wanted = groups.concat();
+        let wanted = [BUILD, &groups.concat()].concat();
         // The versions are in the name, so that changing one fetches again.
         let cache = workspace.target.join(format!(
             "tools/kubernetes-{KUBERNETES_VERSION}-etcd-{ETCD_VERSION}"
@@ -99,6 +101,10 @@ impl Tools {
     }
 
     pub fn find(&self, name: &str) -> Option<PathBuf> {
+        let path = Path::new(name);
+        if path.is_absolute() {
+            return path.is_file().then(|| path.to_owned());
+        }
         let executable =
             |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
         let mut candidates = self.folders.iter().map(|folder| folder.join(name));

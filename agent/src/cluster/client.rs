@@ -4,16 +4,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER, USER_AGENT};
 use http::{Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, Full, Limited};
-pub use hyper::body::Incoming as Body;
+use hyper::body::Incoming;
+use prometheus::HistogramTimer;
 use prost::Message;
 use sluice_proto::kubernetes::{self, MEDIA_TYPE, Status};
-use tower::{BoxError, ServiceExt};
+use tokio::runtime::Handle;
+use tower::BoxError;
 
-use super::credentials::{self, Credentials};
+use super::connections::{self, Connections};
+use super::credentials::{self, Access, Credentials};
+use super::transport::Transport;
 use crate::config::Config;
+use crate::observe::Requests;
 
 /// The API server gives a request one minute itself.
 pub const PATIENCE: Duration = Duration::from_secs(75);
@@ -39,6 +45,11 @@ pub enum Error {
         message: String,
         retry_after: Option<Duration>,
     },
+    #[error(
+        "the server at {0} answers only in JSON, and Sluice needs protobuf: give the API server's \
+         own address, or have the relay pass the Accept header on"
+    )]
+    OnlyJson(Uri),
     #[error("cannot read the API server's answer")]
     Unreadable(#[from] kubernetes::Error),
 }
@@ -77,12 +88,29 @@ impl From<Status> for Error {
     }
 }
 
-/// Clones share their credentials, and work on any thread. A process needs only one.
+/// An answer, as it streams.
+pub struct Body {
+    incoming: Incoming,
+    /// As in client-go, a request's time includes its body.
+    timer: Option<HistogramTimer>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Get,
+    Watch,
+    Post,
+}
+
+/// Clones share their credentials and connections, and work on any thread. A process needs only one.
 #[derive(Clone)]
 pub struct Client {
     credentials: Credentials,
     server: Uri,
-    is_pooled: bool,
+    connections: Arc<Connections>,
+    /// Drives the connections. It also runs the watches, so that an event changes no thread.
+    runtime: Handle,
+    pub(super) requests: Requests,
 }
 
 impl Client {
@@ -92,16 +120,16 @@ impl Client {
         Ok(Self {
             credentials,
             server,
-            is_pooled: false,
+            connections: Arc::default(),
+            runtime: Handle::current(),
+            requests: Requests::default(),
         })
     }
 
-    /// Uses connections again, which is only for the thread of the watches.
-    pub(super) fn pooled(self) -> Self {
-        Self {
-            is_pooled: true,
-            ..self
-        }
+    /// `None` until a plugin has given credentials.
+    pub(super) fn current_access(&self) -> Option<Arc<Access>> {
+        let access = tokio::task::unconstrained(self.credentials.access());
+        access.now_or_never()?.ok()
     }
 
     /// The address at the start. It has no password.
@@ -118,36 +146,79 @@ impl Client {
     /// Asks for protobuf, and returns the body as it streams.
     pub async fn get(&self, path: &str) -> Result<Body, Error> {
         let request = Request::get(path).header(ACCEPT, MEDIA_TYPE);
-        self.send(request, Bytes::new()).await
+        self.send(request, Bytes::new(), Purpose::Get).await
+    }
+
+    pub(super) async fn watch(&self, path: &str) -> Result<Body, Error> {
+        let request = Request::get(path).header(ACCEPT, MEDIA_TYPE);
+        self.send(request, Bytes::new(), Purpose::Watch).await
     }
 
     pub async fn post(&self, path: &str, object: &serde_json::Value) -> Result<Bytes, Error> {
         let request = Request::post(path).header(CONTENT_TYPE, "application/json");
-        let body = self.send(request, object.to_string().into()).await?;
-        read_whole(body).await
+        let object = object.to_string().into();
+        read_whole(self.send(request, object, Purpose::Post).await?).await
     }
 
-    async fn send(&self, request: http::request::Builder, body: Bytes) -> Result<Body, Error> {
+    async fn send(
+        &self,
+        request: http::request::Builder,
+        body: Bytes,
+        purpose: Purpose,
+    ) -> Result<Body, Error> {
         const AGENT: &str = concat!("sluice/", env!("CARGO_PKG_VERSION"));
         let request = request.header(USER_AGENT, AGENT).body(Full::new(body))?;
         let access = self.credentials.access().await?;
-        let service = match self.is_pooled {
-            true => access.transport.pooled.clone(),
-            false => access.transport.unpooled.clone(),
-        };
-        let response = within(PATIENCE, service.oneshot(request)).await?;
-        let response = response.map_err(|source| Error::Unreachable {
-            server: access.transport.server.clone(),
-            source,
-        })?;
+        let server = &access.transport.server;
+        let host = server.authority().map_or("", |host| host.as_str());
+        let method = request.method().clone();
+        let timer = (purpose != Purpose::Watch).then(|| self.requests.timer(host, &method));
+        let response = self.exchange(&access.transport, request).await;
+        let status = response.as_ref().ok().map(Response::status);
+        self.requests.count(host, &method, status);
+
+        let response = response?.map(|incoming| Body { incoming, timer });
         if response.status() == StatusCode::UNAUTHORIZED {
             access.note_refusal();
+        }
+        if purpose != Purpose::Post && lacks_protobuf(&response) {
+            return Err(Error::OnlyJson(server.clone()));
         }
         match response.status().is_success() {
             true => Ok(response.into_body()),
             false => Err(refusal(response).await),
         }
     }
+
+    async fn exchange(
+        &self,
+        transport: &Transport,
+        request: connections::Request,
+    ) -> Result<Response<Incoming>, Error> {
+        let request = transport.complete(request).await;
+        let connector = transport.connector.clone();
+        let connections = self.connections.clone();
+        let exchange = self.runtime.spawn(async move {
+            let outcome = within(PATIENCE, connections.send(&connector, request)).await;
+            if outcome.is_err() {
+                connections.leave().await;
+            }
+            outcome
+        });
+        let outcome = exchange.await.map_err(|e| Error::Broken(e.into()))??;
+        outcome.map_err(|source| Error::Unreachable {
+            server: transport.server.clone(),
+            source,
+        })
+    }
+}
+
+/// A server either says that it has no protobuf, or answers in JSON regardless.
+fn lacks_protobuf(response: &Response<Body>) -> bool {
+    let media_type = response.headers().get(CONTENT_TYPE);
+    let is_json = media_type.is_some_and(|value| value.as_bytes().starts_with(b"application/json"));
+    let status = response.status();
+    status == StatusCode::NOT_ACCEPTABLE || (status.is_success() && is_json)
 }
 
 async fn refusal(response: Response<Body>) -> Error {
@@ -166,13 +237,15 @@ async fn refusal(response: Response<Body>) -> Error {
 }
 
 pub async fn read_whole(body: Body) -> Result<Bytes, Error> {
-    let body = within(PATIENCE, Limited::new(body, SMALL_BODY_BYTES).collect()).await?;
-    Ok(body.map_err(Error::Broken)?.to_bytes())
+    let whole = Limited::new(body.incoming, SMALL_BODY_BYTES).collect();
+    let whole = within(PATIENCE, whole).await;
+    drop(body.timer);
+    Ok(whole?.map_err(Error::Broken)?.to_bytes())
 }
 
 /// The next bytes of a body, or `None` at its end.
 pub async fn next_chunk(body: &mut Body, patience: Duration) -> Result<Option<Bytes>, Error> {
-    let frame = within(patience, body.frame()).await?.transpose();
+    let frame = within(patience, body.incoming.frame()).await?.transpose();
     let frame = frame.map_err(|error| Error::Broken(error.into()))?;
     Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }

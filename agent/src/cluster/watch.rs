@@ -93,7 +93,7 @@ impl<T: Resource> Follower<T> {
             ("resourceVersion", version),
             ("timeoutSeconds", &length.as_secs().to_string()),
         ];
-        let mut body = client.get(&list::path::<T>(&config, &parameters)).await?;
+        let mut body = client.watch(&list::path::<T>(&config, &parameters)).await?;
         self.watcher.note_open(Instant::now());
         let mut comparison = pin!(Fuse::terminated());
         let mut decoder = WatchDecoder::default();

@@ -1,12 +1,11 @@
 //! Turns a document into settings that cannot be invalid.
 
 use std::fmt::Debug;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use itertools::Itertools;
 use sluice_engine::routing::{self, DetectLocal, NodePortAddresses};
 
 use super::command::Arguments;
@@ -43,12 +42,14 @@ pub fn check(
         metrics_address: listener("metricsBindAddress", &document.metrics_bind_address, 10249)?,
         detect_local: detect_local(document)?,
         node_port_addresses: node_port_addresses(&document.node_port_addresses)?,
+        localhost_node_ports: document.iptables.localhost_node_ports != Some(false),
         masquerade_all: match document.mode {
             Mode::Nftables => document.nftables.masquerade_all,
             // The ipvs section has no such field, and borrows this one.
             Mode::Iptables | Mode::Ipvs => document.iptables.masquerade_all,
         },
         masquerade_priority: arguments.masquerade_priority,
+        masquerade_mark: masquerade_mark(document)?,
         admin_address: arguments.admin_address,
         probe_socket: arguments.probe_socket.clone(),
         hand_over: arguments.hand_over,
@@ -71,6 +72,19 @@ fn invalid(field: &str, value: impl Debug, fix: &str) -> Invalid {
     Invalid {
         field: field.to_owned(),
         problem: format!("cannot use {value:?}; {fix}"),
+    }
+}
+
+fn masquerade_mark(document: &Document) -> Result<u32, Invalid> {
+    match document.iptables.masquerade_bit {
+        bit @ 0..=31 => Ok(1 << bit),
+        // That mode sets no mark.
+        _ if document.mode == Mode::Nftables => Ok(0),
+        bit => Err(invalid(
+            "iptables.masqueradeBit",
+            bit,
+            "give a number from 0 to 31",
+        )),
     }
 }
 
@@ -114,9 +128,8 @@ fn listener(field: &str, text: &str, default_port: u16) -> Result<Option<SocketA
     if text.is_empty() {
         return Ok(None);
     }
-    let bracketed = |host: &str| parse_ip(host.strip_prefix('[')?.strip_suffix(']')?);
     let parse = |text: &str| {
-        if let Some(ip) = parse_ip(text).or_else(|| bracketed(text)) {
+        if let Some(ip) = bare_ip(text) {
             return Some(SocketAddr::new(ip, default_port));
         }
         let (host, port) = text.rsplit_once(':')?;
@@ -134,11 +147,19 @@ fn listener(field: &str, text: &str, default_port: u16) -> Result<Option<SocketA
     })
 }
 
+/// An address without a port.
+pub fn bare_ip(text: &str) -> Option<IpAddr> {
+    parse_ip(text).or_else(|| bracketed(text))
+}
+
+fn bracketed(host: &str) -> Option<IpAddr> {
+    parse_ip(host.strip_prefix('[')?.strip_suffix(']')?)
+}
+
 fn detect_local(document: &Document) -> Result<DetectLocal, Invalid> {
-    let cidrs = cluster_cidrs(&document.cluster_cidr)?;
     let names = &document.detect_local;
     match document.detect_local_mode.as_str() {
-        "ClusterCIDR" => Ok(DetectLocal::ClusterCidr(cidrs)),
+        "ClusterCIDR" => cluster_cidrs(&document.cluster_cidr).map(DetectLocal::ClusterCidr),
         "NodeCIDR" => Ok(DetectLocal::NodeCidr),
         "BridgeInterface" => interface("detectLocal.bridgeInterface", &names.bridge_interface)
             .map(DetectLocal::BridgeInterface),
@@ -182,25 +203,21 @@ fn interface(field: &str, name: &str) -> Result<String, Invalid> {
 }
 
 fn node_port_addresses(entries: &[String]) -> Result<NodePortAddresses, Invalid> {
-    let wanted: Vec<_> = entries
-        .iter()
-        .map(|entry| entry.trim())
-        .filter(|entry| *entry != "localhost")
-        .collect();
-    let has_localhost = wanted.len() < entries.len();
-    let fix = "give `primary` alone, `all` alone, or a list of CIDRs such as 192.168.0.0/24";
-    let parse = |entry| parse_cidr(entry).ok_or_else(|| invalid("nodePortAddresses", entry, fix));
-    let mut cidrs: Vec<_> = match wanted[..] {
-        ["primary"] => return Ok(NodePortAddresses::Primary),
-        ["all"] => return Ok(NodePortAddresses::Cidrs(Vec::new())),
-        _ => wanted.into_iter().map(parse).try_collect()?,
-    };
-    // It names both families, so that neither widens to every address.
-    if has_localhost {
-        cidrs.push(IpAddr::from(Ipv4Addr::LOCALHOST).into());
-        cidrs.push(IpAddr::from(Ipv6Addr::LOCALHOST).into());
+    let mut addresses = NodePortAddresses::default();
+    for entry in entries {
+        match entry.trim() {
+            "primary" => addresses.primary = true,
+            "localhost" => addresses.cidrs.extend(NodePortAddresses::LOCALHOST),
+            "all" => addresses.cidrs.extend(NodePortAddresses::ALL),
+            text => {
+                let fix = "give `primary`, `localhost`, `all`, or CIDRs such as 192.168.0.0/24";
+                let cidr =
+                    parse_cidr(text).ok_or_else(|| invalid("nodePortAddresses", text, fix))?;
+                addresses.cidrs.push(cidr);
+            }
+        }
     }
-    Ok(NodePortAddresses::Cidrs(cidrs))
+    Ok(addresses)
 }
 
 fn sync_period(document: &Document) -> Result<Duration, Invalid> {

@@ -70,8 +70,10 @@ pub struct Setting {
 impl Arguments {
     pub fn parse(line: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Self, clap::Error> {
         let mut command = command();
+        let words = line.into_iter().map(|word| hyphenate(word.into()));
+        let words = without_empty(words, &command);
         let matches = command
-            .try_get_matches_from_mut(line.into_iter().map(|word| hyphenate(word.into())))
+            .try_get_matches_from_mut(words)
             .map_err(hide_secrets)?;
         if matches
             .get_one::<String>("version")
@@ -114,6 +116,22 @@ fn hyphenate(word: OsString) -> OsString {
         }
         _ => word,
     }
+}
+
+/// A template may leave an empty argument, which kube-proxy ignores unless it is a flag's value.
+fn without_empty(line: impl Iterator<Item = OsString>, command: &Command) -> Vec<OsString> {
+    let awaits_value = |word: &OsString| {
+        let name = word.to_str().and_then(|word| word.strip_prefix("--"));
+        let mut flags = command.get_arguments();
+        flags.any(|flag| flag.get_long() == name && !flag.is_require_equals_set())
+    };
+    let mut words = Vec::new();
+    for word in line {
+        if !word.is_empty() || words.last().is_none_or(awaits_value) {
+            words.push(word);
+        }
+    }
+    words
 }
 
 fn action(matches: &ArgMatches) -> Option<Action> {
@@ -175,7 +193,7 @@ fn command() -> Command {
         .args(table(flags::CLUSTER))
         .arg(option("master", "Address of the API server, in place of the kubeconfig's").value_name("URL").value_parser(optional_server))
         .next_help_heading("Instead of running")
-        .arg(typed("check", Kind::Switch, "Observer what would break on this node, and change nothing"))
+        .arg(typed("check", Kind::Switch, "Report what would break on this node, and change nothing"))
         .arg(typed("cleanup", Kind::Switch, "Remove Sluice's nftables tables"))
         .arg(typed("init-only", Kind::Switch, "Only set the sysctls, which needs full root"))
         .arg(file("write-config-to", "Write the settings in force as a KubeProxyConfiguration"))

@@ -88,9 +88,9 @@ pub struct DetectLocal {
 pub struct Netfilter {
     /// Only `iptables` has it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    localhost_node_ports: Option<bool>,
+    pub localhost_node_ports: Option<bool>,
     pub masquerade_all: bool,
-    masquerade_bit: i32,
+    pub masquerade_bit: i32,
     min_sync_period: GoDuration,
     pub sync_period: GoDuration,
 }

@@ -83,8 +83,11 @@ impl ConfigFile {
     }
 
     fn documents(&self, duplicate_keys: DuplicateKeyPolicy) -> Result<Vec<Value>, String> {
-        let options =
-            serde_saphyr::options! { duplicate_keys: duplicate_keys, with_snippet: false };
+        let options = serde_saphyr::options! {
+            duplicate_keys: duplicate_keys,
+            legacy_octal_numbers: true,
+            with_snippet: false,
+        };
         serde_saphyr::read_with_options(&mut self.content.as_slice(), options)
             .collect::<Result<_, _>>()
             .map_err(|error| yaml::describe(&error))

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::duration::GoDuration;
+use super::number;
 
 #[derive(Debug)]
 pub struct Flag {
@@ -51,9 +52,13 @@ pub const CLUSTER: &[Flag] = &[
 #[rustfmt::skip]
 pub const TRAFFIC: &[Flag] = &[
     flag("nodeport-addresses", "nodePortAddresses", List,
-        "Where NodePorts answer: primary, all, or CIDRs [default: primary]"),
+        "Where NodePorts answer: primary, localhost, all, and CIDRs [default: all; primary in nftables mode]"),
+    flag("iptables-localhost-nodeports", "iptables.localhostNodePorts", Switch,
+        "With false, no NodePort answers on localhost, in any mode [default: true]"),
     flag("masquerade-all", "iptables.masqueradeAll", Switch,
         "Masquerade every connection to a cluster IP"),
+    flag("iptables-masquerade-bit", "iptables.masqueradeBit", Number,
+        "The bit of the packet mark by which a firewall accepts Service traffic, 0 to 31 [default: 14]"),
     flag("detect-local-mode", "detectLocalMode", Text("MODE"),
         "How to recognise pods: ClusterCIDR (default), NodeCIDR, BridgeInterface, InterfaceNamePrefix"),
     flag("pod-bridge-interface", "detectLocal.bridgeInterface", Text("NAME"),
@@ -63,7 +68,7 @@ pub const TRAFFIC: &[Flag] = &[
     flag("bind-address", "bindAddress", Text("IP"),
         "Use this as the node's primary IP, whatever the Node says"),
     flag("proxy-mode", "mode", Text("MODE"),
-        "Whose defaults to follow: nftables (default), iptables or ipvs. Sluice always uses nftables"),
+        "Whose defaults to follow: iptables (default), ipvs or nftables. Sluice always uses nftables"),
     flag("feature-gates", "featureGates", Gates,
         "PreferSameTrafficDistribution and AllowServiceExternalIPs count; both are on by default"),
 ];
@@ -78,6 +83,10 @@ pub const REPORTING: &[Flag] = &[
         "Serves /healthz and /livez; empty for off [default: 0.0.0.0:10256]"),
     flag("metrics-bind-address", "metricsBindAddress", Text("IP[:PORT]"),
         "Serves /metrics and /configz; empty for off [default: 127.0.0.1:10249]"),
+    flag("healthz-port", "", Number,
+        "The port for a --healthz-bind-address that has none; 0 for off"),
+    flag("metrics-port", "", Number,
+        "The port for a --metrics-bind-address that has none; 0 for off"),
     flag("bind-address-hard-fail", "bindAddressHardFail", Switch,
         "Exit when either port is taken, instead of trying again"),
     flag("iptables-sync-period", "iptables.syncPeriod", Duration,
@@ -89,7 +98,7 @@ pub const REPORTING: &[Flag] = &[
 #[rustfmt::skip]
 pub const KERNEL: &[Flag] = &[
     flag("conntrack-max-per-core", "conntrack.maxPerCore", Number,
-        "Conntrack entries per CPU [default: 32768]"),
+        "Conntrack entries per CPU, up to 1048576 in all [default: 32768]"),
     flag("conntrack-min", "conntrack.min", Number,
         "Floor of the resulting limit [default: 131072]"),
     flag("conntrack-tcp-timeout-established", "conntrack.tcpEstablishedTimeout", Duration,
@@ -107,20 +116,19 @@ pub const KERNEL: &[Flag] = &[
 ];
 
 pub const NO_DELAY: &str = "Sluice applies each change at once";
-pub const NO_MARK: &str = "Sluice uses no packet mark";
-pub const NO_LOCALHOST: &str = "NodePorts never answer on localhost";
+pub const NO_MARK: &str = "in nftables mode Sluice uses no packet mark";
+pub const NO_PORT_RANGE: &str = "Sluice picks no port for a Service";
 pub const PROTOBUF: &str = "Sluice always asks for protobuf";
 const NO_IPVS: &str = "Sluice does not use IPVS";
 const FEW_REQUESTS: &str = "Sluice makes few requests and backs off by itself";
 const ONE_STREAM: &str = "each log line goes to stderr at once";
+const ONE_FORMAT: &str = "only --logging-format shapes a log line";
 const NO_IDS: &str = "Sluice reads no machine identifiers";
 
 /// Accepted so that kube-proxy's command lines keep working.
 #[rustfmt::skip]
 pub const INERT: &[Flag] = &[
     flag("iptables-min-sync-period", "iptables.minSyncPeriod", Duration, NO_DELAY),
-    flag("iptables-masquerade-bit", "iptables.masqueradeBit", Number, NO_MARK),
-    flag("iptables-localhost-nodeports", "iptables.localhostNodePorts", Switch, NO_LOCALHOST),
     flag("ipvs-exclude-cidrs", "ipvs.excludeCIDRs", List, NO_IPVS),
     flag("ipvs-min-sync-period", "ipvs.minSyncPeriod", Duration, NO_DELAY),
     flag("ipvs-scheduler", "ipvs.scheduler", Text("NAME"), "Sluice picks endpoints at random"),
@@ -141,8 +149,21 @@ pub const INERT: &[Flag] = &[
     flag("show-hidden-metrics-for-version", "showHiddenMetricsForVersion", Text("VERSION"), "Sluice hides no metric"),
     flag("boot-id-file", "", Text("FILES"), NO_IDS),
     flag("machine-id-file", "", Text("FILES"), NO_IDS),
-    flag("healthz-port", "", Number, "put the port in --healthz-bind-address"),
-    flag("metrics-port", "", Number, "put the port in --metrics-bind-address"),
+    // Earlier releases of kube-proxy had these.
+    flag("proxy-port-range", "portRange", Text("RANGE"), NO_PORT_RANGE),
+    flag("udp-timeout", "", Duration, "it was for the userspace mode"),
+    flag("cleanup-ipvs", "", Switch, NO_IPVS),
+    flag("add-dir-header", "", Switch, ONE_FORMAT),
+    flag("alsologtostderr", "", Switch, ONE_STREAM),
+    flag("log-backtrace-at", "", Text("PLACE"), ONE_FORMAT),
+    flag("log-dir", "", Text("FOLDER"), ONE_STREAM),
+    flag("log-file", "", Text("FILE"), ONE_STREAM),
+    flag("log-file-max-size", "", Number, ONE_STREAM),
+    flag("logtostderr", "", Switch, ONE_STREAM),
+    flag("one-output", "", Switch, ONE_STREAM),
+    flag("skip-headers", "", Switch, ONE_FORMAT),
+    flag("skip-log-headers", "", Switch, ONE_FORMAT),
+    flag("stderrthreshold", "", Text("SEVERITY"), ONE_STREAM),
 ];
 pub const ONE_VERBOSITY: &str = "one verbosity covers all of Sluice";
 
@@ -168,14 +189,15 @@ impl Kind {
     pub fn parse(self, text: &str) -> Result<Value, &'static str> {
         match self {
             Switch => boolean(text).map(Value::from).ok_or("use true or false"),
-            Number => number(text).ok_or("give a number"),
+            Number => number::parse(text).ok_or("give a number"),
             Duration => GoDuration::parse(text)
                 .map(|duration| json!(duration))
                 .ok_or(
                     "give a duration of zero or more with its unit, such as 500ms, 30s or 1h30m",
                 ),
             Text(_) => Ok(text.into()),
-            List => Ok(items(text).collect()),
+            // Go reads a list as CSV, so quotes that no shell has removed do no harm.
+            List => Ok(items(&text.replace('"', "")).collect()),
             Gates => items(text)
                 .map(|item| {
                     let (gate, state) = item.split_once('=')?;
@@ -210,12 +232,5 @@ fn boolean(text: &str) -> Option<bool> {
         "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
         "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
         _ => None,
-    }
-}
-
-fn number(text: &str) -> Option<Value> {
-    match text.parse::<i64>() {
-        Ok(whole) => Some(whole.into()),
-        Err(_) => serde_json::Number::from_f64(text.parse().ok()?).map(Value::Number),
     }
 }

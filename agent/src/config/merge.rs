@@ -1,7 +1,10 @@
 //! Lays the file over the defaults, and the flags over both.
 
+use std::net::SocketAddr;
+
 use serde_json::{Value, json};
 
+use super::check::bare_ip;
 use super::command::Setting;
 use super::document::{self, Document, ZERO_IS_DEFAULT};
 use super::duration::GoDuration;
@@ -9,6 +12,7 @@ use super::error::{Error, Invalid};
 use super::file::ConfigFile;
 use super::flags::Flag;
 use super::notes::{self, Note};
+use super::number;
 use super::sources::Sources;
 use crate::address::parse_ip;
 
@@ -22,7 +26,6 @@ pub fn merge(settings: &[Setting], file: Option<&ConfigFile>) -> Result<Merged, 
     let mut tree = document::defaults();
     let mut sources = Sources::default();
     let mut notes = Vec::new();
-    // A file without a mode ran kube-proxy in iptables mode, and keeps that mode's defaults.
     let mode = if let Some(file) = file {
         sources.file = Some(file.path.clone());
         let written = file.parse(&mut notes)?;
@@ -33,14 +36,16 @@ pub fn merge(settings: &[Setting], file: Option<&ConfigFile>) -> Result<Merged, 
         mode
     } else {
         let given = settings.iter().find(|setting| setting.flag.field == "mode");
-        let given = given
+        // The mode decides which section other flags set, so it goes first.
+        if let Some(Setting { flag, value }) = given {
+            apply(&mut tree, flag, value, &mut sources);
+        }
+        given
             .map(|setting| setting.value.clone())
-            .filter(|mode| mode != "");
-        tree["mode"] = given.unwrap_or_else(|| json!("nftables"));
-        tree["mode"].clone()
+            .unwrap_or_default()
     };
     for Setting { flag, value } in settings {
-        if file.is_some() && !flag.overrides_file() && !flag.field.is_empty() {
+        if file.is_some() && !flag.overrides_file() {
             notes.push(notes::replaced(flag));
         } else {
             notes.extend(flag.is_inert().then(|| notes::inert_flag(flag)));
@@ -48,6 +53,11 @@ pub fn merge(settings: &[Setting], file: Option<&ConfigFile>) -> Result<Merged, 
         }
     }
     derive_defaults(&mut tree);
+    if file.is_none() {
+        for setting in settings {
+            notes.extend(apply_port(&mut tree, setting)?);
+        }
+    }
     let document = deserialize(tree).map_err(|invalid| sources.blame(invalid))?;
     notes.extend(notes::other_mode(&mode));
     notes.extend(notes::without_effect(&document, &sources));
@@ -79,10 +89,26 @@ fn overlay(
             Some(inner) if inner.as_object().is_some_and(|fields| !fields.is_empty()) => {
                 overlay(inner, value, &format!("{field}."), unknown)?;
             }
-            Some(slot) => *slot = value,
+            Some(slot) => *slot = as_go_reads(value, slot),
         }
     }
     Ok(())
+}
+
+/// Go's YAML knows more ways to write a number, and takes null for a map's zero value.
+fn as_go_reads(value: Value, default: &Value) -> Value {
+    match value {
+        Value::String(text) if default.is_number() => {
+            number::parse(&text).unwrap_or(Value::String(text))
+        }
+        Value::Object(mut gates) if default.is_object() => {
+            for state in gates.values_mut().filter(|state| state.is_null()) {
+                *state = false.into();
+            }
+            gates.into()
+        }
+        other => number::whole_if_exact(other),
+    }
 }
 
 /// kubeadm writes Go's zero values for the fields that it leaves alone.
@@ -112,6 +138,29 @@ fn apply(tree: &mut Value, flag: &'static Flag, value: &Value, sources: &mut Sou
     };
     *field.split('.').fold(tree, |tree, key| &mut tree[key]) = value.clone();
     sources.flags.insert(field, flag);
+}
+
+/// `--healthz-port` and `--metrics-port` switch a server off, or complete an address without a port.
+fn apply_port(tree: &mut Value, Setting { flag, value }: &Setting) -> Result<Option<Note>, Error> {
+    let address = match flag.name {
+        "healthz-port" => &mut tree["healthzBindAddress"],
+        "metrics-port" => &mut tree["metricsBindAddress"],
+        _ => return Ok(None),
+    };
+    let text = address.as_str().unwrap_or_default().trim();
+    if *value == 0 {
+        *address = "".into();
+    } else if let Some(ip) = bare_ip(text) {
+        let port = value.as_u64().and_then(|port| port.try_into().ok());
+        let port = port.ok_or_else(|| Error::Setting {
+            setting: format!("--{}", flag.name),
+            problem: format!("cannot use {value}; give a port from 1 to 65535, or 0 for off"),
+        })?;
+        *address = SocketAddr::new(ip, port).to_string().into();
+    } else if !text.is_empty() && !text.ends_with(&format!(":{value}")) {
+        return Ok(Some(notes::idle_port(flag, text)));
+    }
+    Ok(None)
 }
 
 fn derive_defaults(tree: &mut Value) {

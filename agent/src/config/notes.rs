@@ -23,7 +23,6 @@ const INERT_FIELDS: &[(&str, &str)] = &[
     ("logging.vmodule", flags::ONE_VERBOSITY),
     ("nftables.masqueradeBit", flags::NO_MARK),
     ("nftables.minSyncPeriod", flags::NO_DELAY),
-    ("portRange", "Sluice opens no port per Service"),
     ("windowsRunAsService", WINDOWS),
     ("winkernel", WINDOWS),
 ];
@@ -60,14 +59,20 @@ pub fn inert_flag(flag: &Flag) -> Note {
     Note::Info(format!("--{} has no effect: {}", flag.name, flag.help))
 }
 
+pub fn idle_port(flag: &Flag, address: &str) -> Note {
+    Note::Warning(format!(
+        "--{} has no effect, as in kube-proxy: the bind address {address} has a port already",
+        flag.name
+    ))
+}
+
 /// Takes the mode as written, since one that was left out deserves no line.
 pub fn other_mode(mode: &Value) -> Option<Note> {
     let mode = mode
         .as_str()
         .filter(|mode| ["iptables", "ipvs"].contains(mode))?;
     Some(Note::Info(format!(
-        "mode {mode} only selects settings and defaults: Sluice always uses nftables, and {}",
-        flags::NO_LOCALHOST
+        "mode {mode} only selects settings and defaults: Sluice always uses nftables"
     )))
 }
 
@@ -80,9 +85,8 @@ pub fn without_effect(document: &Document, sources: &Sources) -> Vec<Note> {
         .chain(unread(document));
     let mut notes: Vec<_> = fields
         .filter(|(path, _)| field(&tree, path) != field(&defaults, path))
-        // These flags have had their line, and a refusal of localhost is what Sluice does anyway.
+        // These flags have had their line.
         .filter(|(path, _)| !sources.flag(path).is_some_and(Flag::is_inert))
-        .filter(|(path, _)| *path != "iptables.localhostNodePorts")
         .map(|(path, reason)| Note::Info(format!("{} has no effect: {reason}", sources.name(path))))
         .collect();
     for gate in document.feature_gates.keys() {
@@ -91,14 +95,6 @@ pub fn without_effect(document: &Document, sources: &Sources) -> Vec<Note> {
                 "feature gate {gate} has no effect: Sluice has no such gate"
             )));
         }
-    }
-    let mut entries = document.node_port_addresses.iter();
-    if entries.any(|entry| entry.trim() == "localhost") {
-        let name = sources.name("nodePortAddresses");
-        notes.push(Note::Warning(format!(
-            "{name}: localhost opens no NodePort: {}",
-            flags::NO_LOCALHOST
-        )));
     }
     notes
 }
@@ -110,6 +106,7 @@ fn unread(document: &Document) -> impl Iterator<Item = (&'static str, &'static s
     let (mode, detector) = (document.mode, document.detect_local_mode.as_str());
     [
         ("iptables.masqueradeAll", mode != Mode::Nftables, MODE),
+        ("iptables.masqueradeBit", mode != Mode::Nftables, MODE),
         ("iptables.syncPeriod", mode == Mode::Iptables, MODE),
         ("ipvs.syncPeriod", mode == Mode::Ipvs, MODE),
         ("nftables.masqueradeAll", mode == Mode::Nftables, MODE),

@@ -29,9 +29,12 @@ pub struct Config {
     pub metrics_address: Option<SocketAddr>,
     pub detect_local: DetectLocal,
     pub node_port_addresses: NodePortAddresses,
+    pub localhost_node_ports: bool,
     pub masquerade_all: bool,
     /// Priority of the postrouting chain that masquerades.
     pub masquerade_priority: i32,
+    /// The bit that `masqueradeBit` selects.
+    pub masquerade_mark: u32,
     /// A change that has waited twice this long makes the agent unhealthy.
     pub sync_period: Duration,
     /// The feature gate `PreferSameTrafficDistribution`.
@@ -62,8 +65,10 @@ impl Config {
             bind_address: self.bind_address,
             detect_local: self.detect_local.clone(),
             node_port_addresses: self.node_port_addresses.clone(),
+            localhost_node_ports: self.localhost_node_ports,
             masquerade_all: self.masquerade_all,
             masquerade_priority: self.masquerade_priority,
+            masquerade_mark: self.masquerade_mark,
             listeners: listeners.into_iter().flatten().collect(),
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ipnet::IpNet;
-use sluice_engine::routing::{DetectLocal, NodePortAddresses};
+use sluice_engine::routing::{DetectLocal, Mode, NodePortAddresses};
 
 use super::duration::GoDuration;
 use super::*;
@@ -34,9 +34,10 @@ fn cidrs(texts: &[&str]) -> Vec<IpNet> {
     texts.iter().map(|text| text.parse().unwrap()).collect()
 }
 
+/// In nftables mode.
 fn defaults() -> Config {
     Config {
-        mode: sluice_engine::routing::Mode::Nftables,
+        mode: Mode::Nftables,
         node_name: "host-1".into(),
         kubeconfig: None,
         master: None,
@@ -46,9 +47,11 @@ fn defaults() -> Config {
         healthz_address: "0.0.0.0:10256".parse().ok(),
         metrics_address: "127.0.0.1:10249".parse().ok(),
         detect_local: DetectLocal::ClusterCidr(Vec::new()),
-        node_port_addresses: NodePortAddresses::Primary,
+        node_port_addresses: NodePortAddresses::PRIMARY,
+        localhost_node_ports: true,
         masquerade_all: false,
         masquerade_priority: 99,
+        masquerade_mark: 0x4000,
         admin_address: Some("127.0.0.1:19249".parse().unwrap()),
         probe_socket: None,
         hand_over: Duration::ZERO,
@@ -100,8 +103,16 @@ const TWINS: &[(&str, &str, Change)] = &[
         "detectLocalMode: InterfaceNamePrefix\ndetectLocal: {interfaceNamePrefix: cali}",
         |c| c.detect_local = DetectLocal::InterfaceNamePrefix("cali".into())),
     ("--nodeport-addresses=10.0.0.0/8 --nodeport-addresses=fd00::/8", "nodePortAddresses: [10.0.0.0/8, 'fd00::/8']",
-        |c| c.node_port_addresses = NodePortAddresses::Cidrs(cidrs(&["10.0.0.0/8", "fd00::/8"]))),
-    ("--nodeport-addresses=all", "nodePortAddresses: [all]", |c| c.node_port_addresses = NodePortAddresses::Cidrs(Vec::new())),
+        |c| c.node_port_addresses = NodePortAddresses::of(cidrs(&["10.0.0.0/8", "fd00::/8"]))),
+    ("--nodeport-addresses=all", "nodePortAddresses: [all]", |c| c.node_port_addresses = NodePortAddresses::of(cidrs(&["0.0.0.0/0", "::/0"]))),
+    ("--nodeport-addresses=\"primary,localhost,10.0.0.0/8\"", "nodePortAddresses: [primary, localhost, 10.0.0.0/8]",
+        |c| c.node_port_addresses.cidrs = cidrs(&["127.0.0.0/8", "::1/128", "10.0.0.0/8"])),
+    ("--iptables-localhost-nodeports=false", "iptables: {localhostNodePorts: false}", |c| c.localhost_node_ports = false),
+    ("--healthz-bind-address=::1 --healthz-port=9 --metrics-port=10249", "healthzBindAddress: '[::1]:9'", |c| c.healthz_address = "[::1]:9".parse().ok()),
+    ("--metrics-port=9 --metrics-bind-address=0.0.0.0", "metricsBindAddress: 0.0.0.0:9", |c| c.metrics_address = "0.0.0.0:9".parse().ok()),
+    ("--conntrack-min=0x10_0000 --oom-score-adj=-010", "conntrack: {min: 1.048576e+06}\noomScoreAdj: -010",
+        |c| (c.conntrack.min, c.oom_score_adj) = (1 << 20, -8)),
+    ("--feature-gates=AllowServiceExternalIPs=false", "featureGates: {AllowServiceExternalIPs: null}", |c| c.external_ips = false),
     ("--masquerade-all=false --masquerade-all", "nftables: {masqueradeAll: true}", |c| c.masquerade_all = true),
     ("--masquerade-all --masquerade-all=0", "nftables: {masqueradeAll: null, syncPeriod: 0s}", |_| {}),
     ("--iptables-sync-period=1m30s", "nftables: {syncPeriod: 90s}", |c| c.sync_period = Duration::from_secs(90)),
@@ -129,8 +140,9 @@ const TWINS: &[(&str, &str, Change)] = &[
 #[test]
 fn a_flag_and_its_field_mean_the_same() {
     for (line, fields, change) in TWINS {
+        let line = format!("--proxy-mode=nftables {line}");
         let fields = format!("mode: nftables\n{fields}");
-        for invocation in [invoke(line, "").unwrap(), invoke("", &fields).unwrap()] {
+        for invocation in [invoke(&line, "").unwrap(), invoke("", &fields).unwrap()] {
             assert_eq!(invocation.config, changed(*change), "{line}");
             assert_eq!(invocation.notes, [], "{line}");
         }
@@ -141,7 +153,8 @@ fn a_flag_and_its_field_mean_the_same() {
 fn a_written_file_gives_the_same_settings() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for (line, _, change) in TWINS {
-        invoke(line, "").unwrap().write_config(file.path()).unwrap();
+        let invocation = invoke(&format!("--proxy-mode=nftables {line}"), "").unwrap();
+        invocation.write_config(file.path()).unwrap();
         let again = invoke_with("", fs::read(file.path()).ok()).unwrap();
         assert_eq!(again.config, changed(*change), "{line}");
         assert_eq!(again.notes, [], "{line}");
@@ -169,6 +182,11 @@ fn a_file_replaces_most_flags() {
 fn only_a_flag_switches_a_server_off() {
     let address = |line, fields| invoke(line, fields).unwrap().config.metrics_address;
     assert_eq!(address("--metrics-bind-address=", ""), None);
+    assert_eq!(address("--metrics-port=0", ""), None);
+    assert_eq!(
+        address("--metrics-port=0", "mode: ''"),
+        defaults().metrics_address
+    );
     assert_eq!(
         address("", "metricsBindAddress: ''"),
         defaults().metrics_address
@@ -179,12 +197,12 @@ fn only_a_flag_switches_a_server_off() {
 fn the_mode_selects_a_section_and_the_node_port_default() {
     let sections = "iptables: {masqueradeAll: true, syncPeriod: 1s}\n\
                     ipvs: {syncPeriod: 2s}\nnftables: {syncPeriod: 3s}";
-    let everywhere = || NodePortAddresses::Cidrs(Vec::new());
+    let everywhere = || NodePortAddresses::default();
     for (mode, expected) in [
         ("''", (true, 1, everywhere())),
         ("iptables", (true, 1, everywhere())),
         ("ipvs", (true, 2, everywhere())),
-        ("nftables", (false, 3, NodePortAddresses::Primary)),
+        ("nftables", (false, 3, NodePortAddresses::PRIMARY)),
     ] {
         let config = invoke("", &format!("mode: {mode}\n{sections}"))
             .unwrap()
@@ -199,10 +217,30 @@ fn the_mode_selects_a_section_and_the_node_port_default() {
 }
 
 #[test]
+fn no_mode_means_iptables() {
+    let expected = changed(|c| {
+        c.mode = Mode::Iptables;
+        c.node_port_addresses = NodePortAddresses::default();
+        c.masquerade_all = true;
+    });
+    for (line, fields) in [
+        ("--masquerade-all", ""),
+        ("--masquerade-all --proxy-mode=", ""),
+        ("", "iptables: {masqueradeAll: true}"),
+        ("", "mode: ''\niptables: {masqueradeAll: true}"),
+    ] {
+        let invocation = invoke(line, fields).unwrap();
+        assert_eq!(invocation.config, expected, "{line}{fields}");
+        assert_eq!(invocation.notes, [], "{line}{fields}");
+    }
+}
+
+#[test]
 fn kubeadms_file_works_silently_however_it_was_saved() {
     let expected = changed(|c| {
+        c.mode = Mode::Iptables;
         c.kubeconfig = Some("/var/lib/kube-proxy/kubeconfig.conf".into());
-        c.node_port_addresses = NodePortAddresses::Cidrs(Vec::new());
+        c.node_port_addresses = NodePortAddresses::default();
     });
     let tree: Value = serde_saphyr::from_str(KUBEADM).unwrap();
     let utf16 = format!("\u{feff}{KUBEADM}")
@@ -242,7 +280,13 @@ const NOTES: &[(&str, &str, &str)] = &[
     ("--pod-bridge-interface=br0", "", "info --pod-bridge-interface has no effect"),
     ("--feature-gates=WatchList=true", "", "info feature gate WatchList has no effect"),
     ("--proxy-mode=ipvs", "", "info mode ipvs only selects"),
-    ("--nodeport-addresses=primary,localhost", "", "warning --nodeport-addresses: localhost opens no NodePort"),
+    ("--healthz-port=9", "", "warning --healthz-port has no effect, as in kube-proxy"),
+    ("--healthz-port=0", "mode: ''", "warning --healthz-port has no effect beside --config"),
+    ("--logtostderr=true", "mode: ''", "info --logtostderr has no effect"),
+    ("--log_file=/var/log/kube-proxy.log", "", "info --log-file has no effect"),
+    ("--proxy-port-range=0-0", "", "info --proxy-port-range has no effect"),
+    ("", "mode: nftables\niptables: {masqueradeBit: 15.0}", "info iptables.masqueradeBit in \"f\" has no effect"),
+    ("", "detectLocalMode: NodeCIDR\nclusterCIDR: none", "info clusterCIDR in \"f\" has no effect"),
     ("--cluster-cidr=10.0.0.0/8", "mode: ''", "warning --cluster-cidr has no effect beside --config"),
     ("", "nftables: {minSyncPeriod: 5s}", "info nftables.minSyncPeriod in \"f\" has no effect"),
     ("", "winkernel: {enableDSR: true}", "info winkernel in \"f\" has no effect"),
@@ -277,7 +321,10 @@ const MISTAKES: &[(&str, &str, &str, &str)] = &[
     ("--detect-local-mode=BridgeInterface", "", "--pod-bridge-interface", "1 to 15"),
     ("", "detectLocalMode: InterfaceNamePrefix\ndetectLocal: {interfaceNamePrefix: cali*}", "detectLocal.interfaceNamePrefix", "wildcards"),
     ("", "detectLocalMode: nodecidr", "detectLocalMode", "NodeCIDR"),
-    ("", "nodePortAddresses: [primary, 10.0.0.0/8]", "nodePortAddresses", "alone"),
+    ("", "nodePortAddresses: [primary, 10.0.0.1]", "nodePortAddresses", "CIDRs such as"),
+    ("--metrics-bind-address=::1 --metrics-port=65536", "", "--metrics-port", "1 to 65535"),
+    ("", "iptables: {masqueradeBit: 14.5}", "iptables.masqueradeBit", "whole number"),
+    ("", "conntrack: {min: 1e10}", "conntrack.min", "from 0"),
     ("", "nodePortAddresses: primary", "nodePortAddresses", "a list"),
     ("", "mode: userspace", "mode", "`nftables`"),
     ("", "mode: 3", "mode", "`nftables`"),
@@ -359,6 +406,15 @@ fn flags_choose_the_action() {
     ] {
         assert_eq!(invoke(line, "").unwrap().action, expected, "{line}");
     }
+}
+
+#[test]
+fn an_empty_argument_is_ignored_unless_it_is_a_value() {
+    let line = ["sluice", "", "--check", "", "--config", "", "--v=1", ""];
+    let arguments = Arguments::parse(line).unwrap();
+    assert_eq!(arguments.action, Action::Check);
+    assert_eq!(arguments.config, None);
+    assert_eq!(arguments.settings[0].value, 1);
 }
 
 #[test]

@@ -76,7 +76,7 @@ impl Socket {
     }
 
     /// Errors come in the order of their messages, and the last message is always answered.
-    fn exchange(
+    pub(super) fn exchange(
         &mut self,
         count: u32,
         batch: &[u8],

@@ -79,7 +79,7 @@ impl Socket {
     ) -> Result<Vec<(Name, Rule)>, Error> {
         let request = Query::Rules { table, chain }.request(family);
         self.list(request, |reply| match reply {
-            Reply::Rule { chain, rule } => Some((chain, rule)),
+            Reply::Rule { chain, rule, .. } => Some((chain, rule)),
             _ => None,
         })
     }
@@ -158,7 +158,7 @@ impl Socket {
         Ok(Some(lanes))
     }
 
-    fn list<T>(
+    pub(super) fn list<T>(
         &mut self,
         request: Request,
         pick: impl Fn(Reply) -> Option<T>,

@@ -1,4 +1,4 @@
-//! Deletes Sluice's tables, and nobody else's.
+//! Deletes Sluice's tables and its chains in `filter`, and nobody else's.
 
 use std::time::Duration;
 
@@ -21,11 +21,21 @@ pub enum Error {
     Close(#[source] CommitError),
     #[error("cannot delete the tables")]
     Delete(#[source] CommitError),
+    #[error("cannot remove Sluice's chains from the table filter")]
+    Firewall(#[source] CommitError),
 }
 
 impl Socket {
     /// The caller holds the lock.
-    pub fn delete_tables(&mut self) -> Result<(), Error> {
+    pub fn tear_down(&mut self) -> Result<(), Error> {
+        self.delete_tables()?;
+        for family in Family::ALL {
+            self.close_firewall(family)?;
+        }
+        Ok(())
+    }
+
+    fn delete_tables(&mut self) -> Result<(), Error> {
         let (mut closings, mut units) = (Vec::new(), Vec::new());
         for family in Family::ALL {
             let found = self.outline(family)?;

@@ -13,7 +13,7 @@ use sluice_engine::routing::fixtures::{Dice, ip, settings};
 use sluice_engine::table::sets::{Lane, SetId};
 use sluice_engine::table::{Diff, Found, Scope, Table, Unit};
 use sluice_proto::netlink::{Family, Protocol};
-use sluice_proto::nftables::{Base, Concat, Element, Hook, Name, Operation, Rule, Set};
+use sluice_proto::nftables::{Base, ChainType, Concat, Element, Hook, Name, Operation, Rule, Set};
 use sluice_proto::nftables::{Statement, Value, Verdict};
 
 use super::Socket;
@@ -195,6 +195,7 @@ fn mistake(number: u8, tables: &Tables, family: Family, rng: &mut Rng) -> Vec<Op
         ..SetId::ClusterIps.set()
     };
     let base = Base {
+        r#type: ChainType::Nat,
         hook: Hook::Input,
         priority: 7,
     };

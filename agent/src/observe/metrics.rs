@@ -16,6 +16,7 @@ use super::health::Health;
 use super::latency::Latency;
 use super::logging;
 use super::registry::Registry;
+use super::requests::Requests;
 
 pub struct Metrics {
     registry: Registry,
@@ -50,6 +51,11 @@ impl Metrics {
             feeds: Feeds::new(&registry),
             registry,
         }
+    }
+
+    /// The client is older than the metrics, so it brings its own.
+    pub fn include(&self, requests: &Requests) {
+        requests.register(&self.registry);
     }
 
     /// Records events that are in force now, each with the time at which its batch left.

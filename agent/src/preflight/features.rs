@@ -2,7 +2,7 @@
 
 use ipnet::IpNet;
 use sluice_engine::problems::describe;
-use sluice_engine::routing::{Detector, Shape};
+use sluice_engine::routing::{Detector, Mode, Shape};
 use sluice_engine::table;
 use sluice_proto::netlink::Family;
 
@@ -42,9 +42,11 @@ fn shape(family: Family, config: &Config) -> Shape {
     };
     Shape {
         family,
+        mode: Mode::Nftables,
         detector: Some(Detector::Bridge("bridge".to_owned())),
         masquerade_all: false,
         masquerade_priority: config.masquerade_priority,
         service_cidrs: vec![everything],
+        marking: config.routing(Vec::new()).marking(),
     }
 }

@@ -13,7 +13,7 @@ use crate::kernel;
 use crate::observe::ip_family;
 
 /// For a node whose agent can list its objects.
-pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Finding>> {
+pub async fn check(config: &Config, client: &Client) -> anyhow::Result<(Vec<Finding>, Routing)> {
     let mut findings = Vec::new();
     let mut routing = Routing::new(config.routing(kernel::families()));
     routing.apply(Update::Addresses(kernel::addresses::all().await?));
@@ -29,7 +29,7 @@ pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Findi
     }
     findings.extend(unnamed_family(config, &routing));
     // The watches' check reports a name that cannot be looked up.
-    let dialled = cluster::resolve(client.server()).await.unwrap_or_default();
+    let dialled = cluster::resolve(client).await.unwrap_or_default();
     routing.apply(Update::ApiServer(dialled));
     list(client, config, |name, slice: Slice| {
         if slice.service.parts() == ("default", "kubernetes") {
@@ -46,7 +46,7 @@ pub async fn check(config: &Config, client: &Client) -> anyhow::Result<Vec<Findi
     })
     .await?;
     findings.extend(omitted_frontends(&routing));
-    Ok(findings)
+    Ok((findings, routing))
 }
 
 fn omitted_frontends(routing: &Routing) -> Vec<Finding> {
@@ -69,7 +69,11 @@ fn omitted_frontends(routing: &Routing) -> Vec<Finding> {
 
 /// A list that names one family leaves the other open, as it does for kube-proxy.
 fn unnamed_family(config: &Config, routing: &Routing) -> Option<Finding> {
-    let NodePortAddresses::Cidrs(cidrs) = &config.node_port_addresses else {
+    let NodePortAddresses {
+        primary: false,
+        cidrs,
+    } = &config.node_port_addresses
+    else {
         return None;
     };
     let is_named = |family| cidrs.iter().any(|cidr| Family::of(cidr.addr()) == family);
@@ -81,7 +85,7 @@ fn unnamed_family(config: &Config, routing: &Routing) -> Option<Finding> {
         format!(
             "nodePortAddresses has no {family} CIDR, so NodePorts answer on every {family} address"
         ),
-        format!("add an {family} CIDR, or `localhost` to close that family"),
+        format!("add an {family} CIDR, or `localhost` to keep that family to loopback"),
     ))
 }
 

@@ -8,18 +8,22 @@ use sluice_engine::sync::{Applied, CheckUpdate, Engine, Event, Extent, Output};
 use tokio::sync::mpsc;
 
 use super::workers::Workers;
+use crate::firewall::Firewall;
 use crate::kernel::Netfilter;
 use crate::kube_proxy::Activity;
 use crate::observe::Observer;
 use crate::process;
 use crate::queue::{self, Message};
+use crate::serve::relay::Relay;
 
 /// Where the engine's outputs go.
 pub struct Outputs {
     pub observer: Observer,
     pub checks: mpsc::UnboundedSender<Vec<CheckUpdate>>,
+    pub relay: Relay,
     pub workers: Workers,
     pub kube_proxy: Arc<Activity>,
+    pub firewall: Firewall,
     pub rehearsed: Sender<bool>,
 }
 
@@ -50,11 +54,15 @@ pub fn run(
                     if let Event::Update(update, _) = &event {
                         outputs.observer.metrics.compatible.taken(update);
                     }
+                    if let Event::Locked = event {
+                        outputs.firewall.set_may_write(true);
+                    }
                     events.push(event);
                 }
                 Message::Read(read) => reads.push(read),
                 Message::Retire => {
-                    kernel.socket.delete_tables()?;
+                    outputs.firewall.set_may_write(false);
+                    kernel.socket.tear_down()?;
                     process::exit(0);
                 }
             }
@@ -85,8 +93,15 @@ impl Outputs {
             Output::Applied(applied) => self.follow_up(applied),
             Output::Swept(suspects) => self.workers.clear_flows(suspects),
             Output::Audit(audit) => self.workers.audit(audit),
-            // Nobody listens any more if the lock fell free before.
-            Output::Rehearsed(passed) => drop(self.rehearsed.send(passed)),
+            Output::Relays(updates) => self.relay.update(updates),
+            Output::Rehearsed(passed) => {
+                let rehearsed = self.rehearsed.clone();
+                // The writer may go only once this agent listens on localhost too.
+                self.relay.after_updates(move || {
+                    // Nobody listens any more if the lock fell free before.
+                    let _ = rehearsed.send(passed);
+                });
+            }
         }
     }
 
@@ -100,6 +115,7 @@ impl Outputs {
         self.workers.clear_flows(applied.suspects);
         self.workers.sweep_pins(applied.sweeps);
         if !applied.checks.is_empty() {
+            self.firewall.update_checks(&applied.checks);
             let sent = self.checks.send(applied.checks);
             sent.expect("the servers never end");
         }

@@ -12,6 +12,7 @@ use tracing::info;
 use super::apply::{self, Outputs};
 use super::workers::Workers;
 use crate::config::Config;
+use crate::firewall::Firewall;
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Monitor, Netfilter, Socket};
 use crate::kube_proxy::{self, Activity};
@@ -19,6 +20,7 @@ use crate::observe::Observer;
 use crate::process::spawn_vital;
 use crate::queue::{Message, Queue};
 use crate::serve::SharedPorts;
+use crate::serve::relay::Relay;
 
 /// A running agent.
 pub struct Agent {
@@ -26,6 +28,7 @@ pub struct Agent {
     pub observer: Observer,
     pub queue: Queue,
     pub ports: SharedPorts,
+    pub relay: Relay,
     pub kube_proxy: Arc<Activity>,
 }
 
@@ -36,6 +39,7 @@ pub static LOCK: OnceLock<Lock> = OnceLock::new();
 pub async fn start(
     config: Arc<Config>,
     checks: UnboundedSender<Vec<CheckUpdate>>,
+    relay: Relay,
 ) -> anyhow::Result<Agent> {
     let mut socket = Socket::open()?;
     socket.generation()?;
@@ -52,12 +56,17 @@ pub async fn start(
     let observer = Observer::new(config.sync_period);
     let kube_proxy = Arc::<Activity>::default();
     let ports = SharedPorts::default();
+    let firewall = Firewall::start(config.clone(), &observer)?;
 
     let alarms = queue.clone();
     let activity = kube_proxy.clone();
+    let watcher = firewall.clone();
     spawn_vital("monitor", move || {
         let error = listener.run(
-            |change| activity.hear(change),
+            |change| {
+                activity.hear(change);
+                watcher.hear(change);
+            },
             |alarm| alarms.send_blocking(Event::Alarm(alarm)),
         );
         Err(error).context("cannot hear of changes to nftables")
@@ -86,8 +95,10 @@ pub async fn start(
     let outputs = Outputs {
         observer: observer.clone(),
         checks,
+        relay: relay.clone(),
         workers: Workers::start(sweeper, &queue, &observer)?,
         kube_proxy: kube_proxy.clone(),
+        firewall,
         rehearsed,
     };
     let tuned = config.clone();
@@ -101,6 +112,7 @@ pub async fn start(
         observer,
         queue,
         ports,
+        relay,
         kube_proxy,
     })
 }

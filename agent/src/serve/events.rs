@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::StatusCode;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use sluice_engine::problems::describe;
@@ -15,7 +16,9 @@ use crate::config::Config;
 use crate::observe::Health;
 
 const BACKLOG: usize = 64;
-const ATTEMPTS: u32 = 6;
+const ATTEMPTS: u32 = 12;
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug)]
 pub enum Subject {
@@ -88,11 +91,29 @@ async fn deliver(event: &Event, client: &Client, config: &Config) {
             event.reason,
             describe(&error)
         );
-        if matches!(error, Error::Refused { code, .. } if code.is_client_error()) {
+        let Some(pause) = pause(&error, attempt) else {
             return;
-        }
-        tokio::time::sleep(Duration::from_secs(1 << attempt)).await;
+        };
+        // Many nodes may have been refused in the same moment.
+        tokio::time::sleep(pause.mul_f64(1.0 + fastrand::f64() / 4.0)).await;
     }
+}
+
+/// `None` if another attempt is of no use. A 409 means that an earlier one has arrived.
+fn pause(error: &Error, attempt: u32) -> Option<Duration> {
+    let backoff = Duration::from_secs(1 << attempt).min(LONGEST_BACKOFF);
+    let Error::Refused {
+        code, retry_after, ..
+    } = error
+    else {
+        return Some(backoff);
+    };
+    let may_pass = matches!(
+        *code,
+        StatusCode::UNAUTHORIZED | StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS
+    );
+    let asked = retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
+    (may_pass || code.is_server_error()).then_some(backoff.max(asked))
 }
 
 impl Event {
@@ -127,5 +148,32 @@ impl Event {
             "note": self.note,
         });
         (namespace, object)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_refusal_that_may_pass_is_tried_again() {
+        for (code, retry_after, attempt, expected) in [
+            (429, None, 0, Some(1)),
+            (429, Some(7), 0, Some(7)),
+            (429, Some(1), 3, Some(8)),
+            (429, Some(u64::MAX), 0, Some(300)),
+            (503, None, ATTEMPTS - 1, Some(30)),
+            (401, None, 0, Some(1)),
+            (403, None, 0, None),
+            (409, None, 1, None),
+        ] {
+            let error = Error::Refused {
+                code: StatusCode::from_u16(code).unwrap(),
+                message: String::new(),
+                retry_after: retry_after.map(Duration::from_secs),
+            };
+            let expected = expected.map(Duration::from_secs);
+            assert_eq!(pause(&error, attempt), expected, "{code}");
+        }
     }
 }

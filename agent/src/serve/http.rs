@@ -20,8 +20,7 @@ use tokio::sync::Mutex;
 use tracing::info;
 
 pub use connections::Connections;
-pub use descriptors::Shares;
-use descriptors::{CheckPort, CheckPorts};
+pub use descriptors::{Descriptors, Place, Shares, Use};
 use listener::Listener;
 
 use super::events::{Recorder, Subject};
@@ -85,11 +84,11 @@ pub struct BindError {
 
 #[derive(Clone)]
 pub struct Servers {
-    board: Arc<Board>,
+    pub board: Arc<Board>,
     events: Recorder,
     /// Over the metrics port and all health checks.
     connections: Arc<Mutex<Connections>>,
-    check_ports: CheckPorts,
+    pub descriptors: Descriptors,
 }
 
 impl Servers {
@@ -99,7 +98,7 @@ impl Servers {
             board,
             events,
             connections: Arc::new(Mutex::new(connections)),
-            check_ports: CheckPorts::default(),
+            descriptors: Descriptors::default(),
         }
     }
 
@@ -113,8 +112,8 @@ impl Servers {
 
     /// The same for a Service's health check, which also waits for a descriptor to spare.
     pub async fn serve_check(self, site: Site, handler: impl Handler) -> BindError {
-        let bind = || -> io::Result<(CheckPort, Listener)> {
-            let place = self.check_ports.take()?;
+        let bind = || -> io::Result<(Place, Listener)> {
+            let place = self.descriptors.take(Use::CheckPort)?;
             Ok((place, Listener::bind(site.address, site.dual_stack)?))
         };
         match self.bind_patiently(&site, bind).await {
@@ -129,7 +128,8 @@ impl Servers {
             .await
     }
 
-    async fn bind_patiently<T>(
+    /// Reports each failure, and tries again. It fails only if the site may not wait for its port.
+    pub async fn bind_patiently<T>(
         &self,
         site: &Site,
         bind: impl Fn() -> io::Result<T>,

@@ -105,6 +105,7 @@ fn flag_with_value<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
 fn values(argument: &Arg) -> Wanted {
     match argument.get_id().as_str() {
         "kubeconfig" | "cacert" | "receipt" | "show" => Wanted::Files,
+        "certificate_authority" | "client_certificate" | "client_key" => Wanted::Files,
         "namespace" | "agent_namespace" => Wanted::Namespaces,
         "node" => Wanted::Nodes,
         "service" => Wanted::Services,
@@ -209,7 +210,8 @@ mod tests {
             ("explain", Some(None)),
             ("--mistake --context=c explain", None),
         ] {
-            let context = global(&Invocation::command(), &words(line)).map(|global| global.context);
+            let context = global(&Invocation::command(), &words(line))
+                .map(|global| global.connection.context);
             assert_eq!(context.as_ref().map(Option::as_deref), expected, "{line}");
         }
     }

@@ -5,11 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use sluice_proto::admin::Omission;
-use sluice_proto::netlink::Family;
+use sluice_proto::netlink::{Family, Protocol};
 
 use super::host::{Addresses, of_family};
 use super::reserved::{Reserved, is_special};
-use super::{Exposure, Frontend, ObjectName, PortId, Route, Service, ServicePort};
+use super::{Exposure, Frontend, ObjectName, Policy, PortId, Route, Service, ServicePort};
 
 /// The least claim wins. Nothing in it depends on the node, or on the order of events.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,7 +69,7 @@ impl<'a> Claimant<'a> {
         let (protocol, number) = (port.name.protocol, Some(port.port));
         let mut frontends = Vec::new();
         for (exposure, ips, port) in [
-            (Exposure::ClusterIp, &service.cluster_ips, number),
+            (Exposure::ClusterIp, &*service.cluster_ips, number),
             (Exposure::LoadBalancer, &service.load_balancer_ips, number),
             (Exposure::ExternalIp, &service.external_ips, number),
             (
@@ -77,6 +77,8 @@ impl<'a> Claimant<'a> {
                 &self.addresses.node_ports,
                 port.node_port,
             ),
+            (Exposure::NodePort, self.localhost(), port.node_port),
+            (Exposure::NodePort, self.for_relay(), port.node_port),
         ] {
             let Some(port) = port else { continue };
             let frontend = |ip| (Frontend { ip, protocol, port }, exposure);
@@ -85,6 +87,24 @@ impl<'a> Claimant<'a> {
         frontends.sort();
         frontends.dedup_by_key(|(frontend, _)| *frontend);
         frontends
+    }
+
+    /// The relay carries only TCP.
+    fn localhost(&self) -> &'a [IpAddr] {
+        match self.port.name.protocol {
+            Protocol::Tcp => &self.addresses.localhost,
+            Protocol::Udp | Protocol::Sctp => &[],
+        }
+    }
+
+    /// The relay needs a frontend with the Cluster pool. If NodePorts answer only on localhost and
+    /// the cluster IP has the Local pool, that is the NodePort's number on the cluster IP.
+    fn for_relay(&self) -> &'a [IpAddr] {
+        let is_alone = self.addresses.node_ports.is_empty() && !self.localhost().is_empty();
+        match self.service.internal_policy {
+            Policy::Local if is_alone => &self.service.cluster_ips,
+            _ => &[],
+        }
     }
 
     /// Why the port may not have a frontend, whoever else asks for it.
@@ -99,6 +119,11 @@ impl<'a> Claimant<'a> {
             Exposure::LoadBalancer | Exposure::ExternalIp if is_special(frontend.ip) => {
                 Some(Omission::SpecialAddress)
             }
+            // A listener on loopback would keep the port's owner from binding its wildcard address.
+            Exposure::NodePort if frontend.ip.is_loopback() => {
+                let mut ips = self.localhost().iter().chain(&self.addresses.node_ports);
+                ips.find_map(|&ip| reserved.reason(Frontend { ip, ..frontend }, self.addresses))
+            }
             _ => reserved.reason(frontend, self.addresses),
         }
     }
@@ -111,7 +136,7 @@ impl<'a> Claimant<'a> {
             Family::Ip6 => Ipv6Addr::UNSPECIFIED.into(),
         };
         let protocol = self.port.name.protocol;
-        let is_unserved = self.addresses.node_ports.is_empty();
+        let is_unserved = self.addresses.node_ports.is_empty() && self.localhost().is_empty();
         is_unserved.then_some(Frontend { ip, protocol, port })
     }
 
@@ -187,6 +212,7 @@ impl Claims {
 
     pub fn route(&self, claimant: &Claimant<'_>, reserved: &Reserved) -> Route {
         let mut frontends = Vec::new();
+        let mut localhost = Vec::new();
         let mut conflicts = Vec::new();
         let mut omitted = Vec::new();
         for (frontend, exposure) in claimant.frontends() {
@@ -195,6 +221,8 @@ impl Claims {
                 omitted.push((frontend, omission));
             } else if let Some(rival) = rival {
                 conflicts.push((frontend, rival.service.clone()));
+            } else if exposure == Exposure::NodePort && frontend.ip.is_loopback() {
+                localhost.push(frontend);
             } else {
                 frontends.push((frontend, exposure));
             }
@@ -205,6 +233,7 @@ impl Claims {
         frontends.shrink_to_fit();
         Route {
             frontends,
+            localhost: localhost.into(),
             conflicts,
             omitted: omitted.into(),
             internal_policy: claimant.service.internal_policy,

@@ -38,9 +38,11 @@ pub fn settings() -> Settings {
         mode: super::Mode::Nftables,
         bind_address: None,
         detect_local: DetectLocal::NodeCidr,
-        node_port_addresses: NodePortAddresses::Primary,
+        node_port_addresses: NodePortAddresses::PRIMARY,
+        localhost_node_ports: true,
         masquerade_all: false,
         masquerade_priority: 99,
+        masquerade_mark: 1 << 14,
         listeners: vec!["0.0.0.0:10256".parse().unwrap()],
     }
 }

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use ipnet::IpNet;
-use itertools::Itertools;
 use sluice_proto::netlink::Family;
 
 use super::host::of_family;
@@ -29,7 +28,8 @@ impl Mismatch {
             family,
         };
         let mut all = Vec::new();
-        if addresses.iter().all(|family| family.node_ports.is_empty()) {
+        let is_closed = addresses.iter().all(|family| family.node_ports.is_empty());
+        if is_closed && !is_localhost_alone(setting, addresses) {
             all.push(no_address(None));
         } else {
             let dead = addresses.iter().filter(|family| is_dead(setting, family));
@@ -51,7 +51,7 @@ impl Mismatch {
     pub fn fix(&self) -> &'static str {
         match self {
             Self::NoNodePortAddress {
-                setting: NodePortAddresses::Primary,
+                setting: NodePortAddresses { primary: true, .. },
                 ..
             } => {
                 "the Node must list an IP that one of this node's interfaces has; \
@@ -68,14 +68,16 @@ impl Mismatch {
     }
 }
 
+fn is_localhost_alone(setting: &NodePortAddresses, addresses: &[Addresses]) -> bool {
+    !setting.primary
+        && setting.cidrs.iter().all(|cidr| cidr.addr().is_loopback())
+        && addresses.iter().any(|family| !family.localhost.is_empty())
+}
+
 /// A family that the Node lacks, or that the setting keeps to loopback, is closed on purpose.
 fn is_dead(setting: &NodePortAddresses, addresses: &Addresses) -> bool {
-    let is_wanted = match setting {
-        NodePortAddresses::Primary => true,
-        NodePortAddresses::Cidrs(cidrs) => {
-            of_family(cidrs, addresses.family).any(|cidr| !cidr.addr().is_loopback())
-        }
-    };
+    let mut cidrs = of_family(&setting.cidrs, addresses.family);
+    let is_wanted = setting.primary || cidrs.any(|cidr| !cidr.addr().is_loopback());
     is_wanted && addresses.node_ip.is_some() && addresses.node_ports.is_empty()
 }
 
@@ -83,11 +85,6 @@ impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoNodePortAddress { setting, family } => {
-                let setting = match setting {
-                    NodePortAddresses::Primary => "primary".to_owned(),
-                    NodePortAddresses::Cidrs(cidrs) if cidrs.is_empty() => "all".to_owned(),
-                    NodePortAddresses::Cidrs(cidrs) => cidrs.iter().join(", "),
-                };
                 let family = match family {
                     Some(Family::Ip) => "IPv4 ",
                     Some(Family::Ip6) => "IPv6 ",

@@ -85,6 +85,8 @@ pub enum Exposure {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub frontends: Vec<(Frontend, Exposure)>,
+    /// Where the agent relays the NodePort. These are not in the table.
+    pub localhost: Box<[Frontend]>,
     /// Frontends that the port asks for, and the Services that have them instead.
     pub conflicts: Vec<(Frontend, ObjectName)>,
     /// Frontends that the port asks for, and that nobody gets.

@@ -1,3 +1,4 @@
+mod localhost;
 mod node;
 mod reserved;
 
@@ -116,19 +117,22 @@ fn a_frontend_goes_to_the_cluster_ip_then_the_oldest_then_the_first_name() {
 
 #[test]
 fn node_ports_answer_on_the_selected_addresses() {
-    let cidrs = |cidrs: &[&str]| {
-        NodePortAddresses::Cidrs(cidrs.iter().map(|c| c.parse().unwrap()).collect())
+    let cidrs =
+        |cidrs: &[&str]| NodePortAddresses::of(cidrs.iter().map(|c| c.parse().unwrap()).collect());
+    let and_primary = |cidr| NodePortAddresses {
+        primary: true,
+        ..cidrs(&[cidr])
     };
     let all = "192.168.0.1 192.168.9.1";
     for (selection, node_ip, expected) in [
         (
-            NodePortAddresses::Primary,
+            NodePortAddresses::PRIMARY,
             Some("192.168.0.1"),
             "192.168.0.1",
         ),
-        (NodePortAddresses::Primary, Some("203.0.113.1"), ""),
-        (NodePortAddresses::Primary, None, ""),
-        (NodePortAddresses::Primary, Some("fd00::1"), ""),
+        (NodePortAddresses::PRIMARY, Some("203.0.113.1"), ""),
+        (NodePortAddresses::PRIMARY, None, ""),
+        (NodePortAddresses::PRIMARY, Some("fd00::1"), ""),
         (
             cidrs(&["192.168.9.0/24", "127.0.0.0/8"]),
             None,
@@ -137,6 +141,10 @@ fn node_ports_answer_on_the_selected_addresses() {
         (cidrs(&["169.254.0.0/16"]), None, "169.254.1.1"),
         (cidrs(&["0.0.0.0/0"]), None, all),
         (cidrs(&["fd00::/8"]), None, all),
+        (and_primary("192.168.9.0/24"), Some("192.168.0.1"), all),
+        (and_primary("192.168.9.0/24"), None, "192.168.9.1"),
+        (and_primary("fd00::/8"), None, ""),
+        (and_primary("0.0.0.0/0"), None, all),
     ] {
         let settings = Settings {
             node_port_addresses: selection.clone(),

@@ -189,7 +189,8 @@ impl Agent {
                     self.full_syncs += 1;
                     is_unmended &= synced.failed || machine.faults.overrun;
                 }
-                Output::Synced(_) | Output::State(_) | Output::Rehearsed(_) => {}
+                Output::Synced(_) | Output::State(_) | Output::Relays(_) | Output::Rehearsed(_) => {
+                }
             }
         }
         machine.is_tampered |= is_unmended;

@@ -6,6 +6,8 @@ use sluice_proto::admin::Omission;
 use sluice_proto::netlink::Family;
 
 use super::gate::node_problem;
+use super::output::RelayUpdate;
+use super::relays::Relays;
 use crate::problems::{Board, ProblemKind, Problems};
 use crate::routing::{Change, Mismatch, PortChange, PortId, Routing, Settings, Update};
 use crate::table::Found;
@@ -17,6 +19,7 @@ pub struct Desired {
     /// Until this agent writes, NodePorts answer where an earlier table says.
     is_written: bool,
     node_ports_closed: bool,
+    relays: Relays,
     conflicts: Problems<PortId>,
     node_problems: Problems<()>,
 }
@@ -38,6 +41,7 @@ impl Desired {
             has_heard_of_node: false,
             is_written: false,
             node_ports_closed: false,
+            relays: Relays::default(),
             conflicts: Problems::new(board, ProblemKind::Conflict),
             node_problems: Problems::new(board, ProblemKind::Preflight),
         }
@@ -53,6 +57,7 @@ impl Desired {
             _ => None,
         };
         let changes = self.routing.apply(update);
+        self.relays.note(&changes);
         self.report_conflicts(&changes);
         if about_host {
             self.report_node();
@@ -69,9 +74,14 @@ impl Desired {
         let changes = self
             .routing
             .inherit(found.iter().flat_map(Found::frontends));
+        self.relays.note(&changes);
         self.report_conflicts(&changes);
         self.is_written = true;
         self.report_node();
+    }
+
+    pub fn relay_updates(&mut self) -> Vec<RelayUpdate> {
+        self.relays.updates(&self.routing)
     }
 
     pub fn node_ports_closed(&self) -> bool {

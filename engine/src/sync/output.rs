@@ -10,7 +10,7 @@ use crate::event::Sample;
 use crate::flows::Suspects;
 use crate::journal::Entries;
 use crate::pins::Sweep;
-use crate::routing::{Addresses, HealthCheck, ObjectName};
+use crate::routing::{Addresses, HealthCheck, ObjectName, PortId, Relay};
 
 #[derive(Debug)]
 pub enum Output {
@@ -18,6 +18,7 @@ pub enum Output {
     State(State),
     Synced(Synced),
     Applied(Applied),
+    Relays(Vec<RelayUpdate>),
     /// The frontends of Services whose pins have been swept.
     Swept(Suspects),
     /// To be run on another thread, and answered with its findings.
@@ -63,4 +64,12 @@ pub struct Applied {
 pub enum CheckUpdate {
     Service(ObjectName, Family, Option<HealthCheck>),
     Addresses(Vec<Addresses>),
+}
+
+/// News for the relay behind NodePorts on localhost.
+#[derive(Debug)]
+pub struct RelayUpdate {
+    pub port: PortId,
+    /// `None` closes the port.
+    pub relay: Option<Relay>,
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Instant;
 
-use sluice_proto::netlink::Family;
+use sluice_proto::netlink::{Family, Protocol};
 
 use super::batches::Written;
 use super::desired::Effect;
@@ -13,7 +13,7 @@ use crate::event::{Origin, Sample, Stamp};
 use crate::flows::Suspects;
 use crate::journal::{Entries, Entry};
 use crate::pins::Sweep;
-use crate::routing::{ObjectName, PortChange, Routing};
+use crate::routing::{Mode, ObjectName, PortChange, Routing};
 use crate::table::Found;
 
 /// While commits fail, the oldest samples are kept: they are the ones that tell.
@@ -48,6 +48,9 @@ impl Pending {
         self.addresses |= effect.about_host;
         for change in &effect.changes {
             self.add_change(change);
+            if routing.settings().mode == Mode::Iptables {
+                self.add_unserved_flows(change);
+            }
         }
         let (origin, stamp) = source.unzip();
         if let Some(stamp) = stamp
@@ -100,6 +103,18 @@ impl Pending {
             let port = &change.port;
             self.health_checks
                 .insert((port.service.clone(), port.family));
+        }
+    }
+
+    /// In iptables mode, some flows pass a frontend without endpoints untranslated.
+    /// Those of UDP would stay so for as long as their client sends.
+    fn add_unserved_flows(&mut self, change: &PortChange) {
+        let mut both = change.endpoints.iter().zip(&change.before);
+        let gains_endpoint = both.any(|((_, now), before)| now.serving && !before.serving);
+        if gains_endpoint && change.port.name.protocol == Protocol::Udp {
+            for &(frontend, _) in change.route.iter().flat_map(|route| &route.frontends) {
+                self.suspects.note_rerouted(frontend);
+            }
         }
     }
 

@@ -42,6 +42,7 @@ impl Standby {
                 self.due = None;
                 turn.state.ready = true;
                 turn.state.waiting_since = None;
+                turn.publish_relays();
                 turn.emit(Output::Rehearsed(true));
             }
             Err(error) => {

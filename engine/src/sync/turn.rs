@@ -26,6 +26,17 @@ impl Turn<'_> {
         self.emit(Output::State(*self.state));
     }
 
+    /// A standby that is ready relays too, through the writer's table, so that a hand-over refuses nobody.
+    pub fn publish_relays(&mut self) {
+        if !self.state.ready {
+            return;
+        }
+        let updates = self.desired.relay_updates();
+        if !updates.is_empty() {
+            self.emit(Output::Relays(updates));
+        }
+    }
+
     /// Says that there is work for the kernel, in case that work never ends.
     pub fn begin_waiting(&mut self) {
         self.state.waiting_since.get_or_insert(self.began);

@@ -1,6 +1,11 @@
 //! The chains that every table has. They depend on the node's shape, never on a Service.
 //!
-//! All are nat chains, so only the first packet of a connection passes them.
+//! All but those of [`invalid`] and [`marking`] are nat chains, which only a connection's first
+//! packet passes.
+
+mod invalid;
+mod marking;
+mod unserved;
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -8,8 +13,8 @@ use std::time::Duration;
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::Selector::{Daddr, Dport, L4proto, Random, Saddr};
 use sluice_proto::nftables::Statement::{self, In, Vmap};
-use sluice_proto::nftables::{Base, Chain, Hook, Interface, Name, Operation, Rule, Selector};
-use sluice_proto::nftables::{Set, Verdict};
+use sluice_proto::nftables::{Base, Chain, ChainType, Hook, Interface, Name, Operation, Rule};
+use sluice_proto::nftables::{Selector, Set, Verdict};
 
 use super::sets::{FRONTEND, Lane, SetId};
 use crate::routing::{Detector, Shape};
@@ -60,9 +65,14 @@ pub fn chains(shape: &Shape) -> Vec<Chain> {
         let retried = lane.classes().filter(|&class| class > 1);
         chains.extend(retried.map(|class| rules.attempt(lane, class)));
     }
-    chains.extend(rules.refusing());
+    chains.extend(rules.unclaimed());
+    chains.push(rules.refuse());
     chains.extend(rules.remembering());
     chains.extend(rules.leaving());
+    chains.extend(rules.invalid());
+    if let Some(marking) = shape.marking {
+        chains.extend(rules.marking(marking));
+    }
     chains
 }
 
@@ -86,11 +96,20 @@ fn regular<const N: usize>(name: &'static str, rules: [Vec<Rule>; N]) -> Chain {
 }
 
 fn base(name: Name, hook: Hook, priority: i32, rules: Vec<Rule>) -> Chain {
-    Chain {
-        name,
-        base: Some(Base { hook, priority }),
-        rules,
-    }
+    attached(name, ChainType::Nat, hook, priority, rules)
+}
+
+fn filter(name: &'static str, hook: Hook, priority: i32, rules: Vec<Rule>) -> Chain {
+    attached(Name::fixed(name), ChainType::Filter, hook, priority, rules)
+}
+
+fn attached(name: Name, r#type: ChainType, hook: Hook, priority: i32, rules: Vec<Rule>) -> Chain {
+    let base = Some(Base {
+        r#type,
+        hook,
+        priority,
+    });
+    Chain { name, base, rules }
 }
 
 fn goto(chain: &'static str) -> Statement<'static> {
@@ -217,8 +236,7 @@ impl Rules<'_> {
             1 => vec![
                 self.translate(lane, 1),
                 self.translate(lane, 1),
-                self.listed(SetId::Elsewhere, DROP),
-                self.rule(&[goto("refuse")]),
+                self.without_endpoints(),
             ],
             // Both slots are filled.
             2 => vec![attempt(2), self.rule(&[first_slot])],
@@ -241,38 +259,6 @@ impl Rules<'_> {
     fn translate(&self, lane: Lane, slots: u32) -> Vec<Rule> {
         let key = [Daddr, L4proto, Dport, Random(slots)];
         self.rule(&[Statement::Dnat(&key, &[SetId::Slots(lane).set()])])
-    }
-
-    /// For a Service address that nothing has translated.
-    fn refusing(&self) -> [Chain; 4] {
-        let cluster_ips = SetId::ClusterIps.set();
-        let in_use = In(&[Daddr], &cluster_ips);
-        let mut late = self.rule(&[in_use.clone(), goto("unclaimed")]);
-        for cidr in &self.0.service_cidrs {
-            let inside = Statement::Prefix(Daddr, cidr.network(), cidr.prefix_len());
-            late.extend(self.rule(&[inside, goto("unclaimed")]));
-        }
-        [
-            base(PREROUTING_LATE, Hook::Prerouting, LATE, late.clone()),
-            base(OUTPUT_LATE, Hook::Output, LATE, late),
-            regular(
-                "unclaimed",
-                [
-                    // A node-local DNS cache, for one, listens on a cluster IP.
-                    self.rule(&[Statement::ToLocal, RETURN]),
-                    self.rule(&[in_use, goto("refuse")]),
-                    self.rule(&[DROP]),
-                ],
-            ),
-            regular(
-                "refuse",
-                [
-                    // ICMP errors are rate-limited, and a client that gets none hangs.
-                    self.rule(&[Statement::Protocol(Protocol::Tcp), Statement::Reset]),
-                    self.rule(&[Statement::Reject]),
-                ],
-            ),
-        ]
     }
 
     /// Pins are written early, because the first chain that masquerades ends its hook.
@@ -311,7 +297,7 @@ impl Rules<'_> {
         ]
     }
 
-    /// Masquerading is decided from the original destination, so no packet mark is needed.
+    /// Masquerading is decided from the original destination, and not from a packet mark.
     fn leaving(&self) -> [Chain; 4] {
         let Shape {
             masquerade_priority: priority,
@@ -320,12 +306,6 @@ impl Rules<'_> {
         // A chain cannot change its priority. With a new name it overlaps its predecessor.
         let name = format!("postrouting-at-{priority}").into();
         let enter = self.was_listed(SetId::Frontends, goto("leaving"));
-        let masquerade = self.rule(&[Statement::Masquerade]);
-        let to_cluster_ip = match (self.0.masquerade_all, &self.0.detector) {
-            (true, _) => masquerade,
-            (false, Some(_)) => [self.leaving_from_pod(RETURN), masquerade].concat(),
-            (false, None) => Vec::new(),
-        };
         let offered = SetId::Offered.set();
         let cluster_ips = SetId::ClusterIps.set();
         let other_proxy = SetId::OtherProxy.set();
@@ -335,10 +315,8 @@ impl Rules<'_> {
                 "leaving",
                 [
                     self.rule(&[In(offered.key, &offered), goto("offered-leaving")]),
-                    self.hairpin(),
-                    self.was_listed(SetId::LocalOnly, goto("local-leaving")),
-                    self.was_listed(SetId::External, Statement::Masquerade),
-                    to_cluster_ip,
+                    self.leaving_unserved(),
+                    self.masquerading(Statement::Masquerade, goto("local-leaving")),
                 ],
             ),
             // The proxy that translated it also decides whether to masquerade it.
@@ -362,13 +340,30 @@ impl Rules<'_> {
         ]
     }
 
-    /// Masquerades an endpoint's connection to itself, on whichever node it is translated.
-    fn hairpin(&self) -> Vec<Rule> {
+    /// Acts on the connections that are masqueraded. `local` takes those under a Local policy.
+    fn masquerading(&self, action: Statement<'_>, local: Statement<'_>) -> Vec<Rule> {
+        let always = self.rule(std::slice::from_ref(&action));
+        let to_cluster_ip = match (self.0.masquerade_all, &self.0.detector) {
+            (true, _) => always,
+            (false, Some(_)) => [self.leaving_from_pod(RETURN), always].concat(),
+            (false, None) => Vec::new(),
+        };
+        [
+            self.hairpin(action.clone()),
+            self.was_listed(SetId::LocalOnly, local),
+            self.was_listed(SetId::External, action),
+            to_cluster_ip,
+        ]
+        .concat()
+    }
+
+    /// Acts on an endpoint's connection to itself, on whichever node it is translated.
+    fn hairpin(&self, action: Statement<'_>) -> Vec<Rule> {
         let equal = SetId::EqualBytes.set();
         // The last bytes differ most often, and the first lookup that fails ends the rule.
         let pairs: Vec<_> = Selector::address_bytes(self.0.family).rev().collect();
         let mut statements: Vec<_> = pairs.iter().map(|pair| In(pair, &equal)).collect();
-        statements.push(Statement::Masquerade);
+        statements.push(action);
         self.rule(&statements)
     }
 

@@ -41,6 +41,7 @@ fn port(family: Family) -> PortChange {
             (frontend(ip(1)), Exposure::ClusterIp),
             (frontend(ip(2)), Exposure::LoadBalancer),
         ],
+        localhost: Box::default(),
         conflicts: Vec::new(),
         omitted: Box::default(),
         internal_policy: Policy::Cluster,

@@ -87,6 +87,8 @@ pub enum SetId {
     Offered,
     /// Has an element while another proxy is known to translate cluster IPs.
     OtherProxy,
+    /// The addresses and ports of TCP segments that conntrack has just found invalid.
+    Strays,
 }
 
 impl SetId {
@@ -103,6 +105,7 @@ impl SetId {
             Self::Lease,
             Self::Offered,
             Self::OtherProxy,
+            Self::Strays,
         ];
         let laned = Lane::ALL.into_iter().flat_map(|lane| {
             let classes = lane.classes().map(move |class| Self::Upto(lane, class));
@@ -115,7 +118,10 @@ impl SetId {
 
     /// Whether its elements come and go with time, so that no plan can say what they are.
     pub fn expires(self) -> bool {
-        matches!(self, Self::Lease | Self::Offered | Self::OtherProxy)
+        matches!(
+            self,
+            Self::Lease | Self::Offered | Self::OtherProxy | Self::Strays
+        )
     }
 
     pub fn set(self) -> Set {
@@ -162,6 +168,10 @@ impl SetId {
             Self::OtherProxy => Set {
                 storage: Storage::Dynamic,
                 ..plain(Name::fixed("other-proxy"), &[Random(1)])
+            },
+            Self::Strays => Set {
+                storage: Storage::Dynamic,
+                ..plain(Name::fixed("strays"), &[Saddr, Sport, Daddr, Dport])
             },
         }
     }

@@ -80,7 +80,7 @@ impl Node {
         let routes = routes.map(|ip| format!("route add {ip} dev {interface}"));
         self.netns.ip(&routes.join("\n"));
         host.configure(host.ips.alone(), self.pod_gateway());
-        self.start_pod(host, self.pod_gateway())
+        self.start_pod(host)
     }
 
     pub fn pods<const N: usize>(&self, names: [&str; N]) -> [Pod; N] {
@@ -103,7 +103,7 @@ impl Node {
              link set {interface} type bridge_slave hairpin on"
         ));
         host.configure(subnet, self.bridge_gateway());
-        self.start_pod(host, self.bridge_gateway())
+        self.start_pod(host)
     }
 
     /// A pod with `hostNetwork: true`.
@@ -121,8 +121,9 @@ impl Node {
         (interface, host)
     }
 
-    fn start_pod(&self, host: Host, gateway: Ips) -> Pod {
-        host.wait_for_link(gateway);
+    fn start_pod(&self, host: Host) -> Pod {
+        // In this direction, because the node may have a firewall.
+        self.wait_for_link(host.ips);
         Pod::start(host, self, plan::TARGET_PORT)
     }
 

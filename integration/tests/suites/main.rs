@@ -31,13 +31,17 @@ mod detectors;
 mod evenness;
 mod events;
 mod faults;
+mod firewalls;
 mod frontends;
 mod health;
 mod hints;
+mod invalid;
 mod life_cycle;
+mod localhost;
 mod loopback;
 mod metrics;
 mod mismatches;
+mod modes;
 mod monitoring;
 mod neighbours;
 mod policies;
@@ -45,8 +49,10 @@ mod preflight;
 mod protobuf;
 mod reserved;
 mod selection;
+mod settings;
 mod source_ranges;
 mod table;
+mod transport;
 mod verdicts;
 
 fn main() -> ExitCode {
@@ -67,13 +73,17 @@ fn main() -> ExitCode {
         evenness::tests(),
         events::tests(),
         faults::tests(),
+        firewalls::all_tests(),
         frontends::tests(),
         health::tests(),
         hints::tests(),
+        invalid::tests(),
         life_cycle::tests(),
+        localhost::all_tests(),
         loopback::tests(),
         metrics::tests(),
         mismatches::tests(),
+        modes::tests(),
         monitoring::tests(),
         neighbours::tests(),
         policies::tests(),
@@ -81,8 +91,10 @@ fn main() -> ExitCode {
         protobuf::tests(),
         reserved::tests(),
         selection::tests(),
+        settings::tests(),
         source_ranges::tests(),
         table::tests(),
+        transport::tests(),
         verdicts::tests(),
     ];
     libtest_mimic::run(&arguments, suites.into_iter().flatten().collect()).exit_code()

@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 use sluice_integration::{
-    Bed, Endpoint, Family, Launch, Metrics, Program, Protocol, Service, Slice, eventually, plan,
+    Bed, Endpoint, Family, Launch, Metrics, Program, Protocol, Service, Slice, eventually,
+    eventually_eq, plan, wait_for,
 };
 
 tests![
     kube_proxys_series_have_its_types_labels_and_buckets,
+    requests_are_counted_and_timed_as_kube_proxy_does,
     network_programming_time_runs_from_the_trigger_annotation,
     kube_proxys_counters_and_gauges_follow_the_cluster,
     each_change_is_one_latency_sample_and_others_are_counted_apart,
@@ -26,8 +28,11 @@ fn nowhere(n: u32) -> Endpoint {
     Endpoint::at(plan::SPARE.nth(n)).node("node-c")
 }
 
-/// Each of kube-proxy's metrics by name, with its type and its series.
-fn shapes(metrics: &Metrics) -> BTreeMap<&str, (&str, BTreeSet<String>)> {
+/// Each metric that begins with `prefix`, by name, with its type and its series.
+fn shapes<'a>(
+    metrics: &'a Metrics,
+    prefix: &str,
+) -> BTreeMap<&'a str, (&'a str, BTreeSet<String>)> {
     let series = |name: &str| {
         let names = ["", "_bucket", "_sum", "_count"].map(|suffix| format!("{name}{suffix}"));
         let samples = metrics
@@ -48,7 +53,7 @@ fn shapes(metrics: &Metrics) -> BTreeMap<&str, (&str, BTreeSet<String>)> {
     let types = metrics
         .types
         .iter()
-        .filter(|(name, _)| name.starts_with("kubeproxy_"));
+        .filter(|(name, _)| name.starts_with(prefix));
     types
         .map(|(name, kind)| (&**name, (&**kind, series(name))))
         .collect()
@@ -80,7 +85,7 @@ fn kube_proxys_series_have_its_types_labels_and_buckets() {
     }
 
     let (ours, theirs) = (ours.metrics(), theirs.metrics());
-    let (ours, theirs) = (shapes(&ours), shapes(&theirs));
+    let (ours, theirs) = (shapes(&ours, "kubeproxy_"), shapes(&theirs, "kubeproxy_"));
     assert!(
         theirs.len() >= 15,
         "kube-proxy shows only {:?}",
@@ -106,6 +111,29 @@ fn kube_proxys_series_have_its_types_labels_and_buckets() {
         let series = Family::BOTH.map(|family| format!(r#"{name} {{"ip_family": "{family}"}}"#));
         assert_eq!(ours[&*name], ("counter", series.into()));
     }
+}
+
+fn requests_are_counted_and_timed_as_kube_proxy_does() {
+    const TOTAL: &str = "rest_client_requests_total";
+    const DURATION: &str = "rest_client_request_duration_seconds";
+    let bed = Bed::without_proxies();
+    let ours = bed.start_proxy(&bed.a, &Launch::default());
+    let theirs = bed.start_proxy(&bed.b, &Launch::of(Program::KubeProxy));
+    for name in [TOTAL, DURATION] {
+        wait_for(name, || {
+            let metrics = [ours.metrics(), theirs.metrics()];
+            let [ours, theirs] = metrics.each_ref().map(|all| shapes(all, name));
+            let has_post = format!("{theirs:?}").contains("POST");
+            let is_same = has_post && ours == theirs;
+            is_same
+                .then_some(())
+                .ok_or(format!("{ours:?} against {theirs:?}"))
+        });
+    }
+    eventually_eq("the watches, which are not timed", 4.0, || {
+        let metrics = ours.metrics();
+        metrics.sum(TOTAL) - metrics.sum(&format!("{DURATION}_count"))
+    });
 }
 
 fn network_programming_time_runs_from_the_trigger_annotation() {

@@ -30,7 +30,7 @@ fn in_both_orders<T>(prepare: impl Fn(&Bed) -> T, check: impl Fn(&Bed, T)) {
 }
 
 /// Loads a fixture into both families, with the values of its `$VARIABLES` for each.
-fn load<const N: usize>(
+pub fn load<const N: usize>(
     node: &Node,
     fixture: &str,
     variables: impl Fn(Family) -> [(&'static str, String); N],

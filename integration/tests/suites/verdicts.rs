@@ -71,7 +71,7 @@ fn a_cluster_ip_refuses_what_it_does_not_define() {
     }
 }
 
-fn ping(from: &Host, ip: IpAddr) -> std::io::Result<usize> {
+pub fn ping(from: &Host, ip: IpAddr) -> std::io::Result<usize> {
     let address = SocketAddr::new(ip, 0);
     // An echo request with its checksum, which for IPv6 the kernel fills in.
     let (protocol, request) = match Family::of(ip) {

@@ -80,8 +80,8 @@ pub struct Mark {
 impl Batch {
     const BEGIN: u16 = 0x10;
     const END: u16 = 0x11;
-    const CREATE: u16 = 0x400;
-    const APPEND: u16 = 0x800;
+    pub(crate) const CREATE: u16 = 0x400;
+    pub(crate) const APPEND: u16 = 0x800;
 
     pub fn new(first_sequence: u32) -> Self {
         let mut batch = Self {
@@ -171,7 +171,7 @@ impl Batch {
         self.buffer
     }
 
-    fn message(
+    pub(crate) fn message(
         &mut self,
         kind: u16,
         flags: u16,
@@ -204,7 +204,7 @@ fn write_object(family: Family, table: &[u8], id: u32, operation: &Operation, to
             PushChainAttrs::new(to)
                 .push_table_bytes(table)
                 .push_name_bytes(name.as_bytes())
-                .push_type(c"nat")
+                .push_type(base.r#type.name())
                 .push_policy(VerdictCode::Accept as u32)
                 .nested_hook()
                 .push_num(base.hook as u32)

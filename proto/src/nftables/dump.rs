@@ -6,7 +6,7 @@ use netlink_bindings::nftables::{
 };
 
 use super::set::{Signature, Type};
-use super::{Base, Element, Name, Rule, SUBSYSTEM, Set, Storage, kind};
+use super::{Base, Element, Hook, Name, Rule, SUBSYSTEM, Set, Storage, kind};
 use crate::netlink::{ACK, DUMP, Data, Error, Family, Request, attributes};
 
 /// A question about one family's tables.
@@ -81,9 +81,19 @@ fn element_list<'a>(
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reply {
     Generation(u32),
-    Table { name: Name, dormant: bool },
-    Chain { table: Name, chain: ListedChain },
-    Rule { chain: Name, rule: Rule },
+    Table {
+        name: Name,
+        dormant: bool,
+    },
+    Chain {
+        table: Name,
+        chain: ListedChain,
+    },
+    Rule {
+        chain: Name,
+        handle: u64,
+        rule: Rule,
+    },
     Set(ListedSet),
     Elements(Vec<Element>),
 }
@@ -108,7 +118,7 @@ struct Attachment {
 impl From<Base> for Attachment {
     fn from(base: Base) -> Self {
         Self {
-            kind: Name::fixed("nat"),
+            kind: base.r#type.name().into(),
             hook: base.hook as u32,
             priority: base.priority,
             drops: false,
@@ -134,11 +144,14 @@ impl ListedChain {
         self.attachment.is_some()
     }
 
-    /// Whether this is a base chain of the forward hook, with the policy `drop`.
-    pub fn drops_forwarded(&self) -> bool {
-        const FORWARD: u32 = 2;
+    pub fn is_on(&self, hook: Hook) -> bool {
         let attachment = self.attachment.as_ref();
-        attachment.is_some_and(|base| base.hook == FORWARD && base.drops)
+        attachment.is_some_and(|base| base.hook == hook as u32)
+    }
+
+    /// Whether this is a base chain with the policy `drop`.
+    pub fn drops(&self) -> bool {
+        self.attachment.as_ref().is_some_and(|base| base.drops)
     }
 }
 
@@ -194,6 +207,7 @@ impl Reply {
                 let expressions = rule.get_expressions().map(|list| list.get_buf().to_vec());
                 Self::Rule {
                     chain: rule.get_chain()?.into(),
+                    handle: rule.get_handle().unwrap_or_default(),
                     rule: Rule(expressions.unwrap_or_default()),
                 }
             }

@@ -16,7 +16,7 @@ pub enum Reference {
 
 /// An encoded list of expressions.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rule(pub(super) Vec<u8>);
+pub struct Rule(pub(crate) Vec<u8>);
 
 impl Rule {
     pub fn new(family: Family, statements: &[Statement<'_>]) -> Self {

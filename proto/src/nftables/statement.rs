@@ -19,6 +19,17 @@ pub enum Statement<'a> {
     NotFromLocal,
     /// `fib daddr type local`
     ToLocal,
+    /// `fib daddr type != local`
+    NotToLocal,
+    /// `ct state invalid`
+    Invalid,
+    /// `ct status ! dnat`
+    NotDnatted,
+    /// `tcp flags & MASK == SET`, after a match of the protocol.
+    TcpFlags {
+        mask: u8,
+        set: u8,
+    },
     /// `iif 0`
     NoInputInterface,
     Iifname(Interface<'a>),
@@ -37,6 +48,12 @@ pub enum Statement<'a> {
     Update(&'a Set, Duration),
     /// `delete @MAP { KEY : DATA }`, with the map's own selectors.
     Delete(&'a Set),
+    /// `ct state & new == 0`
+    NotNew,
+    /// `meta mark set meta mark | BITS`
+    SetMark(u32),
+    /// `meta mark set meta mark & ~BITS`
+    ClearMark(u32),
     /// `masquerade fully-random`
     Masquerade,
     /// `reject`, with "port unreachable".

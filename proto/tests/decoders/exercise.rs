@@ -79,6 +79,7 @@ fn netlink_object(data: Data<'_>) {
         Ok(Some(Reply::Rule { rule, .. })) => {
             let ours = sample_rule();
             black_box(ours.is(&rule));
+            black_box(sluice_proto::iptables::Rule::read(Family::Ip, 1, &rule));
         }
         Ok(Some(Reply::Elements(elements))) => {
             for (element, family) in elements.iter().zip(Family::ALL.into_iter().cycle()) {

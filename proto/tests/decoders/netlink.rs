@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use sluice_proto::conntrack::{Filter, Flow};
 use sluice_proto::netlink::{Body, Data, Error, Family, Protocol, messages};
 use sluice_proto::nftables::{
-    Base, Change, Concat, Element, Hook, ListedChain, Name, Notification,
+    Base, ChainType, Change, Concat, Element, Hook, ListedChain, Name, Notification,
 };
 use sluice_proto::nftables::{Reply, Selector, Set, Storage, Value, Verdict};
 
@@ -46,6 +46,7 @@ fn a_chain_inside_a_rule_is_recognised() {
 #[test]
 fn a_base_chain_has_its_hook_priority_and_policy() {
     let ours = Some(Base {
+        r#type: ChainType::Nat,
         hook: Hook::Output,
         priority: -101,
     });
@@ -53,7 +54,8 @@ fn a_base_chain_has_its_hook_priority_and_policy() {
     for (hook, priority, policy) in [(4, -101, 1), (3, 101, 1), (3, -101, 0)] {
         assert!(!chain(&samples::base_chain(hook, priority, policy)).has_base(ours));
     }
-    assert!(chain(&samples::base_chain(2, 0, 0)).drops_forwarded());
+    let firewall = chain(&samples::base_chain(2, 0, 0));
+    assert!(firewall.is_on(Hook::Forward) && firewall.drops());
 }
 
 #[test]

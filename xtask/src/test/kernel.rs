@@ -4,8 +4,8 @@
 //! archive that holds the suites, the agent, a control plane and a few tools.
 
 mod archive;
+mod linux;
 mod machine;
-mod packages;
 
 use std::fs;
 use std::path::Path;
@@ -14,8 +14,9 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use self::archive::Archive;
+use self::linux::Kernel;
 use self::machine::Machine;
-use self::packages::{Kernel, Packages};
+use super::packages::Packages;
 use super::released;
 use crate::process::{self, announce};
 use crate::tools::{self, Tools};
@@ -43,7 +44,7 @@ pub fn run(workspace: &Workspace, package: Option<&Path>, filter: Option<&str>) 
     );
     let tools = Tools::provide(workspace, &[tools::GUEST])?;
     let packages = Packages::new(workspace.target.join("tools/guest"))?;
-    let kernel = packages.kernel(package)?;
+    let kernel = Kernel::provide(&packages, package)?;
     let machine = Machine::new(&tools, &packages, &kernel)?;
 
     announce("Building", "the agent and the suites");

@@ -7,7 +7,7 @@ pub const ETCD_VERSION: &str = "3.4.16";
 pub const HELM_VERSION: &str = "4.2.0";
 pub const ACTIONLINT_VERSION: &str = "1.7.12";
 
-/// A program's name, and where to get it.
+/// A program's name or a file's absolute path, and where to get it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Program(pub &'static str, pub Source);
 
@@ -20,6 +20,12 @@ pub enum Source {
     Helm,
     Actionlint,
 }
+
+/// What the agent and the plugin are built with. Every command needs it.
+pub const BUILD: &[Program] = &[
+    Program("pkg-config", Debian("pkg-config")),
+    Program("/usr/include/openssl/ssl.h", Debian("libssl-dev")),
+];
 
 /// A control plane and nodes in namespaces, and the means to look at them.
 pub const TEST_BED: &[Program] = &[
@@ -76,6 +82,13 @@ pub const NODES: &[Program] = &[
     Program("runc", Debian("runc")),
     // The CNI plugins are on no `PATH`.
     Program("/usr/lib/cni/ptp", Debian("containernetworking-plugins")),
+];
+
+/// What `ufw` and `firewalld` run on. They themselves are only unpacked.
+pub const FIREWALLS: &[Program] = &[
+    Program("/usr/bin/python3", Debian("python3")),
+    Program("dbus-daemon", Debian("dbus-daemon")),
+    Program("mount", Debian("mount")),
 ];
 
 /// For the tests of the dashboard and the alerts.

@@ -22,6 +22,7 @@ use crate::kernel::flows::Conntrack;
 use crate::kernel::{self, Socket};
 use crate::process::spawn_vital;
 use crate::queue::Queue;
+use crate::serve::relay::Listening;
 
 /// Including the one whose answer is being built.
 const MOST_REQUESTS: usize = 32;
@@ -75,11 +76,12 @@ pub struct Answers {
 
 impl Answers {
     /// Call it on the runtime that serves the connections.
-    pub fn start(queue: Queue) -> std::io::Result<Self> {
+    pub fn start(queue: Queue, listening: Listening) -> std::io::Result<Self> {
         let (jobs, receiver) = mpsc::unbounded_channel();
         let builder = Builder {
             runtime: Handle::current(),
             queue,
+            listening,
             next_question: Instant::now(),
             unsent: Unsent::new(),
             table: None,
@@ -112,6 +114,7 @@ impl Answers {
 struct Builder {
     runtime: Handle,
     queue: Queue,
+    listening: Listening,
     next_question: Instant,
     unsent: Unsent,
     // Both stay open once they are needed: closing a netfilter socket takes the lock of commits.
@@ -159,7 +162,7 @@ impl Builder {
         }
         let table = opened(&mut self.table, Socket::open)?;
         let ports = ports.into_iter();
-        let ports = ports.map(|snapshot| read_port(&snapshot, table, client));
+        let ports = ports.map(|snapshot| read_port(&snapshot, &self.listening, table, client));
         write_list(text, applied, "ports", ports)
     }
 
@@ -213,10 +216,11 @@ fn addresses(port: &Snapshot) -> usize {
 
 fn read_port(
     snapshot: &Snapshot,
+    listening: &Listening,
     table: &mut Socket,
     client: &Client,
 ) -> Result<api::PortRouting, Error> {
-    let mut port = view::port_routing(snapshot);
+    let mut port = view::port_routing(snapshot, listening);
     for (shown, &(frontend, _)) in port.frontends.iter_mut().zip(&snapshot.route.frontends) {
         if client.is_closed() {
             return Err(Error::HungUp);

@@ -27,6 +27,7 @@ use crate::observe::Observer;
 use crate::process;
 use crate::queue::Queue;
 use crate::serve::http::{Connections, Servers, Shares, Site, answer_once, http1};
+use crate::serve::relay::Listening;
 
 /// They are counted apart, so that they take no room from clients that are answered.
 const REFUSED_CONNECTIONS: usize = 16;
@@ -50,12 +51,13 @@ pub fn start(
     node: String,
     observer: Observer,
     queue: Queue,
+    listening: Listening,
 ) {
     let serve = async move {
         let server = Arc::new(Server {
             node,
             observer,
-            answers: Answers::start(queue).context("cannot start the admin API")?,
+            answers: Answers::start(queue, listening).context("cannot start the admin API")?,
             flow_followers: Semaphore::new(FLOW_FOLLOWERS).into(),
         });
         server.serve(servers, address).await

@@ -6,9 +6,10 @@ use sluice_proto::netlink::Protocol;
 
 use crate::observe::ip_family;
 use crate::observe::journal::Record;
+use crate::serve::relay::Listening;
 
 /// Without the kernel's side. The frontends are in the order of the route's.
-pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {
+pub fn port_routing(snapshot: &Snapshot, listening: &Listening) -> api::PortRouting {
     let route = &*snapshot.route;
     let conflicts = route
         .conflicts
@@ -21,6 +22,13 @@ pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {
         address: (at.ip, at.port).into(),
         reason,
     });
+    let localhost = route.localhost.iter().map(|at| {
+        let address = (at.ip, at.port).into();
+        api::Localhost {
+            address,
+            listening: listening.on(address),
+        }
+    });
     let frontends = route.frontends.iter();
     let pools: Vec<_> = route.pools().collect();
     let targets = snapshot.memberships.targets();
@@ -30,6 +38,7 @@ pub fn port_routing(snapshot: &Snapshot) -> api::PortRouting {
         frontends: frontends
             .map(|&(at, exposure)| frontend(route, at, exposure))
             .collect(),
+        localhost: localhost.collect(),
         conflicts: conflicts.collect(),
         omitted: omitted.collect(),
         endpoints: targets

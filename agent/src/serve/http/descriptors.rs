@@ -1,14 +1,15 @@
 //! Shares out the process's descriptors, so that neither Services nor clients can take them all.
 
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
 use rustix::process::{Resource, getrlimit};
 
 /// For all that has no share: the API server, netlink, files, the probe socket, the fixed ports,
 /// and the admin API's 16 followers of flows and 16 refused clients. An idle agent has about 35.
 const RESERVE: usize = 128;
+/// Bounds the memory of the relay for NodePorts on localhost.
+const MOST_RELAYED: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Shares {
@@ -16,8 +17,8 @@ pub struct Shares {
     /// To the metrics port and all health checks.
     pub connections: usize,
     pub admin_connections: usize,
-    /// A Service's health check has one for each address.
-    check_ports: usize,
+    /// For every [`Use`] together.
+    services: usize,
 }
 
 impl Shares {
@@ -36,38 +37,103 @@ impl Shares {
             limit,
             connections,
             admin_connections,
-            check_ports: spare.saturating_sub(connections + admin_connections),
+            services: spare.saturating_sub(connections + admin_connections),
+        }
+    }
+
+    /// Localhost gets at most half, so that it cannot shut a load balancer's health check out.
+    fn most(&self, kind: Use) -> usize {
+        match kind {
+            Use::CheckPort => self.services,
+            Use::LocalhostPort => self.services / 4,
+            Use::LocalhostConnection => (self.services / 8).min(MOST_RELAYED),
+        }
+    }
+
+    /// How many of a kind may be open, given what the other kinds hold.
+    fn room(&self, kind: Use, open: Counts) -> usize {
+        let others = Use::ALL.into_iter().filter(|&other| other != kind);
+        let held: usize = others.map(|of| open[of as usize] * of.descriptors()).sum();
+        let left = self.services.saturating_sub(held) / kind.descriptors();
+        left.min(self.most(kind))
+    }
+}
+
+/// What a Service takes descriptors for. A port counts once for each address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    CheckPort,
+    LocalhostPort,
+    LocalhostConnection,
+}
+
+type Counts = [usize; Use::ALL.len()];
+
+impl Use {
+    const ALL: [Self; 3] = [
+        Self::CheckPort,
+        Self::LocalhostPort,
+        Self::LocalhostConnection,
+    ];
+
+    fn descriptors(self) -> usize {
+        match self {
+            Self::CheckPort | Self::LocalhostPort => 1,
+            Self::LocalhostConnection => 2,
+        }
+    }
+
+    fn plural(self) -> &'static str {
+        match self {
+            Self::CheckPort => "health check ports",
+            Self::LocalhostPort => "NodePorts on localhost",
+            Self::LocalhostConnection => "connections to NodePorts on localhost",
         }
     }
 }
 
-/// Counts the health check ports that are open.
+/// Counts what is open on behalf of Services.
 #[derive(Clone, Default)]
-pub struct CheckPorts(Arc<AtomicUsize>);
+pub struct Descriptors(Arc<Mutex<Counts>>);
 
-/// The right to one descriptor, until it is dropped.
-pub struct CheckPort(CheckPorts);
+/// The right to the descriptors of one port or connection, until it is dropped.
+pub struct Place {
+    descriptors: Descriptors,
+    kind: Use,
+}
 
-impl CheckPorts {
-    pub fn take(&self) -> io::Result<CheckPort> {
-        let Shares {
-            limit, check_ports, ..
-        } = Shares::now();
-        let open = self.0.fetch_add(1, Ordering::Relaxed);
-        let port = CheckPort(self.clone());
-        if open >= check_ports {
-            return Err(io::Error::other(format!(
-                "the limit of {limit} open files leaves room for only {check_ports} health check \
-                 ports: raise the agent's hard limit (LimitNOFILE of the container runtime)"
-            )));
+impl Descriptors {
+    pub fn take(&self, kind: Use) -> io::Result<Place> {
+        let shares = Shares::now();
+        let mut open = self.0.lock().unwrap();
+        let room = shares.room(kind, *open);
+        if open[kind as usize] < room {
+            open[kind as usize] += 1;
+            let descriptors = self.clone();
+            return Ok(Place { descriptors, kind });
         }
-        Ok(port)
+        let plural = kind.plural();
+        Err(io::Error::other(match (kind, room) {
+            (Use::LocalhostConnection, MOST_RELAYED) => {
+                format!("the agent relays at most {room} {plural}")
+            }
+            _ => format!(
+                "the limit of {} open files leaves room for only {room} {plural}: raise the \
+                 agent's hard limit (LimitNOFILE of the container runtime)",
+                shares.limit
+            ),
+        }))
+    }
+
+    pub fn is_half_free(&self, kind: Use) -> bool {
+        let open = *self.0.lock().unwrap();
+        open[kind as usize] <= Shares::now().room(kind, open) / 2
     }
 }
 
-impl Drop for CheckPort {
+impl Drop for Place {
     fn drop(&mut self) {
-        self.0.0.fetch_sub(1, Ordering::Relaxed);
+        self.descriptors.0.lock().unwrap()[self.kind as usize] -= 1;
     }
 }
 
@@ -84,8 +150,21 @@ mod tests {
             (65_536, (512, 128, 64_768)),
         ] {
             let s = Shares::of(limit);
-            let shares = (s.connections, s.admin_connections, s.check_ports);
+            let shares = (s.connections, s.admin_connections, s.services);
             assert_eq!(shares, expected, "a limit of {limit}");
+        }
+    }
+
+    #[test]
+    fn localhost_leaves_half_to_health_checks_and_takes_only_what_is_free() {
+        for (limit, open, expected) in [
+            (1024, [0, 0, 0], [560, 140, 70]),
+            (1024, [0, 140, 70], [280, 140, 70]),
+            (1024, [550, 4, 0], [556, 10, 3]),
+            (65_536, [0, 0, 0], [64_768, 16_192, 1024]),
+        ] {
+            let room = Use::ALL.map(|kind| Shares::of(limit).room(kind, open));
+            assert_eq!(room, expected, "{open:?} under a limit of {limit}");
         }
     }
 }

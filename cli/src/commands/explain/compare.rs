@@ -48,6 +48,9 @@ pub struct Frontend {
     pub lost_to: Option<String>,
     /// Why no Service gets the address.
     pub omitted: Option<Omission>,
+    /// For a NodePort on localhost: whether the agent, which relays it, listens there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listening: Option<bool>,
 }
 
 /// What a node does with an endpoint.
@@ -131,7 +134,9 @@ fn frontends(port: &api::PortRouting, alone: bool) -> impl Iterator<Item = Front
             FrontendKind::Unknown => "Unknown",
         }),
         address: match frontend.kind {
-            FrontendKind::NodePort if !alone => format!("*:{}", frontend.address.port()),
+            FrontendKind::NodePort if !alone && !is_cluster_ip(port, frontend.address) => {
+                format!("*:{}", frontend.address.port())
+            }
             _ => frontend.address.to_string(),
         },
         pool: Some(frontend.pool),
@@ -143,13 +148,26 @@ fn frontends(port: &api::PortRouting, alone: bool) -> impl Iterator<Item = Front
         has_outside_endpoints: frontend.outside_pool.map(has_members),
         ..lost(frontend.address, None)
     });
+    let localhost = port.localhost.iter().map(move |localhost| Frontend {
+        kind: Some("NodePort"),
+        pool: Some(Pool::Cluster),
+        affinity_seconds: port.affinity_seconds,
+        has_endpoints: has_members(Pool::Cluster),
+        listening: Some(localhost.listening),
+        ..lost(localhost.address, None)
+    });
     let conflicts = port.conflicts.iter();
     let conflicts = conflicts.map(move |c| lost(c.address, Some(c.winner.clone())));
     let omitted = port.omitted.iter().map(move |omitted| Frontend {
         omitted: Some(omitted.reason),
         ..lost(omitted.address, None)
     });
-    served.chain(conflicts).chain(omitted)
+    served.chain(localhost).chain(conflicts).chain(omitted)
+}
+
+fn is_cluster_ip(port: &api::PortRouting, address: SocketAddr) -> bool {
+    let mut frontends = port.frontends.iter();
+    frontends.any(|f| f.kind == FrontendKind::ClusterIp && f.address.ip() == address.ip())
 }
 
 /// External IPs and NodePorts are not compared: they depend on a node's settings.

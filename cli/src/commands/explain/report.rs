@@ -131,12 +131,17 @@ impl Explanation {
         if !what.source_ranges.is_empty() {
             parts.push(format!("only from {}", names(&what.source_ranges)));
         }
+        if what.listening == Some(true) {
+            parts.push("relayed by the agent".to_owned());
+        }
         let leads = if let Some(winner) = &what.lost_to {
             Tone::Bad.on(format!("lost conflict: the Service {winner} has it"))
         } else if let Some(omission) = what.omitted {
             Tone::Bad.on(format!("left out: {omission}"))
         } else if what.closed {
             Tone::Warning.on("closed to all: loadBalancerSourceRanges has no range of this family")
+        } else if what.has_endpoints && what.listening == Some(false) {
+            Tone::Warning.on("not relayed: the port is taken, or left to a host-network pod")
         } else if what.has_endpoints {
             parts.join("; ").into()
         } else {

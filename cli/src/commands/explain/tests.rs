@@ -33,6 +33,7 @@ fn routing(agent: &str, kernel: Option<&str>) -> api::ServiceRouting {
         frontends: vec![frontend],
         conflicts: Vec::new(),
         omitted: Vec::new(),
+        localhost: Vec::new(),
         endpoints: endpoints(agent),
     };
     api::ServiceRouting {
@@ -155,6 +156,22 @@ fn frontends_that_nobody_can_use_say_why() {
         http/TCP  10.96.0.1:80    ClusterIP     a      endpoints
         http/TCP  203.0.113.1:80  LoadBalancer  a      closed to all: loadBalancerSourceRanges has no range of this family"#]]
     .assert_eq(&page.lines().skip(2).take(5).join("\n"));
+}
+
+#[test]
+fn a_node_port_on_localhost_says_whether_it_is_relayed() {
+    let mut routing = routing("1 Ready", Some("1"));
+    let localhost = json!([
+        {"address": "127.0.0.1:30080", "listening": true},
+        {"address": "127.0.0.2:30080", "listening": false},
+    ]);
+    routing.ports[0].localhost = serde_json::from_value(localhost).unwrap();
+    let answers = [("a", Ok(view("1", &routing, Health::Healthy)))];
+    let report = Explanation::new(&service(), &[slice("1")], &pods("1"), &answers);
+    let page = report.page().to_string();
+    let row = |address| page.lines().find(|line| line.contains(address)).unwrap();
+    assert!(row("127.0.0.1:30080").ends_with("endpoints; relayed by the agent"));
+    assert!(row("127.0.0.2:30080").contains("not relayed"));
 }
 
 #[test]

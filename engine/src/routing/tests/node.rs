@@ -99,14 +99,14 @@ fn an_earlier_table_tells_the_primary_address_if_it_names_just_one() {
 #[test]
 fn only_a_family_that_should_have_node_ports_is_missed() {
     let cidrs = |text: &str| {
-        NodePortAddresses::Cidrs(text.split(' ').map(|cidr| cidr.parse().unwrap()).collect())
+        NodePortAddresses::of(text.split(' ').map(|cidr| cidr.parse().unwrap()).collect())
     };
     let dual = &["192.168.0.1", "fd00::1"][..];
     for (setting, node_ips, expected) in [
-        (NodePortAddresses::Primary, dual, vec![]),
-        (NodePortAddresses::Primary, &["192.168.0.1"], vec![]),
-        (NodePortAddresses::Primary, &["203.0.113.1"], vec![None]),
-        (NodePortAddresses::Primary, &[], vec![None]),
+        (NodePortAddresses::PRIMARY, dual, vec![]),
+        (NodePortAddresses::PRIMARY, &["192.168.0.1"], vec![]),
+        (NodePortAddresses::PRIMARY, &["203.0.113.1"], vec![None]),
+        (NodePortAddresses::PRIMARY, &[], vec![None]),
         (cidrs("10.0.0.0/8"), dual, vec![Some(Family::Ip)]),
         (cidrs("10.0.0.0/8 fc00::/8"), dual, vec![None]),
         (

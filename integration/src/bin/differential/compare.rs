@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::time::{Duration, Instant};
 
-use sluice_integration::{Frontend, Node, Protocol, Target};
+use sluice_integration::Target;
 
-use crate::model::{Backend, Client, Cluster, SERVICE_PORTS, TARGET_PORTS, Workload};
-use crate::probe::{self, Outcome, Pinned};
+use crate::cases::{self, Case, Place};
+use crate::exceptions;
+use crate::model::{Backend, Client, Cluster, TARGET_PORTS, Workload};
+use crate::probe::{self, Outcome, Pinned, Sample};
 use crate::twin::Twin;
 
 /// No Service has more endpoints.
@@ -21,17 +24,11 @@ const OVERSIGHT: f64 = 0.02;
 /// The first addresses of a crowd come back in every round, with the pins of earlier rounds.
 const REGULARS: u32 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Sample {
-    One(Outcome),
-    /// Under affinity, one address got two different outcomes in a row.
-    Strayed,
-}
+/// How long a proxy may take to open or close a port after its commit.
+const SETTLING: Duration = Duration::from_secs(10);
 
-pub struct Mismatch {
-    pub service: usize,
-    client: Client,
-    target: Target,
+pub struct Mismatch<'a> {
+    pub case: Case<'a>,
     seen: [BTreeSet<Sample>; 2],
 }
 
@@ -45,44 +42,60 @@ pub struct Tally {
     strangers: u32,
 }
 
-/// Tries every address that a Service has or could have, from every client.
-pub fn everything(twins: &[Twin; 2], cluster: &Cluster, tally: &mut Tally) -> Vec<Mismatch> {
+pub fn everything<'a>(
+    twins: &[Twin; 2],
+    cluster: &'a Cluster,
+    tally: &mut Tally,
+) -> Vec<Mismatch<'a>> {
+    let mut cases = cases::all(cluster, twins[0].node());
+    cases.sort_by_key(|case| case.place.is_socket());
+    let settled = Instant::now() + SETTLING;
     probe::pinned(|pinned| {
         let mut mismatches = Vec::new();
-        for (index, service) in cluster.services.iter().enumerate() {
-            let frontend = frontends(service, twins[0].node());
-            let targets = frontend.into_iter();
-            let targets = targets.filter(|target| target.protocol != Protocol::Sctp);
-            for (client, target) in targets.flat_map(|t| Client::ALL.map(|client| (client, t))) {
-                let seen = sample(|n| {
-                    let member = service.has_affinity().then(|| tally.member(client, n));
-                    let twins = twins.each_ref();
-                    twins.map(|twin| visit(pinned, twin, client, member, target))
-                });
-                if seen[0] == seen[1] {
-                    tally.count(&seen[0]);
-                    continue;
-                }
-                mismatches.push(Mismatch {
-                    service: index,
-                    client,
-                    target,
-                    seen,
-                });
+        for case in cases {
+            let mut seen = try_case(pinned, twins, case, tally);
+            let agree =
+                |seen: &[_; 2]| seen[0] == seen[1] || exceptions::is_allowed(cluster, case, seen);
+            while !agree(&seen) && case.place.is_socket() && Instant::now() < settled {
+                seen = try_case(pinned, twins, case, tally);
+            }
+            if agree(&seen) {
+                tally.count(&seen[0]);
+            } else {
+                mismatches.push(Mismatch { case, seen });
             }
         }
         mismatches
     })
 }
 
-fn frontends(service: &Workload, node: &Node) -> Frontend {
-    let [first, second] = SERVICE_PORTS.map(|port| service.cluster_ips().port(port));
-    first
-        .and(&second)
-        .and(&service.external_ips().port(service.port()))
-        .and(&service.balancer_ips().port(service.port()))
-        .and(&node.ips.port(service.node_port()))
-        .and(&node.pod_gateway().port(service.node_port()))
+fn try_case(
+    pinned: &Pinned,
+    twins: &[Twin; 2],
+    case: Case<'_>,
+    tally: &mut Tally,
+) -> [BTreeSet<Sample>; 2] {
+    let Case { client, target, .. } = case;
+    let has_affinity = case.service.is_some_and(Workload::has_affinity);
+    match case.place {
+        // Nothing is drawn, so one probe tells all.
+        Place::HealthCheck | Place::NoService => twins
+            .each_ref()
+            .map(|twin| [visit(pinned, twin, client, None, target)].into()),
+        Place::Localhost => sample(|_| {
+            twins.each_ref().map(|twin| {
+                let outcome = twin
+                    .prober
+                    .probe(pinned, client, target.address.ip(), target);
+                exceptions::on_localhost(outcome, has_affinity)
+            })
+        }),
+        _ => sample(|n| {
+            let member = has_affinity.then(|| tally.member(client, n));
+            let twins = twins.each_ref();
+            twins.map(|twin| visit(pinned, twin, client, member, target))
+        }),
+    }
 }
 
 /// Probes from the client's own address, or twice from a `member` of its crowd.
@@ -138,7 +151,9 @@ impl Tally {
 
     fn count(&mut self, seen: &BTreeSet<Sample>) {
         match seen.first() {
-            Some(Sample::One(Outcome::Reached(..))) => self.served += 1,
+            Some(Sample::One(Outcome::Reached(..) | Outcome::Accepted) | Sample::Served) => {
+                self.served += 1
+            }
             Some(Sample::One(Outcome::Refused)) => self.refused += 1,
             _ => self.other += 1,
         }
@@ -155,14 +170,20 @@ impl fmt::Display for Tally {
     }
 }
 
-impl fmt::Display for Mismatch {
+impl fmt::Display for Mismatch<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "from {:?} to {:?}", self.client, self.target)?;
+        let Case {
+            place,
+            client,
+            target,
+            ..
+        } = self.case;
+        write!(f, "from {client:?} to {target:?} ({place:?})")?;
         for (name, seen) in ["Sluice:    ", "kube-proxy:"].iter().zip(&self.seen) {
             write!(f, "\n  {name}")?;
             seen.iter().try_for_each(|sample| match sample {
                 Sample::One(outcome) => write!(f, " {outcome:?}"),
-                Sample::Strayed => write!(f, " Strayed"),
+                other => write!(f, " {other:?}"),
             })?;
         }
         Ok(())

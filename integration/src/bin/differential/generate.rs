@@ -6,12 +6,14 @@ use sluice_integration::{Family, Node, plan};
 
 use crate::model::{Backend, Client, Cluster, Entry, Kind, Listing, Spec, Workload};
 use crate::model::{NODES, TARGET_PORTS};
+use crate::setup::Setup;
 
 const SERVICES: u8 = 4;
 
-pub fn cluster(seed: u64, rng: &mut Rng) -> Cluster {
+pub fn cluster(setup: Setup, seed: u64, rng: &mut Rng) -> Cluster {
     Cluster {
-        config: config(seed, rng),
+        setup,
+        config: config(setup, seed, rng),
         services: (0..SERVICES).map(|index| workload(index, rng)).collect(),
     }
 }
@@ -60,7 +62,7 @@ fn edit(service: &mut Workload, rng: &mut Rng) {
 }
 
 /// The detector goes by the seed, so that a short run has them all.
-fn config(seed: u64, rng: &mut Rng) -> Value {
+fn config(setup: Setup, seed: u64, rng: &mut Rng) -> Value {
     let mut config = match seed % 5 {
         0 => json!({"detectLocalMode": "ClusterCIDR"}),
         1 => json!({"detectLocalMode": "NodeCIDR"}),
@@ -78,7 +80,7 @@ fn config(seed: u64, rng: &mut Rng) -> Value {
             json!({"clusterCIDR": family.map(|family| plan::PODS.cidr(family))})
         }
     };
-    config["nftables"] = json!({"masqueradeAll": chance(rng, 25)});
+    json_patch::merge(&mut config, &setup.config(chance(rng, 25)));
     config["nodePortAddresses"] = match rng.u8(..5) {
         0 => json!(["0.0.0.0/0", "::/0"]),
         1 => json!(plan::PODS.cidrs()),

@@ -3,34 +3,40 @@
 //! Each proxy has a bed of its own, with the same names and addresses. So the
 //! outcomes can be compared as they are. [`exceptions`] lists all that may differ.
 
+mod cases;
 mod compare;
 mod exceptions;
 mod generate;
 mod model;
 mod probe;
+mod setup;
 mod twin;
 
 use std::process::ExitCode;
 use std::thread;
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use fastrand::Rng;
 use serde_json::{Value, json};
 use sluice_integration::{Program, sandbox};
 
 use compare::{Mismatch, Tally};
 use model::Cluster;
+use setup::Setup;
 use twin::Twin;
 
-/// Compares Sluice with kube-proxy in nftables mode, on random clusters and changes.
+/// Compares Sluice with kube-proxy, on random clusters and changes.
 #[derive(Parser)]
 struct Options {
+    /// The modes and firewalls to try.
+    #[arg(long, value_delimiter = ',', default_values_t = Setup::value_variants().to_vec())]
+    setup: Vec<Setup>,
     /// The seed of the first cluster. Each further cluster takes the next number.
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-    /// How many clusters to try. Any five in a row cover all pod detectors.
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
-    count: u64,
+    #[arg(long)]
+    seed: Option<u64>,
+    /// How many clusters to try in each set-up. Any five in a row cover all pod detectors.
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
     /// How many rounds of changes each cluster goes through.
     #[arg(long, default_value_t = 2)]
     rounds: usize,
@@ -50,14 +56,18 @@ fn main() -> ExitCode {
     twins.check_that_differences_show();
 
     let mut failed = 0;
-    for seed in (0..options.count).map(|n| options.seed.wrapping_add(n)) {
-        match twins.play(seed, &options) {
-            Some(tally) => println!("seed {seed}: the same at {tally}"),
-            None => failed += 1,
+    for &setup in &options.setup {
+        let (first, count) = setup.short_run();
+        let first = options.seed.unwrap_or(first);
+        for seed in (0..options.count.unwrap_or(count)).map(|n| first.wrapping_add(n)) {
+            match twins.play(setup, seed, &options) {
+                Some(tally) => println!("{setup}, seed {seed}: the same at {tally}"),
+                None => failed += 1,
+            }
         }
     }
     if failed > 0 {
-        println!("{failed} of {} clusters differ", options.count);
+        println!("{failed} clusters differ");
         return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
@@ -65,9 +75,9 @@ fn main() -> ExitCode {
 
 impl Twins {
     /// Stops at the first round that shows a difference, and prints it.
-    fn play(&self, seed: u64, options: &Options) -> Option<Tally> {
+    fn play(&self, setup: Setup, seed: u64, options: &Options) -> Option<Tally> {
         let mut rng = Rng::with_seed(seed);
-        let mut cluster = generate::cluster(seed, &mut rng);
+        let mut cluster = generate::cluster(setup, seed, &mut rng);
         let (mut tally, mut before) = (Tally::default(), None);
         self.start(&cluster, &options.sluice_config);
         for round in 0..=options.rounds {
@@ -78,9 +88,11 @@ impl Twins {
             }
             let mismatches = compare::everything(&self.0, &cluster, &mut tally);
             if !mismatches.is_empty() {
-                println!("seed {seed}: DIFFERENT after {round} rounds of changes");
+                println!("{setup}, seed {seed}: DIFFERENT after {round} rounds of changes");
                 explain(&mismatches, &cluster, before.as_ref());
-                println!("Repeat it with --seed {seed} --count 1 --rounds {round}\n");
+                println!(
+                    "Repeat it with --setup {setup} --seed {seed} --count 1 --rounds {round}\n"
+                );
                 return None;
             }
         }
@@ -103,17 +115,18 @@ impl Twins {
     }
 }
 
-fn explain(mismatches: &[Mismatch], cluster: &Cluster, before: Option<&Cluster>) {
+fn explain(mismatches: &[Mismatch<'_>], cluster: &Cluster, before: Option<&Cluster>) {
     const SHOWN: usize = 6;
     println!("configuration: {}", cluster.config);
-    for group in mismatches.chunk_by(|a, b| a.service == b.service) {
-        let index = group[0].service;
-        let now = &cluster.services[index];
-        let earlier = before.map(|before| &before.services[index]);
-        if let Some(earlier) = earlier.filter(|earlier| *earlier != now) {
-            println!("before the last round:\n{earlier}");
+    let is_alike = |a: &Mismatch<'_>, b: &Mismatch<'_>| a.case.service == b.case.service;
+    for group in mismatches.chunk_by(is_alike) {
+        if let Some(now) = group[0].case.service {
+            let earlier = before.map(|before| &before.services[usize::from(now.index)]);
+            if let Some(earlier) = earlier.filter(|earlier| *earlier != now) {
+                println!("before the last round:\n{earlier}");
+            }
+            println!("objects:\n{now}");
         }
-        println!("objects:\n{now}");
         for mismatch in group.iter().take(SHOWN) {
             println!("{mismatch}");
         }

@@ -2,14 +2,25 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::net::IpAddr;
 
 use serde_json::{Value, json};
 use sluice_integration::{Endpoint, Family, Ips, Service, Slice, Subnet, plan};
+
+use crate::setup::Setup;
 
 /// The node under test, and the other one.
 pub const NODES: [&str; 2] = ["node-a", "node-b"];
 pub const SERVICE_PORTS: [u16; 2] = [80, 81];
 pub const TARGET_PORTS: [u16; 2] = [9090, 9091];
+pub const HOST_PORT: u16 = 8000;
+
+/// Addresses of the node under test that its Node does not list.
+pub const SECONDARY: Ips = plan::LAN.nth(21);
+pub const IN_SERVICE_CIDR: Ips = plan::SERVICES.nth(201);
+
+/// No Service has it.
+pub const UNALLOCATED: Ips = plan::SERVICES.nth(200);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backend {
@@ -21,9 +32,12 @@ pub enum Backend {
     Remote1,
     Remote2,
     RemoteHostNetwork,
+    /// No endpoint, but a real host that has every Service's addresses. It gets what a proxy passes on.
+    Gateway,
 }
 
 impl Backend {
+    /// Those that can be endpoints.
     pub const ALL: [Self; 8] = [
         Self::RoutedClient,
         Self::Routed,
@@ -51,6 +65,7 @@ impl Backend {
             Self::Remote1 => pod(2, 2),
             Self::Remote2 => pod(2, 3),
             Self::RemoteHostNetwork => plan::LAN.nth(12),
+            Self::Gateway => plan::GATEWAY,
         }
     }
 }
@@ -88,12 +103,20 @@ impl Client {
 
 #[derive(Clone, Debug)]
 pub struct Cluster {
+    pub setup: Setup,
     /// A patch for the `KubeProxyConfiguration`.
     pub config: Value,
     pub services: Vec<Workload>,
 }
 
 impl Cluster {
+    /// In iptables mode. The one setting that narrows them leaves the routed pods' gateway.
+    pub fn has_node_ports_at(&self, ip: IpAddr) -> bool {
+        let gateway = plan::PODS.part(1, 8).nth(1);
+        self.config["nodePortAddresses"] != json!(plan::PODS.cidrs())
+            || gateway.both().contains(&ip)
+    }
+
     /// One Service with one ready endpoint.
     pub fn plain() -> Self {
         let mut service = Workload::empty(0);
@@ -103,6 +126,7 @@ impl Cluster {
             backends: [Backend::Remote1].into(),
         });
         Self {
+            setup: Setup::Nftables,
             config: json!({}),
             services: vec![service],
         }
@@ -182,6 +206,10 @@ impl Workload {
         30_000 + u16::from(self.index)
     }
 
+    pub fn health_check_port(&self) -> u16 {
+        30_020 + u16::from(self.index)
+    }
+
     pub fn external_ips(&self) -> Ips {
         plan::PUBLIC.nth(10 + u32::from(self.index))
     }
@@ -192,6 +220,11 @@ impl Workload {
 
     pub fn has_affinity(&self) -> bool {
         self.spec.as_ref().is_some_and(|spec| spec.affinity)
+    }
+
+    pub fn has_source_ranges(&self) -> bool {
+        let kind = self.spec.as_ref().map(|spec| &spec.kind);
+        matches!(kind, Some(Kind::LoadBalancer { source_ranges, .. }) if !source_ranges.is_empty())
     }
 
     pub fn port(&self) -> u16 {
@@ -220,6 +253,9 @@ impl Workload {
             service = service
                 .ingress(ingress)
                 .source_ranges(source_ranges.clone());
+            if spec.external_local {
+                service = service.spec(json!({"healthCheckNodePort": self.health_check_port()}));
+            }
         }
         if spec.external_ips {
             service = service.external_ips(self.external_ips());

@@ -6,8 +6,8 @@
 //! probe still under way has gone at least one hop further. After more passes than
 //! any exchange has hops, no packet of the probe is left, however busy the machine.
 
-use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
+use std::io::{self, ErrorKind, Read};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 
@@ -15,11 +15,11 @@ use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use sluice_integration::network::Netns;
-use sluice_integration::{Family, Host, Ips, Protocol, Target};
+use sluice_integration::{Family, Host, Ips, Protocol, Target, wait_for};
 use socket2::{Domain, Socket, Type};
 
 use crate::exceptions;
-use crate::model::{Backend, Client, TARGET_PORTS};
+use crate::model::{Backend, Client, SERVICE_PORTS, TARGET_PORTS};
 
 /// A handshake across four links takes 12 hops, and finding each neighbour 4 more.
 const MOST_HOPS: usize = 64;
@@ -28,10 +28,22 @@ const HOPS_PER_LOOK: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outcome {
     Reached(Backend, u16, Source),
+    /// The handshake was completed, and by no backend.
+    Accepted,
     Refused,
     Silence,
     /// Any other error, such as a missing route.
     Failed(ErrorKind),
+}
+
+/// What is compared of one or two probes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sample {
+    One(Outcome),
+    /// Under affinity, one address got two different outcomes in a row.
+    Strayed,
+    /// It reached a backend, and which one is left to chance.
+    Served,
 }
 
 /// The client's address as the backend saw it.
@@ -74,7 +86,7 @@ pub fn pinned<T: Send>(work: impl FnOnce(&Pinned) -> T + Send) -> T {
 
 impl Prober {
     /// The hosts are in the order of [`Client::ALL`] and [`Backend::ALL`].
-    pub fn new(clients: [&Host; 4], backends: [&Host; 8]) -> Self {
+    pub fn new(clients: [&Host; 4], backends: [&Host; 8], gateway: &Host) -> Self {
         let mut listeners = Vec::new();
         for (backend, host) in Backend::ALL.into_iter().zip(backends) {
             for (ip, port) in host
@@ -87,6 +99,13 @@ impl Prober {
                     .netns
                     .enter(|| Listener::bind(backend, (ip, port).into()));
                 listeners.push(listener.expect("listen for probes"));
+            }
+        }
+        gateway.netns.set_sysctl("ipv6/bindv6only", "1");
+        for ip in [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()] {
+            for port in SERVICE_PORTS {
+                let bind = || Listener::bind(Backend::Gateway, SocketAddr::new(ip, port));
+                listeners.push(gateway.netns.enter(bind).expect("listen for probes"));
             }
         }
         let fence = Netns::create().enter(|| {
@@ -122,8 +141,28 @@ impl Prober {
                 passed.expect("loopback to work");
             }
         }
-        self.look(&socket, source, target)
-            .unwrap_or(Outcome::Silence)
+        if let Some(outcome) = self.look(&socket, source, target) {
+            return outcome;
+        }
+        if target.protocol != Protocol::Tcp || socket.peer_addr().is_err() {
+            // A relay may have reset it just now.
+            let error = socket.take_error().expect("read a socket's error");
+            return error.map_or(Outcome::Silence, |error| failure(&error));
+        }
+        if !target.address.ip().is_loopback() {
+            return Outcome::Accepted;
+        }
+        // A relay has taken it, and that is a process, which waits for the scheduler.
+        wait_for("the relay to pass a connection on, or to end it", || {
+            if let Some(outcome) = self.arrival(source, target) {
+                return Ok(outcome);
+            }
+            match (&socket).read(&mut [0]) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => Err(target),
+                Err(error) => Ok(failure(&error)),
+                Ok(_) => Ok(Outcome::Refused),
+            }
+        })
     }
 
     fn look(&self, socket: &Socket, source: IpAddr, target: Target) -> Option<Outcome> {
@@ -134,6 +173,10 @@ impl Prober {
         if target.protocol == Protocol::Tcp && socket.peer_addr().is_err() {
             return None;
         }
+        self.arrival(source, target)
+    }
+
+    fn arrival(&self, source: IpAddr, target: Target) -> Option<Outcome> {
         let listeners = self.listeners.iter();
         let mut listeners = listeners.filter(|l| Family::of(l.address.ip()) == target.family());
         listeners.find_map(|listener| {

@@ -3,10 +3,10 @@
 use std::sync::Mutex;
 
 use serde_json::Value;
-use sluice_integration::{Bed, Family, Host, Launch, Pod, Program, Resource};
+use sluice_integration::{Bed, Family, Host, Launch, Pod, Program, Resource, Subnet, plan};
 
 use crate::exceptions;
-use crate::model::{Backend, Client, Cluster, Workload};
+use crate::model::{Backend, Client, Cluster, IN_SERVICE_CIDR, SECONDARY, Workload};
 use crate::probe::Prober;
 
 pub struct Twin {
@@ -38,6 +38,12 @@ impl Twin {
         };
         // Answers must come back through the node that translated the request.
         b.route(bed.outside.ips.alone(), a.ips);
+        a.add_addresses("eth0", SECONDARY);
+        a.add_addresses("lo", IN_SERVICE_CIDR);
+        let gateway = &bed.lan.gateway;
+        gateway.route(bed.outside.ips.alone(), a.ips);
+        make_local(gateway, plan::SERVICES);
+        make_local(gateway, plan::PUBLIC);
         for client in Client::ALL {
             settle_crowd(&bed, client, host(client.ips()));
         }
@@ -45,6 +51,7 @@ impl Twin {
             prober: Prober::new(
                 Client::ALL.map(|client| host(client.ips())),
                 Backend::ALL.map(|backend| host(backend.ips())),
+                gateway,
             ),
             program,
             written: Mutex::default(),
@@ -62,7 +69,6 @@ impl Twin {
         let mut written = self.written.lock().expect("a sound twin");
         if let Some(services) = written.take() {
             self.bed.proxy(self.node()).kill();
-            self.node().netns.nft("flush ruleset");
             for service in &services {
                 self.write(service, &Workload::empty(service.index));
             }
@@ -71,6 +77,7 @@ impl Twin {
             self.write(&Workload::empty(service.index), service);
         }
         *written = Some(cluster.services.clone());
+        cluster.setup.prepare(self.node());
         let launch = Launch::of(self.program).config(cluster.config.clone());
         self.bed
             .start_proxy(self.node(), &launch.config(patch.clone()));
@@ -124,12 +131,17 @@ impl Twin {
 /// Makes a whole subnet local to the client, and routes it there.
 fn settle_crowd(bed: &Bed, client: Client, host: &Host) {
     let crowd = client.crowd();
-    let routes = crowd.cidrs();
-    let routes = routes.map(|cidr| format!("route add local {cidr} dev lo"));
-    host.netns.ip(&routes.join("\n"));
-    host.netns.set_sysctl("ipv6/ip_nonlocal_bind", "1");
+    make_local(host, crowd);
+    bed.lan.gateway.route(crowd, bed.a.ips);
     bed.b.route(crowd, bed.a.ips);
     if client != Client::Node {
         bed.a.route(crowd, host.ips);
     }
+}
+
+fn make_local(host: &Host, subnet: Subnet) {
+    let routes = subnet.cidrs();
+    let routes = routes.map(|cidr| format!("route add local {cidr} dev lo"));
+    host.netns.ip(&routes.join("\n"));
+    host.netns.set_sysctl("ipv6/ip_nonlocal_bind", "1");
 }

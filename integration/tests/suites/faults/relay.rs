@@ -13,8 +13,10 @@ use sluice_integration::api::Api;
 use sluice_integration::{Host, Ips, Launch};
 use sluice_proto::kubernetes::Status;
 use socket2::SockRef;
+use ureq::http::Method;
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+const JSON: &str = "application/json";
 const OK: &[u8] = b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n";
 
 /// Those that concern lists answer watches with 410, so that the agent has to list.
@@ -38,6 +40,8 @@ pub enum Fault {
     EndingWatches(Ending),
     /// Keeps watches open whatever happens to the server, and stalls other requests.
     Hiding,
+    /// Answers in JSON, whatever was asked for.
+    OnlyJson,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,6 +80,8 @@ fn field(number: u32, value: &[u8]) -> Vec<u8> {
 pub struct Request {
     pub path: String,
     pub time: Instant,
+    /// The body of a POST.
+    event: Option<Vec<u8>>,
 }
 
 impl Request {
@@ -155,7 +161,10 @@ impl Relay {
     /// The requests for a resource, such as `services`, since the last [`Self::set`].
     pub fn requests(&self, resource: &str) -> Vec<Request> {
         let mut requests = self.shared.state().requests.clone();
-        requests.retain(|request| request.path.contains(&format!("/{resource}?")));
+        requests.retain(|request| {
+            let path = request.path.split('?').next().unwrap_or_default();
+            path.ends_with(&format!("/{resource}"))
+        });
         requests
     }
 }
@@ -178,7 +187,21 @@ impl Shared {
             return refuse(stream, 405);
         };
         let (path, watch) = (&request.path, request.is_watch());
-        match self.admit(&request, stream)? {
+        let fault = self.admit(&request, stream)?;
+        if let Some(event) = &request.event
+            && !matches!(fault, Fault::Down | Fault::Throttling)
+        {
+            let headers = [("Content-Type", JSON)];
+            return match self.api.send(&Method::POST, path, &headers, event) {
+                Ok(_) => stream.write_all(OK),
+                Err(_) => refuse(stream, 400),
+            };
+        }
+        match fault {
+            Fault::OnlyJson => {
+                write!(stream, "HTTP/1.1 200 OK\r\nContent-Type: {JSON}\r\n\r\n")?;
+                io::copy(&mut self.api.stream(path, JSON), &mut stream).map(drop)
+            }
             Fault::EndingWatches(ending) if watch => {
                 stream.write_all(&[OK, &ending.bytes()].concat())
             }
@@ -253,18 +276,27 @@ fn is_open(stream: &TcpStream) -> bool {
     stream.peer_addr().is_ok()
 }
 
-/// `None` for anything but a GET.
+/// `None` for anything but a GET, or the POST of an Event.
 fn read_request(stream: &TcpStream) -> io::Result<Option<Request>> {
-    let mut head = BufReader::new(stream).lines();
-    let first = head.next().ok_or(io::ErrorKind::UnexpectedEof)??;
-    // Closing with the headers unread would reset the connection.
-    head.map_while(Result::ok).find(String::is_empty);
-    let path = first
-        .strip_prefix("GET ")
-        .and_then(|rest| rest.split(' ').next());
-    Ok(path.map(|path| Request {
+    let mut reader = BufReader::new(stream);
+    // Closing with anything unread would reset the connection.
+    let lines = reader.by_ref().lines().map_while(Result::ok);
+    let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let length = head
+        .iter()
+        .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let mut body = vec![0; length.unwrap_or(0)];
+    reader.read_exact(&mut body)?;
+    let first = head.first().ok_or(io::ErrorKind::UnexpectedEof)?;
+    let (path, event) = match first.split(' ').collect::<Vec<_>>()[..] {
+        ["GET", path, _] => (path, None),
+        ["POST", path, _] if path.ends_with("/events") => (path, Some(body)),
+        _ => return Ok(None),
+    };
+    Ok(Some(Request {
         path: path.to_owned(),
         time: Instant::now(),
+        event,
     }))
 }
 

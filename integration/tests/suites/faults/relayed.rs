@@ -11,6 +11,8 @@ use super::scene::{Scene, sluice};
 
 tests![
     the_pause_that_a_429_asks_for_is_kept,
+    an_event_outlasts_a_429_and_a_lost_connection,
+    a_server_that_answers_only_json_is_named_as_such,
     nothing_is_written_while_the_first_lists_stall,
     a_list_cut_short_deletes_nothing,
     a_list_that_loses_a_page_deletes_nothing,
@@ -65,6 +67,40 @@ fn the_pause_that_a_429_asks_for_is_kept() {
     let lists = r#"sluice_api_lists_total{resource="endpointslices"}"#;
     assert_eq!(scene.agent().metric(lists), 1.0);
     scene.stop_traffic();
+}
+
+fn an_event_outlasts_a_429_and_a_lost_connection() {
+    let bed = Bed::without_proxies();
+    let relay = Relay::start(&bed.api, &bed.a);
+    let agent = bed.start_proxy(&bed.a, &relay.launch(sluice()));
+    eventually("the first Event", || {
+        bed.api.list(Resource::Events).len() == 1
+    });
+    agent.terminate();
+    relay.set(Fault::Throttling);
+    let agent = bed.spawn_proxy(&bed.a, &relay.launch(sluice()));
+    for fault in [Fault::Throttling, Fault::Down] {
+        relay.set(fault);
+        eventually("an attempt", || !relay.requests("events").is_empty());
+    }
+    relay.set(Fault::None);
+    eventually("the second Event", || {
+        bed.api.list(Resource::Events).len() == 2
+    });
+    for code in ["429", "<error>"] {
+        let posts = format!(r#"rest_client_requests_total{{method="POST",code="{code}"}}"#);
+        assert!(agent.metric(&posts) >= 1.0);
+    }
+}
+
+fn a_server_that_answers_only_json_is_named_as_such() {
+    let bed = Bed::without_proxies();
+    let relay = Relay::start(&bed.api, &bed.a);
+    relay.set(Fault::OnlyJson);
+    let agent = bed.spawn_proxy(&bed.a, &relay.launch(sluice()));
+    agent.wait_for_line(&["services", "answers only in JSON", "needs protobuf"]);
+    relay.set(Fault::None);
+    bed.sync();
 }
 
 fn nothing_is_written_while_the_first_lists_stall() {

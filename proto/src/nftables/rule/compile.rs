@@ -14,6 +14,10 @@ use crate::netlink::Family;
 use crate::nftables::set::{padded_len, source_offset};
 use crate::nftables::{Concat, Interface, Mapping, Selector, Set, Statement};
 
+/// The headers that a payload's offset can count from.
+const NETWORK: u32 = 1;
+const TRANSPORT: u32 = 2;
+
 pub fn expressions(family: Family, statements: &[Statement<'_>]) -> Vec<u8> {
     let mut compiler = Compiler {
         family,
@@ -79,6 +83,21 @@ impl Compiler {
             Statement::FromLocal => self.fib_local(FibFlags::Saddr, Comparison::Equal),
             Statement::NotFromLocal => self.fib_local(FibFlags::Saddr, Comparison::NotEqual),
             Statement::ToLocal => self.fib_local(FibFlags::Daddr, Comparison::Equal),
+            Statement::NotToLocal => self.fib_local(FibFlags::Daddr, Comparison::NotEqual),
+            Statement::Invalid => {
+                const INVALID: u32 = 1;
+                self.ct_bit(CtKeys::State, INVALID, Comparison::NotEqual);
+            }
+            Statement::NotDnatted => {
+                const DST_NAT: u32 = 1 << 5;
+                self.ct_bit(CtKeys::Status, DST_NAT, Comparison::Equal);
+            }
+            Statement::TcpFlags { mask, set } => {
+                const FLAGS: u32 = 13;
+                self.payload(TRANSPORT, FLAGS, 1, Register::FIRST);
+                self.bitwise(&[mask], &[0]);
+                self.compare(Comparison::Equal, &[set]);
+            }
             Statement::NoInputInterface => {
                 self.meta(MetaKeys::Iif, Register::FIRST);
                 self.compare(Comparison::Equal, &[0; 4]);
@@ -96,6 +115,12 @@ impl Compiler {
             Statement::Dnat(key, maps) => self.dnat(key, maps),
             Statement::Update(map, timeout) => self.dynset(map, Dynset::Update(timeout)),
             Statement::Delete(map) => self.dynset(map, Dynset::Delete),
+            Statement::NotNew => {
+                const NEW: u32 = 1 << 3;
+                self.ct_bit(CtKeys::State, NEW, Comparison::Equal);
+            }
+            Statement::SetMark(bits) => self.change_mark(bits, bits),
+            Statement::ClearMark(bits) => self.change_mark(bits, 0),
             Statement::Masquerade => {
                 const FLAGS: u16 = 1;
                 let flags = NatRangeFlags::ProtoRandomFully as u32;
@@ -115,8 +140,6 @@ impl Compiler {
     }
 
     fn load(&mut self, fields: &[Selector], mut to: Register) {
-        const NETWORK: u32 = 1;
-        const TRANSPORT: u32 = 2;
         const RANDOM: u32 = 1;
         let source = source_offset(self.family);
         for &field in fields {
@@ -167,20 +190,43 @@ impl Compiler {
     }
 
     fn prefix(&mut self, address: Selector, network: IpAddr, length: u8) {
-        let (register, len) = (Register::FIRST.number(), self.family.address_len());
+        let len = self.family.address_len() as usize;
         let mask = !u128::MAX.checked_shr(length.into()).unwrap_or(0);
         self.load(&[address], Register::FIRST);
+        self.bitwise(&mask.to_be_bytes()[..len], &[0; 16][..len]);
+        self.compare(Comparison::Equal, Concat::default().ip(network).as_bytes());
+    }
+
+    /// Compares one bit of the connection's state or status with zero.
+    fn ct_bit(&mut self, key: CtKeys, bit: u32, comparison: Comparison) {
+        self.push()
+            .nested_data_ct()
+            .push_dreg(Register::FIRST.number())
+            .push_key(key as u32);
+        self.bitwise(&bit.to_ne_bytes(), &[0; 4]);
+        self.compare(comparison, &[0; 4]);
+    }
+
+    fn change_mark(&mut self, bits: u32, value: u32) {
+        self.meta(MetaKeys::Mark, Register::FIRST);
+        self.bitwise(&(!bits).to_ne_bytes(), &value.to_ne_bytes());
+        let meta = self.push().nested_data_meta();
+        meta.push_sreg(Register::FIRST.number())
+            .push_key(MetaKeys::Mark as u32);
+    }
+
+    fn bitwise(&mut self, mask: &[u8], xor: &[u8]) {
+        let register = Register::FIRST.number();
         self.push()
             .nested_data_bitwise()
             .push_sreg(register)
             .push_dreg(register)
-            .push_len(len)
+            .push_len(mask.len().try_into().expect("registers are short"))
             .nested_mask()
-            .push_value(&mask.to_be_bytes()[..len as usize])
+            .push_value(mask)
             .end_nested()
             .nested_xor()
-            .push_value(&[0; 16][..len as usize]);
-        self.compare(Comparison::Equal, Concat::default().ip(network).as_bytes());
+            .push_value(xor);
     }
 
     fn fib_local(&mut self, address: FibFlags, comparison: Comparison) {

@@ -6,8 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::packages::{Kernel, Packages};
+use super::linux::Kernel;
 use crate::process::announce;
+use crate::test::packages::Packages;
 use crate::tools::Tools;
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -54,7 +55,8 @@ impl<'a> Machine<'a> {
         let (program, root) = match tools.find(QEMU) {
             Some(program) => (program, None),
             None => {
-                let root = packages.emulator()?;
+                let root = packages.with_dependencies("qemu", &["qemu-system-x86"]);
+                let root = root.context("cannot get QEMU; put qemu-system-x86_64 on PATH")?;
                 (root.join("usr/bin").join(QEMU), Some(root))
             }
         };

@@ -1,6 +1,23 @@
-//! Says what is wrong with a YAML file without quoting it, since it may hold credentials.
+//! Reads YAML as Go does, and says what is wrong with it without quoting it: it may hold credentials.
 
-use serde_saphyr::Error;
+use serde::de::DeserializeOwned;
+use serde_saphyr::{DuplicateKeyPolicy, Error, NonFiniteFloatPolicy};
+
+/// Only the first document counts, and the last value of a repeated key.
+pub(crate) fn read<T: DeserializeOwned + Default>(content: &[u8]) -> Result<T, String> {
+    // A byte order mark selects UTF-16.
+    let (text, ..) = encoding_rs::UTF_8.decode(content);
+    let options = serde_saphyr::options! {
+        // Hundreds of contexts may share one anchor. The other budgets still bound the work.
+        budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        with_snippet: false,
+    };
+    let first = serde_saphyr::read_with_options(&mut text.as_bytes(), options).next();
+    let first = first.transpose().map_err(|error| describe(&error))?;
+    Ok(first.unwrap_or_default())
+}
 
 /// Only words of the parser's own are passed on. Its full messages have values and whole lines.
 pub fn describe(error: &Error) -> String {

@@ -1,0 +1,215 @@
+//! Firewalls that would drop Service traffic, and that Sluice does not or cannot open.
+
+use std::collections::BTreeSet;
+
+use ipnet::IpNet;
+use itertools::Itertools;
+use sluice_engine::firewall::{Obstacle, Opening, closes_port};
+use sluice_engine::routing::{DetectLocal, Mode, Routing};
+use sluice_proto::iptables::{FILTER, FORWARD, INPUT, Table};
+use sluice_proto::netlink::Family;
+use sluice_proto::nftables::{Hook, ListedChain, Name};
+
+use super::Finding;
+use crate::config::Config;
+use crate::kernel::iptables::legacy_filter;
+use crate::kernel::{self, Error, Socket};
+
+/// For `--check`. Without `routing`, no health check port is known.
+pub fn check(config: &Config, routing: Option<&Routing>) -> Result<Vec<Finding>, Error> {
+    let mut socket = Socket::open()?;
+    let mut findings = Vec::new();
+    for family in kernel::families() {
+        let snapshots = routing.into_iter().flat_map(Routing::snapshots);
+        let of_family = snapshots.filter(|snapshot| snapshot.port.family == family);
+        let ports = of_family
+            .filter_map(|it| it.route.health_check_port)
+            .collect();
+        let found = Firewalls::read(&mut socket, config, family)?;
+        findings.extend(found.obstacles(&ports));
+        findings.extend(found.before_the_start(&mut socket, &ports));
+    }
+    Ok(findings)
+}
+
+/// One family's firewalls.
+pub struct Firewalls<'a> {
+    config: &'a Config,
+    family: Family,
+    /// The table `filter` in each back end of iptables.
+    pub filter: Table,
+    pub legacy: Table,
+    /// Base chains of other tables whose policy drops forwarded packets, each with its table.
+    others: Vec<(Name, Name, Table)>,
+}
+
+impl<'a> Firewalls<'a> {
+    pub fn read(socket: &mut Socket, config: &'a Config, family: Family) -> Result<Self, Error> {
+        let chains = socket.chains(family)?;
+        let drops = |chain: &ListedChain| chain.is_on(Hook::Forward) && chain.drops();
+        let mut others = Vec::new();
+        for (table, chain) in chains.iter().filter(|(_, chain)| drops(chain)) {
+            if (table, &chain.name) != (&FILTER, &FORWARD) {
+                let rules = socket.firewall(family, table, &chains)?;
+                others.push((table.clone(), chain.name.clone(), rules));
+            }
+        }
+        Ok(Self {
+            config,
+            family,
+            filter: socket.firewall(family, &FILTER, &chains)?,
+            legacy: legacy_filter(family)?,
+            others,
+        })
+    }
+
+    /// What Sluice does not open. It is an error where kube-proxy did. `ports` are the health
+    /// check ports.
+    pub fn obstacles(&self, ports: &BTreeSet<u16>) -> Vec<Finding> {
+        let family = self.family;
+        let mut findings = Vec::new();
+        for (name, base, table) in &self.others {
+            if self.to_forwarding(table, base) == Some(Obstacle::Forwarding) {
+                findings.push(Finding::warning(
+                    format!(
+                        "the chain {base} of the table {family} {name} drops forwarded packets by \
+                         default, and neither Sluice nor kube-proxy adds a rule there"
+                    ),
+                    "unless its rules let Service traffic pass, add `ct status dnat accept`",
+                ));
+            }
+        }
+        if self.config.mode == Mode::Nftables {
+            findings.extend(self.unopened(&self.filter, ""));
+            findings.extend(self.unopened(&self.legacy, "-legacy"));
+        } else {
+            findings.extend(self.legacy_forwarding());
+            findings.extend(self.legacy_health_checks(ports));
+        }
+        findings
+    }
+
+    /// What only matters before Sluice has the node.
+    pub fn before_the_start(&self, socket: &mut Socket, ports: &BTreeSet<u16>) -> Vec<Finding> {
+        let Some(mark) = self.mark() else {
+            return Vec::new();
+        };
+        let mut edits = Vec::new();
+        for opening in [Opening::forward(mark), Opening::health_checks(ports)] {
+            if opening.is_needed(&self.filter) {
+                edits.extend(opening.add_to(&self.filter));
+            }
+        }
+        let mut findings = Vec::new();
+        if let Err(error) = socket.rehearse_edits(self.family, &edits) {
+            findings.push(Finding::error(
+                format!(
+                    "{} drops Service traffic, and the kernel refuses the rules that would accept \
+                     it: {error}",
+                    self.program("")
+                ),
+                "load the modules nft_compat, nft_counter, xt_conntrack, xt_mark and xt_tcpudp",
+            ));
+        }
+        findings.extend(self.bypassed_input());
+        findings
+    }
+
+    /// kube-proxy's nftables mode leaves iptables alone, and so does Sluice in that mode.
+    fn unopened(&self, table: &Table, back_end: &str) -> Option<Finding> {
+        if self.to_forwarding(table, &FORWARD) != Some(Obstacle::Forwarding) {
+            return None;
+        }
+        let program = self.program(back_end);
+        Some(Finding::warning(
+            format!(
+                "{program} drops packets in FORWARD by default, and in nftables mode Sluice adds \
+                 no rule that accepts Service traffic"
+            ),
+            format!(
+                "unless the CNI accepts it, run `{program} -I FORWARD -m conntrack --ctstate DNAT \
+                 -j ACCEPT`"
+            ),
+        ))
+    }
+
+    fn legacy_forwarding(&self) -> Option<Finding> {
+        let obstacle = self.to_forwarding(&self.legacy, &FORWARD)?;
+        let mark = self.mark()?;
+        let program = self.program("-legacy");
+        let problem = |what| {
+            format!(
+                "without kube-proxy's rules, {program} drops {what} in FORWARD, and Sluice cannot \
+                 write to the legacy back end"
+            )
+        };
+        let fix = format!(
+            "add these to the firewall's own rules, after any NetworkPolicy's and before its last \
+             DROP or REJECT: `{program} -A FORWARD -m mark --mark {mark:#x}/{mark:#x} -j ACCEPT` and \
+             `{program} -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT`"
+        );
+        Some(match obstacle {
+            Obstacle::ForwardingToHosts => Finding::warning(
+                problem("Service traffic to endpoints that are no pods"),
+                fix,
+            ),
+            Obstacle::Forwarding => Finding::error(problem("Service traffic"), fix),
+        })
+    }
+
+    fn legacy_health_checks(&self, ports: &BTreeSet<u16>) -> Option<Finding> {
+        let is_closed = |port: &&u16| closes_port(&self.legacy, **port);
+        let closed: Vec<_> = ports.iter().filter(is_closed).collect();
+        let first = closed.first()?;
+        let program = self.program("-legacy");
+        Some(Finding::error(
+            format!(
+                "without kube-proxy's rules, {program} drops load balancers' probes in {INPUT} \
+                 (healthCheckNodePort {}), and Sluice cannot write to the legacy back end",
+                closed.iter().join(", ")
+            ),
+            format!(
+                "add a rule for each port, or for their range, to the firewall's own: \
+                 `{program} -I {INPUT} -p tcp --dport {first} -j ACCEPT`"
+            ),
+        ))
+    }
+
+    /// IPVS takes its connections from `INPUT`, so a firewall there could close a NodePort.
+    fn bypassed_input(&self) -> Option<Finding> {
+        const FIRST_NODE_PORT: u16 = 30000;
+        let closes = |table| closes_port(table, FIRST_NODE_PORT);
+        let is_closed = closes(&self.filter) || closes(&self.legacy);
+        (self.config.mode == Mode::Ipvs && is_closed).then(|| {
+            Finding::warning(
+                format!(
+                    "{} drops packets in {INPUT} by default, which NodePorts pass under IPVS and \
+                     not under Sluice",
+                    self.program("")
+                ),
+                "if that keeps a NodePort private, set nodePortAddresses, or drop it in the table raw",
+            )
+        })
+    }
+
+    fn to_forwarding(&self, table: &Table, base: &Name) -> Option<Obstacle> {
+        Obstacle::to_forwarding(table, base, self.mark().unwrap_or(0), self.pods())
+    }
+
+    pub fn mark(&self) -> Option<u32> {
+        let marking = self.config.routing(Vec::new()).marking();
+        marking.map(|marking| marking.mark)
+    }
+
+    fn pods(&self) -> Option<IpNet> {
+        let DetectLocal::ClusterCidr(cidrs) = &self.config.detect_local else {
+            return None;
+        };
+        let mut cidrs = cidrs.iter().copied();
+        cidrs.find(|cidr| Family::of(cidr.addr()) == self.family)
+    }
+
+    fn program(&self, back_end: &str) -> String {
+        format!("{}tables{back_end}", self.family)
+    }
+}

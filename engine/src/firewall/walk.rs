@@ -1,0 +1,156 @@
+//! What a table does to a packet of which little is known.
+//!
+//! A rule that selects some clients, pods or interfaces is taken not to apply. So this finds
+//! what a firewall does by default, and not what a NetworkPolicy does to one connection.
+
+use ipnet::IpNet;
+use sluice_proto::iptables::{Match, Rule, TCP, Table, Target, state};
+use sluice_proto::nftables::Name;
+
+use super::{OUR_FORWARD, OUR_INPUT};
+
+pub const KUBE_NODEPORTS: Name = Name::fixed("KUBE-NODEPORTS");
+
+/// Their accepts do not count: Sluice's are in question, and kube-proxy's do not outlast a reboot.
+const PROXIES: [Name; 4] = [
+    OUR_FORWARD,
+    OUR_INPUT,
+    Name::fixed("KUBE-FORWARD"),
+    KUBE_NODEPORTS,
+];
+
+/// The kernel allows no deeper nesting under `nf_tables`.
+const MOST_JUMPS: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Packet {
+    states: u16,
+    mark: u32,
+    source: Option<IpNet>,
+    destination: Option<IpNet>,
+    /// `None` for any protocol and port.
+    tcp_port: Option<u16>,
+}
+
+impl Packet {
+    /// The first packet of a translated connection, its reply, and the next. The endpoint lies
+    /// in `endpoints`, if that is given.
+    pub fn forwarded(mark: u32, endpoints: Option<IpNet>) -> [Self; 3] {
+        let first = Self {
+            states: state::NEW | state::DNAT,
+            mark,
+            destination: endpoints,
+            ..Self::default()
+        };
+        let reply = Self {
+            states: state::ESTABLISHED | state::DNAT,
+            source: endpoints,
+            ..Self::default()
+        };
+        let next = Self {
+            states: state::ESTABLISHED | state::DNAT,
+            destination: endpoints,
+            ..Self::default()
+        };
+        [first, reply, next]
+    }
+
+    pub fn health_check(port: u16) -> Self {
+        Self {
+            states: state::NEW,
+            tcp_port: Some(port),
+            ..Self::default()
+        }
+    }
+
+    fn meets(&self, condition: &Match) -> Applies {
+        let within = |ours: Option<IpNet>, theirs: &IpNet| match ours {
+            Some(ours) if theirs.contains(&ours) => Applies::Always,
+            _ => Applies::Sometimes,
+        };
+        match (condition, self.tcp_port) {
+            (Match::State(states), _) => Applies::when(states & self.states != 0),
+            (Match::Mark { value, mask }, _) if self.mark & mask == *value => Applies::Always,
+            (Match::Source(network), _) => within(self.source, network),
+            (Match::Destination(network), _) => within(self.destination, network),
+            (Match::Protocol(protocol), Some(_)) => Applies::when(*protocol == TCP),
+            (Match::DestinationPorts(ranges), Some(port)) => {
+                Applies::when(ranges.iter().any(|range| range.contains(&port)))
+            }
+            _ => Applies::Sometimes,
+        }
+    }
+}
+
+/// Whether a match holds for the packets that one [`Packet`] stands for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Applies {
+    Never,
+    Sometimes,
+    Always,
+}
+
+impl Applies {
+    fn when(holds: bool) -> Self {
+        if holds { Self::Always } else { Self::Never }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Accept,
+    Drop,
+    Return,
+}
+
+/// Whether a base chain drops the packet by default, or on a whole interface.
+pub fn drops(table: &Table, base: &Name, packet: &Packet) -> bool {
+    let Some(chain) = table.get(base) else {
+        return false;
+    };
+    for rule in &chain.rules {
+        if closes_an_interface(rule, packet) {
+            return true;
+        }
+        match verdict(table, rule, packet) {
+            Some(Verdict::Accept) => return false,
+            Some(Verdict::Drop) => return true,
+            Some(Verdict::Return) | None => {}
+        }
+    }
+    chain.drops
+}
+
+/// Whether a rule drops the packet if it comes in on some interface, from whichever address.
+pub fn closes_an_interface(rule: &Rule, packet: &Packet) -> bool {
+    let holds = |condition: &Match| match condition {
+        Match::InputInterface | Match::Protocol(TCP) => true,
+        _ => packet.meets(condition) == Applies::Always,
+    };
+    rule.target == Target::Drop && rule.matches.iter().all(holds)
+}
+
+/// `None` if the packet goes on to the next rule.
+pub fn verdict(table: &Table, rule: &Rule, packet: &Packet) -> Option<Verdict> {
+    follow(table, rule, packet, MOST_JUMPS)
+}
+
+fn follow(table: &Table, rule: &Rule, packet: &Packet, jumps: usize) -> Option<Verdict> {
+    let each = rule.matches.iter().map(|condition| packet.meets(condition));
+    let enter = |name: &Name| {
+        let chain = table.get(name).filter(|_| !PROXIES.contains(name))?;
+        let jumps = jumps.checked_sub(1)?;
+        let mut rules = chain.rules.iter();
+        rules.find_map(|rule| follow(table, rule, packet, jumps))
+    };
+    match (each.min().unwrap_or(Applies::Always), &rule.target) {
+        (Applies::Never, _) | (_, Target::Continue | Target::Queue) => None,
+        // What follows is for the packets that do not return, so it is no default.
+        (_, Target::Return) => Some(Verdict::Return),
+        (Applies::Sometimes, _) => None,
+        (Applies::Always, Target::Accept) => Some(Verdict::Accept),
+        (Applies::Always, Target::Drop) => Some(Verdict::Drop),
+        (Applies::Always, Target::Jump(name)) => enter(name).filter(|v| *v != Verdict::Return),
+        (Applies::Always, Target::Goto(name)) => enter(name).or(Some(Verdict::Return)),
+    }
+}
