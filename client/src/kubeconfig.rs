@@ -69,7 +69,7 @@ impl Loader {
         let mut selection =
             select::select(&kubeconfigs, &self.overrides).map_err(Error::Unusable)?;
         let has_server = self.overrides.cluster.server.is_set();
-        // `--master` only replaces the address. kubectl shows a pod's token to no other server.
+        // `--master` brings no credentials of its own. kubectl shows a pod's token to no other server.
         let is_master_alone = self.caller == Caller::Agent && kubeconfigs.is_empty();
         let account = pod::account(&mut self.files);
         if let Some(reason) = selection.no_cluster {

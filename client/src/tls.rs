@@ -154,19 +154,13 @@ impl Tls {
     {
         let all = self.authorities.as_ref().map_or(&[][..], Authorities::all);
         let mut outcome = self.handshake(dial().await?, all, name, offer).await;
-        // Of several authorities with one name, Go tries each, and OpenSSL only the likeliest.
-        for authority in self.authorities.iter().flat_map(Authorities::namesakes) {
-            let Err(HandshakeError::Refused(refusal)) = &outcome else {
-                break;
-            };
-            if !refusal.names_as_issuer(authority) {
-                continue;
-            }
-            let alone = std::slice::from_ref(authority);
-            match self.handshake(dial().await?, alone, name, offer).await {
-                Err(HandshakeError::Refused(other)) if other.is_stranger() => {}
-                other => outcome = other,
-            }
+        if let (Err(HandshakeError::Refused(refusal)), Some(authorities)) =
+            (&outcome, &self.authorities)
+            && refusal.is_stranger()
+            && let Some(own) = authorities.vouch_for(refusal.chain())
+        {
+            // OpenSSL still checks the name, and that the server has the certificate's key.
+            outcome = self.handshake(dial().await?, &[own], name, offer).await;
         }
         Ok(outcome?)
     }

@@ -143,6 +143,11 @@ impl Client {
         let _ = within(Duration::from_secs(1), self.credentials.reload()).await;
     }
 
+    /// After a watch has hung: a relay may answer pings and pass nothing on.
+    pub(super) async fn leave_connection(&self) {
+        self.connections.leave().await;
+    }
+
     /// Asks for protobuf, and returns the body as it streams.
     pub async fn get(&self, path: &str) -> Result<Body, Error> {
         let request = Request::get(path).header(ACCEPT, MEDIA_TYPE);

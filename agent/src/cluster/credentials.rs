@@ -84,7 +84,7 @@ impl Credentials {
         current.expect("the thread outlives its clients")
     }
 
-    /// Has the files read again, and idle connections dropped.
+    /// Has the files read again.
     pub async fn reload(&self) {
         let (done, finished) = oneshot::channel();
         // If the queue is full, a reload is due anyway.
@@ -123,11 +123,8 @@ impl Loader {
                 return;
             }
             let waiting: Vec<_> = request.into_iter().chain(requests.try_iter()).collect();
-            if !waiting.is_empty() {
-                // A request has failed, so an idle connection may be dead too.
-                self.digest = None;
-            }
             self.reload();
+            drop(waiting);
         }
     }
 

@@ -107,6 +107,9 @@ impl<T: Resource> Follower<T> {
                         comparison.set(list::compare::<T>(&client, &config, start).fuse());
                     }
                     self.send().await;
+                    if self.watcher.deadline().is_none() {
+                        client.leave_connection().await;
+                    }
                     continue;
                 }
                 compared = &mut comparison => {

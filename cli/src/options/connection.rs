@@ -67,7 +67,7 @@ pub struct Connection {
     /// An extra of the user to impersonate; may be repeated
     #[arg(long, global = true, value_name = "KEY=VALUE", value_parser = extra)]
     as_user_extra: Vec<(String, String)>,
-    /// Ask for answers without compression
+    /// Has no effect, because no answer is compressed
     #[arg(long, global = true, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
         require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new())]
     disable_compression: Option<bool>,

@@ -40,6 +40,10 @@ impl Files {
             return Ok(content.clone());
         }
         let content = self.limits.read_file(path)?;
+        // As while it is being rewritten. An empty file would mean other credentials, or none.
+        if content.is_empty() && self.contents.get(path).is_some_and(|old| !old.is_empty()) {
+            return Err(io::Error::other("it has become empty"));
+        }
         self.contents.insert(path.to_owned(), content.clone());
         Ok(content)
     }

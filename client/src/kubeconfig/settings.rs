@@ -40,6 +40,9 @@ pub fn make(selection: &Selection, caller: Caller, files: &mut Files) -> Result<
         &cluster.certificate_authority_data,
         &cluster.certificate_authority,
     )?;
+    if cluster.insecure_skip_tls_verify && !authority.is_empty() {
+        return Err("its cluster has both an authority and `insecure-skip-tls-verify`".to_owned());
+    }
     config.root_cert = secrets::authorities(&authority)?;
     config.accept_invalid_certs = cluster.insecure_skip_tls_verify;
     config.tls_server_name = cluster.tls_server_name.to_option();

@@ -1,13 +1,15 @@
-//! What a server cannot show. The `kubeconfig` suite compares the rest with kubectl.
+//! What a server cannot show. The `transport` suite compares the rest with kubectl.
 
 use std::fs;
+use std::time::Duration;
 
-use kube::client::ConfigExt;
+use hyper_util::client::legacy::connect::HttpConnector;
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
 
 use super::*;
 use crate::credentials::{Cache, digest};
+use crate::{api, connect};
 
 fn load(content: &[u8], overrides: Overrides) -> Result<Settings, Error> {
     let folder = tempfile::tempdir().unwrap();
@@ -157,14 +159,36 @@ fn check(content: &[u8]) {
     let mut cache = Cache::new(Caller::Agent);
     let settings = load(content, Overrides::default()).map_err(|error| error.to_string());
     let complete = |settings| cache.complete(settings, false).map_err(|e| e.to_string());
-    match settings.and_then(complete) {
-        Ok(completed) => {
-            let config = completed.config;
-            assert!(config.cluster_url.scheme().is_some() && config.cluster_url.host().is_some());
-            config.auth_layer().unwrap();
-            let _ = config.extra_headers_layer();
-        }
-        Err(message) => assert!(!message.contains("hush"), "{message}"),
+    let prepare = |mut config: kube::Config| {
+        api::headers(&mut config)?;
+        let settings = connect::Settings::new(&config)?;
+        connect::Connector::new(settings, HttpConnector::new(), Duration::MAX)
+    };
+    let config = settings.and_then(complete).map(|it| it.config);
+    if let Err(message) = config.and_then(|it| prepare(it).map_err(|e| e.to_string())) {
+        assert!(!message.contains("hush"), "{message}");
+    }
+}
+
+#[test]
+fn an_authority_is_never_ignored() {
+    let cluster = json!({
+        "server": "https://api",
+        "certificate-authority-data": "AAAA",
+        "insecure-skip-tls-verify": true,
+    });
+    let content = json!({"clusters": [{"cluster": cluster}]}).to_string();
+    let error = load(content.as_bytes(), Overrides::default()).err();
+    assert!(error.unwrap().to_string().contains("both an authority"));
+}
+
+#[test]
+fn a_file_that_has_become_empty_is_an_error() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut files = Files::new(Caller::Agent.file_limits());
+    for (content, is_taken) in [("", true), ("a", true), ("", false), ("b", true)] {
+        fs::write(&file, content).unwrap();
+        assert_eq!(files.read(file.path()).is_ok(), is_taken, "{content:?}");
     }
 }
 

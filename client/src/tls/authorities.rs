@@ -2,9 +2,12 @@
 
 use std::sync::LazyLock;
 
+use openssl::asn1::Asn1Time;
 use openssl::error::ErrorStack;
+use openssl::x509::X509;
 use openssl::x509::store::{X509Store, X509StoreBuilder};
-use openssl::x509::{X509, X509NameRef};
+use rustls_pki_types::{CertificateDer, UnixTime};
+use webpki::{EndEntityCert, KeyUsage};
 
 use super::SettingsError;
 
@@ -37,19 +40,36 @@ impl Authorities {
         &self.0
     }
 
-    /// Those that share their name with another, as an old and a new one do during a rotation.
-    pub fn namesakes(&self) -> Vec<&X509> {
-        let has_namesake = |authority: &&X509| {
-            let names = self.0.iter().map(|other| other.subject_name());
-            let same = names.filter(|name| is_same(name, authority.subject_name()));
-            same.count() > 1
-        };
-        self.0.iter().filter(has_namesake).collect()
+    /// The server's own certificate, if webpki finds a path from it to an authority.
+    ///
+    /// Like Go, webpki tries every issuer of the right name. OpenSSL tries only the likeliest, and
+    /// none if the certificate has its issuer's name, or gives the serial number of an earlier issue.
+    pub fn vouch_for(&self, chain: &[X509]) -> Option<X509> {
+        let now = Asn1Time::days_from_now(0).ok()?;
+        let is_valid = |it: &&X509| it.not_before() <= now && now <= it.not_after();
+        let authorities = encode(self.0.iter().filter(is_valid));
+        let anchors = authorities.iter().map(webpki::anchor_from_trusted_cert);
+        let anchors: Vec<_> = anchors.flatten().collect();
+        let (own, intermediates) = chain.split_first()?;
+        let encoded = own.to_der().ok()?.into();
+        let certificate = EndEntityCert::try_from(&encoded).ok()?;
+        let intermediates = encode(intermediates.iter());
+        let path = certificate.verify_for_usage(
+            webpki::ALL_VERIFICATION_ALGS,
+            &anchors,
+            &intermediates,
+            UnixTime::now(),
+            KeyUsage::server_auth(),
+            None,
+            None,
+        );
+        path.is_ok().then(|| own.clone())
     }
 }
 
-pub fn is_same(a: &X509NameRef, b: &X509NameRef) -> bool {
-    a.try_cmp(b).is_ok_and(|order| order.is_eq())
+fn encode<'a>(certificates: impl Iterator<Item = &'a X509>) -> Vec<CertificateDer<'static>> {
+    let encoded = certificates.flat_map(|certificate| certificate.to_der());
+    encoded.map(CertificateDer::from).collect()
 }
 
 pub fn store(authorities: &[X509]) -> Result<X509Store, ErrorStack> {

@@ -8,7 +8,6 @@ use openssl::x509::{GeneralNameRef, X509, X509Ref, X509VerifyResult};
 use openssl_sys as codes;
 
 use super::ServerName;
-use super::authorities::is_same;
 
 const NAMES_SHOWN: usize = 12;
 
@@ -30,9 +29,8 @@ impl Refusal {
         }
     }
 
-    pub(super) fn names_as_issuer(&self, authority: &X509) -> bool {
-        let mut issuers = self.chain.iter().map(|link| link.issuer_name());
-        issuers.any(|issuer| is_same(issuer, authority.subject_name()))
+    pub(super) fn chain(&self) -> &[X509] {
+        &self.chain
     }
 
     pub(super) fn is_stranger(&self) -> bool {

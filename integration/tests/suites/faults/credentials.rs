@@ -127,10 +127,14 @@ fn a_mistake_in_the_kubeconfig_is_named_and_no_secret_is_quoted() {
     for (cluster, user, cause) in [
         (server, "username: a\n\ttoken: hush", tab),
         (server, "as-groups: hush", line),
-        (server, "exec: {interactiveMode: hush}", line),
+        (server, "exec: {interactiveMode: hush}", "`interactiveMode`"),
         (server, r#"token: "hush\nhush""#, "line break"),
         (server, "tokenFile: hush", "`tokenFile`"),
-        (server, "client-key: hush", "`client-key`"),
+        (
+            server,
+            "{client-key: hush, client-certificate: key}",
+            "`client-key`",
+        ),
         (server, "{client-key: key, client-certificate: key}", "PEM"),
         ("server: 'https://me:1/hush@api.invalid'", token, "`server`"),
         (proxy, token, "`proxy-url`"),
@@ -191,8 +195,12 @@ fn files_that_never_end_are_refused() {
     let words = ["/dev/zero", "limit of 1 MiB"];
     setup.assert_refused(&limited(launch(Path::new("/dev/zero"))), &words);
     setup.assert_refused(&limited(sluice().flag("--config=/dev/zero")), &words);
-    for field in ["tokenFile", "client-key", "client-certificate"] {
-        let path = setup.kubeconfig(&server(), &format!("{field}: /dev/zero"));
+    for user in [
+        "tokenFile: /dev/zero",
+        "client-certificate: /dev/zero",
+        "{client-certificate-data: AAAA, client-key: /dev/zero}",
+    ] {
+        let path = setup.kubeconfig(&server(), user);
         setup.assert_refused(&limited(launch(&path)), &words);
     }
 

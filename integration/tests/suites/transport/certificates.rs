@@ -115,6 +115,29 @@ impl Cases {
         }
         let own = self.server().signed_by(&c);
         self.refuse("a third of that name", &[&own], &both, STRANGER);
+
+        // cfssl makes this when both requests have the same subject.
+        let namesake = |cases: &Self| cases.named(Draft::new("kubernetes", Key::P256));
+        let own = namesake(self).signed_by(&a);
+        self.take("its authority's name", &[&own], &a.pem());
+        let own = namesake(self).self_signed();
+        self.refuse("only its authority's name", &[&own], &a.pem(), STRANGER);
+        let other = Draft::new("kubernetes", Key::P256).with("subjectAltName", "DNS:other.test");
+        let own = other.signed_by(&a);
+        self.refuse("that, for another", &[&own], &a.pem(), "for other.test");
+        let draft = Draft::authority("kubernetes", Key::P256);
+        let expired = draft.clone().days(-9, -1).self_signed();
+        let own = namesake(self).signed_by(&expired);
+        self.refuse("that, expired", &[&own], &expired.pem(), "its certificate");
+        let by_serial = self
+            .server()
+            .with("authorityKeyIdentifier", "issuer:always");
+        let own = by_serial.signed_by(&expired);
+        self.take(
+            "an authority issued again",
+            &[&own],
+            &draft.self_signed().pem(),
+        );
     }
 
     fn add_usages(&mut self, root: &Issued) {

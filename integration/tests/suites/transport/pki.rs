@@ -110,7 +110,7 @@ impl Draft {
         builder.set_not_after(&*day(self.days.1)?)?;
         builder.set_pubkey(&self.key)?;
         for (extension, value) in &self.extensions {
-            let context = builder.x509v3_context(None, None);
+            let context = builder.x509v3_context(issuer.map(|it| &*it.certificate), None);
             #[expect(deprecated, reason = "the text is the tests' own")]
             let extension = X509Extension::new(None, Some(&context), extension, value)?;
             builder.append_extension(extension)?;
