@@ -180,6 +180,15 @@ impl Clients {
         patiently(&what, || self.reach(address, pods));
     }
 
+    /// Waits until new connections are refused, apart from those of the nodes' own network.
+    #[track_caller]
+    pub fn wait_to_refuse_pods(&self, address: SocketAddr) {
+        patiently(&format!("{address} to refuse pods"), || {
+            let mut pods = self.0.iter().filter(|client| !client.host_network);
+            pods.try_for_each(|client| client.reaches(address, &[]))
+        });
+    }
+
     fn reach(&self, address: SocketAddr, pods: &[Pod]) -> Result<(), (&str, Tally)> {
         thread::scope(|scope| {
             let clients = self.0.iter();

@@ -98,7 +98,11 @@ pub fn a_load_balancer_refuses_until_pods_turn_ready(cluster: &Cluster) {
     );
     let wait_to_reach = |pods: &[Pod]| {
         for &frontend in &frontends {
-            clients.wait_to_reach(frontend, pods);
+            // In iptables mode, a node's own connection goes on to the load balancer.
+            match frontend == public && pods.is_empty() {
+                true => clients.wait_to_refuse_pods(frontend),
+                false => clients.wait_to_reach(frontend, pods),
+            }
         }
     };
     wait_to_reach(&[]);
