@@ -58,6 +58,14 @@ impl Opening {
         packets.any(|packet| walk::drops(table, &self.base, packet))
     }
 
+    /// The base chain, if some of it would be dropped before the jump, which no policy may follow.
+    pub fn hindered_in(&self, table: &Table) -> Option<&Name> {
+        let rules = table.get(&self.base)?.rules.iter();
+        let others: Vec<_> = rules.filter(|rule| !self.is_jump(rule)).collect();
+        let is_too_late = || place::find(table, &others, &self.packets).is_too_late;
+        (self.is_needed(table) && is_too_late()).then_some(&self.base)
+    }
+
     /// The edits that put the chain and its jump right. A table that is right gets none.
     pub fn add_to(&self, table: &Table) -> Vec<Edit> {
         let Some(base) = table.get(&self.base).filter(|_| !self.accepted.is_empty()) else {
@@ -71,11 +79,10 @@ impl Opening {
             edits.extend(self.accepted.iter().map(accept));
         }
 
-        let is_jump = |rule: &Rule| rule.target == Target::Jump(self.chain.clone());
         let (jumps, others): (Vec<&Rule>, Vec<&Rule>) =
-            base.rules.iter().partition(|rule| is_jump(rule));
-        let allowed = place::allowed(table, &others, &self.packets);
-        let position = base.rules.iter().position(is_jump);
+            base.rules.iter().partition(|rule| self.is_jump(rule));
+        let allowed = place::find(table, &others, &self.packets).allowed;
+        let position = base.rules.iter().position(|rule| self.is_jump(rule));
         let is_plain = matches!(jumps[..], [jump] if jump.matches.is_empty());
         if !(is_plain && position.is_some_and(|position| allowed.contains(&position))) {
             let delete = |jump: &&Rule| Edit::DeleteRule(self.base.clone(), jump.handle);
@@ -87,6 +94,10 @@ impl Opening {
             });
         }
         edits
+    }
+
+    fn is_jump(&self, rule: &Rule) -> bool {
+        matches!(&rule.target, Target::Jump(to) if *to == self.chain)
     }
 
     fn remove_from(&self, table: &Table) -> Vec<Edit> {

@@ -54,15 +54,21 @@ pub enum Match {
     Source(IpNet),
     Destination(IpNet),
     DestinationPorts(Vec<RangeInclusive<u16>>),
-    /// `-i`, with any name.
-    InputInterface,
+    /// `-i`, with a name or the start of one.
+    InputInterface(Vec<u8>),
+    /// `! -i`, with any name.
+    OtherInputInterface,
     Mark {
         value: u32,
         mask: u32,
     },
     /// Any of these [`state`]s.
     State(u16),
-    /// One that is negated, or of any other kind.
+    /// None of these.
+    OtherState(u16),
+    /// TCP's `--syn`.
+    Syn,
+    /// Any other kind, or negation.
     Other,
 }
 
@@ -81,3 +87,4 @@ pub enum Target {
 }
 
 pub const TCP: u8 = crate::netlink::Protocol::Tcp as u8;
+pub const UDP: u8 = crate::netlink::Protocol::Udp as u8;

@@ -99,6 +99,11 @@ impl Request {
         }
     }
 
+    /// The same question about the family `inet`, whose tables see both IPv4 and IPv6.
+    pub fn of_inet(self) -> Self {
+        Self { family: 1, ..self }
+    }
+
     pub fn encode(&self, sequence: u32) -> Vec<u8> {
         let mut buffer = Vec::new();
         let header = Header {

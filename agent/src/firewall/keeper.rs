@@ -23,7 +23,7 @@ use crate::process::spawn_vital;
 /// Nothing tells of a change to the legacy back end, and notifications can be lost.
 const PERIOD: Duration = Duration::from_secs(5);
 
-/// A look at a large ruleset is followed by a pause this many times as long.
+/// A look at a large ruleset is followed by a pause this many times as long, up to [`PERIOD`].
 const PAUSE: u32 = 20;
 
 type Ports = HashMap<(ObjectName, Family), u16>;
@@ -58,7 +58,7 @@ impl Firewall {
                 let _ = woken.recv_timeout(PERIOD);
                 let began = Instant::now();
                 worker.turn(&config);
-                std::thread::sleep(began.elapsed() * PAUSE);
+                std::thread::sleep(PERIOD.min(began.elapsed() * PAUSE));
             }
         })?;
         Ok(firewall)
@@ -145,7 +145,7 @@ impl Worker {
         self.findings
             .set(&family, obstacles.iter().map(ToString::to_string));
         if !edits.is_empty() {
-            self.socket.edit_filter(family, &edits)?;
+            self.socket.edit_filter(family, &found.filter, &edits)?;
             info!("updated Sluice's chains in the table {family} {FILTER}");
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Leaves the node to a running kube-proxy, if only that can open the firewall.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use sluice_engine::firewall::opened_by_kube_proxy;
@@ -13,6 +14,9 @@ use crate::kube_proxy::presence;
 use crate::preflight::{Finding, Firewalls, Severity};
 
 const POLL: Duration = Duration::from_secs(1);
+
+/// The API server's default range.
+const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
 /// Call it before the agent binds a port: kube-proxy is recognised by them.
 pub async fn wait_while_kube_proxy_is_needed(config: &Config) -> anyhow::Result<()> {
@@ -45,6 +49,11 @@ fn reasons_to_wait(config: &Config) -> anyhow::Result<Vec<Finding>> {
         let found = Firewalls::read(&mut socket, config, family)?;
         let mut ports = opened_by_kube_proxy(&found.legacy);
         ports.extend(opened_by_kube_proxy(&found.filter));
+        // IPVS mode keeps the ports in an ipset. kube-proxy listens on each.
+        if config.mode == Mode::Ipvs {
+            let listening = presence::listening_ports()?.into_iter();
+            ports.extend(listening.filter(|port| NODE_PORTS.contains(port)));
+        }
         findings.extend(found.obstacles(&ports));
         findings.extend(found.before_the_start(&mut socket, &ports));
     }

@@ -6,56 +6,143 @@ use std::os::fd::AsRawFd;
 
 use sluice_engine::firewall;
 use sluice_engine::kernel::CommitError;
-use sluice_proto::iptables::{self, Edit, FILTER, Table, legacy};
-use sluice_proto::netlink::Family;
-use sluice_proto::nftables::{Batch, ListedChain, Name, Query, Reply};
+use sluice_proto::iptables::{Edit, FILTER, Rule, Table, legacy};
+use sluice_proto::netlink::{Family, Request};
+use sluice_proto::nftables::{Batch, Hook, Name, Query, Reply};
 use socket2::{Domain, Type};
 use tracing::info;
 
 use super::{Error, Socket, teardown};
 
+const ATTEMPTS: usize = 10;
+
+/// Which tables to read, for the packets of one family.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tables {
+    OfFamily,
+    Inet,
+}
+
+impl Tables {
+    fn request(self, query: Query<'_>, family: Family) -> Request {
+        match self {
+            Self::OfFamily => query.request(family),
+            Self::Inet => query.request(family).of_inet(),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum EditError {
+    #[error(transparent)]
+    Read(#[from] Error),
+    #[error(transparent)]
+    Commit(#[from] CommitError),
+    #[error("another program has changed the table meanwhile")]
+    Stale,
+}
+
 impl Socket {
-    /// Any table of `nf_tables`. `chains` are those of all the family's tables.
+    /// The base chains that drop forwarded packets by default, each with the name of its table.
+    pub fn dropping_chains(
+        &mut self,
+        family: Family,
+        tables: Tables,
+    ) -> Result<Vec<(Name, Name)>, Error> {
+        let request = tables.request(Query::Chains, family);
+        self.list(request, |reply| match reply {
+            Reply::Chain { table, chain } if chain.is_on(Hook::Forward) && chain.drops() => {
+                Some((table, chain.name))
+            }
+            _ => None,
+        })
+    }
+
+    /// Any table of `nf_tables`.
     pub fn firewall(
         &mut self,
         family: Family,
+        tables: Tables,
         table: &Name,
-        chains: &[(Name, ListedChain)],
     ) -> Result<Table, Error> {
-        let mut found = Table::new();
-        for (_, chain) in chains.iter().filter(|(owner, _)| owner == table) {
-            found.entry(chain.name.clone()).or_default().drops = chain.drops();
-        }
-        let request = Query::Rules { table, chain: None }.request(family);
-        let rules = self.list(request, |reply| match reply {
-            Reply::Rule {
-                chain,
-                handle,
-                rule,
-            } => Some((chain, iptables::Rule::read(family, handle, &rule))),
+        let request = tables.request(Query::Chains, family);
+        let chains = self.list(request, |reply| match reply {
+            Reply::Chain { table: of, chain } if of == *table => Some(chain),
             _ => None,
         })?;
-        for (chain, rule) in rules {
+        let mut found = Table::new();
+        for chain in chains {
+            found.entry(chain.name.clone()).or_default().drops = chain.drops();
+        }
+        let request = tables.request(Query::Rules { table, chain: None }, family);
+        for (chain, rule) in self.firewall_rules(family, request)? {
             found.entry(chain).or_default().rules.push(rule);
         }
         Ok(found)
     }
 
-    pub fn edit_filter(&mut self, family: Family, edits: &[Edit]) -> Result<(), CommitError> {
-        self.send_edits(family, edits, Batch::finish)
+    fn firewall_rules(
+        &mut self,
+        family: Family,
+        request: Request,
+    ) -> Result<Vec<(Name, Rule)>, Error> {
+        self.list(request, |reply| match reply {
+            Reply::Rule {
+                chain,
+                handle,
+                rule,
+            } => Some((chain, Rule::read(family, handle, &rule))),
+            _ => None,
+        })
+    }
+
+    /// `seen` is the table that the edits were made for.
+    pub fn edit_filter(
+        &mut self,
+        family: Family,
+        seen: &Table,
+        edits: &[Edit],
+    ) -> Result<(), EditError> {
+        for _ in 1..ATTEMPTS {
+            match self.try_edits(family, seen, edits) {
+                // Any commit ends a generation, also one of Sluice's own.
+                Err(EditError::Commit(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        self.try_edits(family, seen, edits)
+    }
+
+    /// After an `iptables-restore`, a handle may be that of another program's rule.
+    fn try_edits(&mut self, family: Family, seen: &Table, edits: &[Edit]) -> Result<(), EditError> {
+        let generation = self.generation()?;
+        for name in edits.iter().filter_map(Edit::chain_of_handle) {
+            let (table, chain) = (&FILTER, Some(name));
+            let request = Query::Rules { table, chain }.request(family);
+            let rules = self.firewall_rules(family, request)?;
+            let rules = rules.iter().map(|(_, rule)| rule);
+            if !seen.get(name).is_some_and(|seen| rules.eq(&seen.rules)) {
+                return Err(EditError::Stale);
+            }
+        }
+        let batch = match edits.iter().find_map(Edit::chain_of_handle) {
+            Some(_) => Batch::at_generation(self.sequence, generation),
+            None => Batch::new(self.sequence),
+        };
+        Ok(self.send_edits(family, edits, batch, Batch::finish)?)
     }
 
     /// Has the kernel check the edits, and commit none of them.
     pub fn rehearse_edits(&mut self, family: Family, edits: &[Edit]) -> Result<(), CommitError> {
-        self.send_edits(family, edits, Batch::rehearse)
+        self.send_edits(family, edits, Batch::new(self.sequence), Batch::rehearse)
     }
 
     /// Removes Sluice's chains from the table `filter`.
     pub(super) fn close_firewall(&mut self, family: Family) -> Result<(), teardown::Error> {
-        let chains = self.chains(family)?;
-        let edits = firewall::removal(&self.firewall(family, &FILTER, &chains)?);
+        let filter = self.firewall(family, Tables::OfFamily, &FILTER)?;
+        let edits = firewall::removal(&filter);
         if !edits.is_empty() {
-            self.edit_filter(family, &edits)
+            self.edit_filter(family, &filter, &edits)
                 .map_err(teardown::Error::Firewall)?;
             info!("removed Sluice's chains from the table {family} {FILTER}");
         }
@@ -66,12 +153,12 @@ impl Socket {
         &mut self,
         family: Family,
         edits: &[Edit],
+        mut batch: Batch,
         end: fn(Batch) -> Vec<u8>,
     ) -> Result<(), CommitError> {
         if edits.is_empty() {
             return Ok(());
         }
-        let mut batch = Batch::new(self.sequence);
         for edit in edits {
             edit.push_to(family, &mut batch);
         }
@@ -79,17 +166,18 @@ impl Socket {
     }
 }
 
-/// Whether the legacy back end has this table in this network namespace.
-pub fn has_legacy_table(family: Family, name: &str) -> bool {
-    let tables = fs::read_to_string(format!("/proc/net/{family}_tables_names"));
-    tables.is_ok_and(|tables| tables.lines().any(|table| table == name))
+/// Whether the legacy back end has this table in this network namespace. Only root may ask.
+pub fn has_legacy_table(family: Family, name: &str) -> io::Result<bool> {
+    match fs::read_to_string(format!("/proc/net/{family}_tables_names")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        tables => Ok(tables?.lines().any(|table| table == name)),
+    }
 }
 
 /// The legacy back end's table `filter`.
 pub fn legacy_filter(family: Family) -> io::Result<Table> {
-    const ATTEMPTS: usize = 10;
     // Asking for the table would create it.
-    if !has_legacy_table(family, "filter") {
+    if !has_legacy_table(family, "filter")? {
         return Ok(Table::new());
     }
     for _ in 1..ATTEMPTS {

@@ -22,7 +22,7 @@ pub enum Error {
     #[error("cannot delete the tables")]
     Delete(#[source] CommitError),
     #[error("cannot remove Sluice's chains from the table filter")]
-    Firewall(#[source] CommitError),
+    Firewall(#[source] super::iptables::EditError),
 }
 
 impl Socket {

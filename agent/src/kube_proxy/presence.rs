@@ -24,11 +24,8 @@ pub fn is_visible(config: &Config) -> io::Result<bool> {
 
 /// Whether another process of a trusted user listens on one of these TCP ports.
 pub fn listens_on(ports: &[u16]) -> io::Result<bool> {
-    let mut listeners = listeners("/proc/net/tcp")?;
-    listeners.extend(self::listeners("/proc/net/tcp6")?);
-    listeners.retain(|listener| {
-        ports.contains(&listener.local_address.port()) && is_trusted(listener.uid)
-    });
+    let mut listeners = trusted_listeners()?;
+    listeners.retain(|listener| ports.contains(&listener.local_address.port()));
     if listeners.is_empty() {
         return Ok(false);
     }
@@ -39,6 +36,18 @@ pub fn listens_on(ports: &[u16]) -> io::Result<bool> {
         }
     }
     Ok(!listeners.is_empty())
+}
+
+/// The TCP ports on which trusted users listen.
+pub fn listening_ports() -> io::Result<Vec<u16>> {
+    let listeners = trusted_listeners()?.into_iter();
+    Ok(listeners.map(|it| it.local_address.port()).collect())
+}
+
+fn trusted_listeners() -> io::Result<Vec<TcpNetEntry>> {
+    let mut listeners = [listeners("/proc/net/tcp")?, listeners("/proc/net/tcp6")?].concat();
+    listeners.retain(|listener| is_trusted(listener.uid));
+    Ok(listeners)
 }
 
 /// The kernel lists listeners first. The rest can take seconds to read on a busy node.

@@ -1,6 +1,7 @@
 //! Firewalls that would drop Service traffic, and that Sluice does not or cannot open.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
 
 use ipnet::IpNet;
 use itertools::Itertools;
@@ -8,11 +9,11 @@ use sluice_engine::firewall::{Obstacle, Opening, closes_port};
 use sluice_engine::routing::{DetectLocal, Mode, Routing};
 use sluice_proto::iptables::{FILTER, FORWARD, INPUT, Table};
 use sluice_proto::netlink::Family;
-use sluice_proto::nftables::{Hook, ListedChain, Name};
+use sluice_proto::nftables::Name;
 
 use super::Finding;
 use crate::config::Config;
-use crate::kernel::iptables::legacy_filter;
+use crate::kernel::iptables::{Tables, legacy_filter};
 use crate::kernel::{self, Error, Socket};
 
 /// For `--check`. Without `routing`, no health check port is known.
@@ -29,7 +30,11 @@ pub fn check(config: &Config, routing: Option<&Routing>) -> Result<Vec<Finding>,
         findings.extend(found.obstacles(&ports));
         findings.extend(found.before_the_start(&mut socket, &ports));
     }
-    Ok(findings)
+    // Both families find the same in a table of the family `inet`.
+    Ok(findings
+        .into_iter()
+        .unique_by(ToString::to_string)
+        .collect())
 }
 
 /// One family's firewalls.
@@ -39,26 +44,46 @@ pub struct Firewalls<'a> {
     /// The table `filter` in each back end of iptables.
     pub filter: Table,
     pub legacy: Table,
-    /// Base chains of other tables whose policy drops forwarded packets, each with its table.
-    others: Vec<(Name, Name, Table)>,
+    /// Only root may list the legacy tables.
+    legacy_is_hidden: bool,
+    others: Vec<Other>,
+}
+
+/// A base chain of another table, whose policy drops forwarded packets.
+struct Other {
+    /// With its family.
+    table_name: String,
+    base: Name,
+    table: Table,
 }
 
 impl<'a> Firewalls<'a> {
     pub fn read(socket: &mut Socket, config: &'a Config, family: Family) -> Result<Self, Error> {
-        let chains = socket.chains(family)?;
-        let drops = |chain: &ListedChain| chain.is_on(Hook::Forward) && chain.drops();
         let mut others = Vec::new();
-        for (table, chain) in chains.iter().filter(|(_, chain)| drops(chain)) {
-            if (table, &chain.name) != (&FILTER, &FORWARD) {
-                let rules = socket.firewall(family, table, &chains)?;
-                others.push((table.clone(), chain.name.clone(), rules));
+        for (tables, kind) in [
+            (Tables::OfFamily, family.to_string()),
+            (Tables::Inet, "inet".to_owned()),
+        ] {
+            for (name, base) in socket.dropping_chains(family, tables)? {
+                if (tables, &name, &base) != (Tables::OfFamily, &FILTER, &FORWARD) {
+                    others.push(Other {
+                        table_name: format!("{kind} {name}"),
+                        base,
+                        table: socket.firewall(family, tables, &name)?,
+                    });
+                }
             }
         }
+        let legacy = match legacy_filter(family) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
+            table => Some(table?),
+        };
         Ok(Self {
             config,
             family,
-            filter: socket.firewall(family, &FILTER, &chains)?,
-            legacy: legacy_filter(family)?,
+            filter: socket.firewall(family, Tables::OfFamily, &FILTER)?,
+            legacy_is_hidden: legacy.is_none(),
+            legacy: legacy.unwrap_or_default(),
             others,
         })
     }
@@ -66,13 +91,17 @@ impl<'a> Firewalls<'a> {
     /// What Sluice does not open. It is an error where kube-proxy did. `ports` are the health
     /// check ports.
     pub fn obstacles(&self, ports: &BTreeSet<u16>) -> Vec<Finding> {
-        let family = self.family;
         let mut findings = Vec::new();
-        for (name, base, table) in &self.others {
+        for Other {
+            table_name,
+            base,
+            table,
+        } in &self.others
+        {
             if self.to_forwarding(table, base) == Some(Obstacle::Forwarding) {
                 findings.push(Finding::warning(
                     format!(
-                        "the chain {base} of the table {family} {name} drops forwarded packets by \
+                        "the chain {base} of the table {table_name} drops forwarded packets by \
                          default, and neither Sluice nor kube-proxy adds a rule there"
                     ),
                     "unless its rules let Service traffic pass, add `ct status dnat accept`",
@@ -83,6 +112,7 @@ impl<'a> Firewalls<'a> {
             findings.extend(self.unopened(&self.filter, ""));
             findings.extend(self.unopened(&self.legacy, "-legacy"));
         } else {
+            findings.extend(self.openings(ports).filter_map(|it| self.hindrance(&it)));
             findings.extend(self.legacy_forwarding());
             findings.extend(self.legacy_health_checks(ports));
         }
@@ -91,11 +121,8 @@ impl<'a> Firewalls<'a> {
 
     /// What only matters before Sluice has the node.
     pub fn before_the_start(&self, socket: &mut Socket, ports: &BTreeSet<u16>) -> Vec<Finding> {
-        let Some(mark) = self.mark() else {
-            return Vec::new();
-        };
         let mut edits = Vec::new();
-        for opening in [Opening::forward(mark), Opening::health_checks(ports)] {
+        for opening in self.openings(ports) {
             if opening.is_needed(&self.filter) {
                 edits.extend(opening.add_to(&self.filter));
             }
@@ -111,8 +138,35 @@ impl<'a> Firewalls<'a> {
                 "load the modules nft_compat, nft_counter, xt_conntrack, xt_mark and xt_tcpudp",
             ));
         }
+        if self.legacy_is_hidden {
+            findings.push(Finding::warning(
+                format!(
+                    "only root can see whether {} drops Service traffic",
+                    self.program("-legacy")
+                ),
+                "run `sluice --check` once as root",
+            ));
+        }
         findings.extend(self.bypassed_input());
         findings
+    }
+
+    /// None in nftables mode.
+    fn openings(&self, ports: &BTreeSet<u16>) -> impl Iterator<Item = Opening> {
+        let both = |mark| [Opening::forward(mark), Opening::health_checks(ports)];
+        self.mark().into_iter().flat_map(both)
+    }
+
+    fn hindrance(&self, opening: &Opening) -> Option<Finding> {
+        let base = opening.hindered_in(&self.filter)?;
+        Some(Finding::error(
+            format!(
+                "{} drops Service traffic in {base} ahead of a rule that may be a NetworkPolicy's, \
+                 which Sluice does not bypass",
+                self.program("")
+            ),
+            format!("move the rules that close a whole interface or protocol to the end of {base}"),
+        ))
     }
 
     /// kube-proxy's nftables mode leaves iptables alone, and so does Sluice in that mode.

@@ -25,7 +25,7 @@ pub fn check(socket: &mut Socket) -> Result<Vec<Finding>, Error> {
             "once Sluice serves, stop kube-proxy and run `kube-proxy --cleanup` on this node",
         ));
     }
-    let has_legacy_nat = |family| has_legacy_table(family, "nat");
+    let has_legacy_nat = |family| has_legacy_table(family, "nat").unwrap_or(false);
     if Family::ALL.into_iter().any(has_legacy_nat) {
         findings.push(Finding::warning(
             "legacy iptables is in use, whose rules Sluice cannot remove",

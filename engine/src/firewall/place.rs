@@ -9,34 +9,42 @@ use sluice_proto::iptables::{Rule, Table, Target};
 
 use super::walk::{self, Packet, Verdict};
 
-/// How many of the base chain's other rules may come before the jump.
-///
-/// It is a range, so that a program which keeps a harmless rule last starts no fight.
-pub fn allowed(table: &Table, rules: &[&Rule], packets: &[Packet]) -> RangeInclusive<usize> {
+pub struct Place {
+    /// How many of the base chain's other rules may come before the jump.
+    ///
+    /// It is a range, so that a program which keeps a harmless rule last starts no fight.
+    pub allowed: RangeInclusive<usize>,
+    /// A rule that may be a policy lies behind one that closes an interface, so the jump does too.
+    pub is_too_late: bool,
+}
+
+pub fn find(table: &Table, rules: &[&Rule], packets: &[Packet]) -> Place {
     let drops_the_rest = |rule: &&Rule| {
         let mut verdicts = packets.iter().map(|p| walk::verdict(table, rule, p));
         verdicts.any(|verdict| verdict == Some(Verdict::Drop))
     };
-    let is_the_firewalls = |rule: &Rule| {
-        let closes = |packet| walk::closes_an_interface(rule, packet);
-        is_ufws(rule) || packets.iter().any(closes)
+    let closes = |rule: &&Rule| {
+        let mut packets = packets.iter();
+        packets.any(|packet| walk::closes_an_interface(table, rule, packet))
     };
-    let may_be_a_policy = |rule: &&Rule| {
-        let is_harmless = matches!(rule.target, Target::Accept | Target::Continue);
-        !is_harmless && !is_the_firewalls(rule)
-    };
-    let end = rules.iter().position(drops_the_rest).unwrap_or(rules.len());
-    let last_policy = rules[..end].iter().rposition(may_be_a_policy);
-    let earliest = last_policy.map_or(0, |index| index + 1);
-    let latest = (earliest..end).find(|&index| is_the_firewalls(rules[index]));
-    earliest..=latest.unwrap_or(end)
-}
+    // Behind ufw's chains, a packet that Sluice accepts would already be logged as blocked.
+    let is_the_firewalls = |index: usize| walk::is_ufws(rules[index]) || closes(&rules[index]);
 
-/// Behind these, a packet that Sluice accepts would already be logged as blocked.
-fn is_ufws(rule: &Rule) -> bool {
-    let Target::Jump(chain) = &rule.target else {
-        return false;
+    let end = rules.iter().position(drops_the_rest).unwrap_or(rules.len());
+    let closed = rules[..end].iter().position(closes).unwrap_or(end);
+    let may_be_a_policy = |&index: &usize| {
+        let rule = rules[index];
+        // A chain that drops nothing yet keeps its say too, unless that costs traffic.
+        let has_a_say = match index < closed {
+            true => !matches!(rule.target, Target::Accept | Target::Continue),
+            false => packets.iter().any(|p| walk::may_drop(table, rule, p)),
+        };
+        has_a_say && !is_the_firewalls(index)
     };
-    let name = chain.as_bytes();
-    name.starts_with(b"ufw-") || name.starts_with(b"ufw6-")
+    let earliest = (0..end).rfind(may_be_a_policy).map_or(0, |index| index + 1);
+    let latest = (earliest..end).find(|&index| is_the_firewalls(index));
+    Place {
+        allowed: earliest..=latest.unwrap_or(end),
+        is_too_late: closed < earliest,
+    }
 }

@@ -53,7 +53,10 @@ fn condition(word: &str) -> Match {
         "udp" => Match::Protocol(17),
         "ssh" => Match::DestinationPorts(vec![22..=22]),
         "node-ports" => Match::DestinationPorts(vec![30000..=32767]),
-        "eth0" => Match::InputInterface,
+        "eth0" | "veth1" => Match::InputInterface(word.into()),
+        "not-lo" => Match::OtherInputInterface,
+        "not-established" => Match::OtherState(state::ESTABLISHED | state::RELATED),
+        "syn" => Match::Syn,
         "from-pods" => Match::Source(pods),
         "to-pods" => Match::Destination(pods),
         "some" => Match::Other,
@@ -66,6 +69,9 @@ fn placement(opening: &Opening, lines: &str) -> String {
     let table = table(lines);
     if !opening.is_needed(&table) {
         return "needless".to_owned();
+    }
+    if opening.hindered_in(&table).is_some() {
+        return "hindered".to_owned();
     }
     let edits = opening.add_to(&table);
     let jump = edits.iter().find_map(|edit| match edit {
@@ -88,7 +94,15 @@ fn the_forward_jump_goes_behind_policies_and_ahead_of_defaults() {
         ("FORWARD: new DROP", "before 1"),
         ("FORWARD: SITE; SITE: from-pods ACCEPT; SITE: DROP", "before 1"),
         ("FORWARD: POLICY; FORWARD: eth0 DROP", "before 2"),
-        ("FORWARD: eth0 DROP; FORWARD: POLICY", "last"),
+        ("FORWARD: eth0 DROP; FORWARD: POLICY; POLICY: some DROP", "hindered"),
+        ("FORWARD: eth0 DROP; FORWARD: FLANNEL; FLANNEL: to-pods ACCEPT", "before 1"),
+        ("FORWARD: eth0 DROP; FORWARD: invalid DROP", "before 1"),
+        ("FORWARD: tcp DROP; FORWARD: udp DROP", "before 1"),
+        ("FORWARD: not-established DROP", "before 1"),
+        ("FORWARD: eth0 PUBLIC; PUBLIC: some ACCEPT; PUBLIC: DROP", "before 1"),
+        // One pod is cut off.
+        ("FORWARD: veth1 DROP", "needless"),
+        ("FORWARD drops; FORWARD: veth1 DROP; FORWARD: SLUICE-FORWARD", "stays"),
         // Nothing drops by default.
         ("INPUT drops", "needless"),
         ("FORWARD: invalid DROP; FORWARD: to-pods DROP", "needless"),
@@ -103,6 +117,7 @@ fn the_forward_jump_goes_behind_policies_and_ahead_of_defaults() {
         ("FORWARD drops; FORWARD: POLICY; FORWARD: ufw-before; FORWARD: ufw-reject", "before 3"),
         ("FORWARD drops; FORWARD: ufw-before; FORWARD: POLICY", "last"),
         ("FORWARD: ufw-before; FORWARD: ufw-reject; ufw-reject: DROP", "before 1"),
+        ("FORWARD: ufw-before; ufw-before: ufw-user; ufw-user: eth0 DROP", "before 1"),
         // A jump that is there already.
         ("FORWARD drops; FORWARD: SLUICE-FORWARD; FORWARD: some ACCEPT; FORWARD: LOG", "stays"),
         ("FORWARD drops; FORWARD: SLUICE-FORWARD; FORWARD: POLICY", "last"),
@@ -130,6 +145,9 @@ fn health_checks_are_opened_where_input_would_drop_them() {
         ("INPUT drops; INPUT: established ACCEPT; INPUT: tcp ssh ACCEPT", "last"),
         ("INPUT: tcp ssh ACCEPT; INPUT: tcp DROP", "before 2"),
         ("INPUT: eth0 tcp node-ports DROP", "before 1"),
+        ("INPUT: ufw-not-local; ufw-not-local: some RETURN; ufw-not-local: DROP", "needless"),
+        ("INPUT: not-lo DROP", "before 1"),
+        ("INPUT: tcp syn DROP", "before 1"),
         ("INPUT drops; INPUT: udp node-ports ACCEPT", "last"),
         ("INPUT drops; INPUT: tcp node-ports ACCEPT", "needless"),
         ("INPUT: udp DROP; INPUT: tcp ssh DROP; FORWARD drops", "needless"),

@@ -3,8 +3,10 @@
 //! A rule that selects some clients, pods or interfaces is taken not to apply. So this finds
 //! what a firewall does by default, and not what a NetworkPolicy does to one connection.
 
+use std::collections::HashSet;
+
 use ipnet::IpNet;
-use sluice_proto::iptables::{Match, Rule, TCP, Table, Target, state};
+use sluice_proto::iptables::{Match, Rule, TCP, Table, Target, UDP, state};
 use sluice_proto::nftables::Name;
 
 use super::{OUR_FORWARD, OUR_INPUT};
@@ -18,6 +20,9 @@ const PROXIES: [Name; 4] = [
     Name::fixed("KUBE-FORWARD"),
     KUBE_NODEPORTS,
 ];
+
+/// How CNIs name the node's end of a pod's link. A rule about one is a policy for that pod.
+const POD_INTERFACES: [&str; 6] = ["azv", "cali", "eni", "gke", "lxc", "veth"];
 
 /// The kernel allows no deeper nesting under `nf_tables`.
 const MOST_JUMPS: usize = 16;
@@ -63,6 +68,11 @@ impl Packet {
         }
     }
 
+    fn matches(&self, rule: &Rule) -> Applies {
+        let each = rule.matches.iter().map(|condition| self.meets(condition));
+        each.min().unwrap_or(Applies::Always)
+    }
+
     fn meets(&self, condition: &Match) -> Applies {
         let within = |ours: Option<IpNet>, theirs: &IpNet| match ours {
             Some(ours) if theirs.contains(&ours) => Applies::Always,
@@ -70,6 +80,8 @@ impl Packet {
         };
         match (condition, self.tcp_port) {
             (Match::State(states), _) => Applies::when(states & self.states != 0),
+            (Match::OtherState(states), _) => Applies::when(states & self.states == 0),
+            (Match::Syn, _) => Applies::when(self.states & state::NEW != 0),
             (Match::Mark { value, mask }, _) if self.mark & mask == *value => Applies::Always,
             (Match::Source(network), _) => within(self.source, network),
             (Match::Destination(network), _) => within(self.destination, network),
@@ -109,7 +121,7 @@ pub fn drops(table: &Table, base: &Name, packet: &Packet) -> bool {
         return false;
     };
     for rule in &chain.rules {
-        if closes_an_interface(rule, packet) {
+        if closes_an_interface(table, rule, packet) {
             return true;
         }
         match verdict(table, rule, packet) {
@@ -121,13 +133,73 @@ pub fn drops(table: &Table, base: &Name, packet: &Packet) -> bool {
     chain.drops
 }
 
-/// Whether a rule drops the packet if it comes in on some interface, from whichever address.
-pub fn closes_an_interface(rule: &Rule, packet: &Packet) -> bool {
+/// Whether a rule drops the packet if it comes in on some interface that is no pod's, or for all
+/// of TCP or of UDP.
+pub fn closes_an_interface(table: &Table, rule: &Rule, packet: &Packet) -> bool {
+    closes(table, rule, packet, MOST_JUMPS)
+}
+
+fn closes(table: &Table, rule: &Rule, packet: &Packet, jumps: usize) -> bool {
     let holds = |condition: &Match| match condition {
-        Match::InputInterface | Match::Protocol(TCP) => true,
+        Match::InputInterface(name) => {
+            let is_a_pods = |start: &&str| name.starts_with(start.as_bytes());
+            !POD_INTERFACES.iter().any(is_a_pods)
+        }
+        Match::OtherInputInterface => true,
+        Match::Protocol(TCP | UDP) => packet.meets(condition) != Applies::Never,
         _ => packet.meets(condition) == Applies::Always,
     };
-    rule.target == Target::Drop && rule.matches.iter().all(holds)
+    if !rule.matches.iter().all(holds) {
+        return false;
+    }
+    if obey(table, &rule.target, packet, jumps) == Some(Verdict::Drop) {
+        return true;
+    }
+    // In any other program's chains, a rule about an interface may be a policy.
+    let Some(jumps) = jumps.checked_sub(1).filter(|_| is_ufws(rule)) else {
+        return false;
+    };
+    for rule in rules_behind(table, rule) {
+        if closes(table, rule, packet, jumps) {
+            return true;
+        }
+        if follow(table, rule, packet, jumps).is_some() {
+            break;
+        }
+    }
+    false
+}
+
+pub fn is_ufws(rule: &Rule) -> bool {
+    let Target::Jump(chain) = &rule.target else {
+        return false;
+    };
+    let name = chain.as_bytes();
+    name.starts_with(b"ufw-") || name.starts_with(b"ufw6-")
+}
+
+/// Whether the rule, or one in a chain that it leads to, drops any of the packets.
+pub fn may_drop(table: &Table, rule: &Rule, packet: &Packet) -> bool {
+    let applies = |rule: &&Rule| packet.matches(rule) != Applies::Never;
+    let mut entered = HashSet::new();
+    let mut pending = vec![rule];
+    while let Some(rule) = pending.pop() {
+        match Some(rule).filter(applies).map(|rule| &rule.target) {
+            Some(Target::Drop | Target::Queue) => return true,
+            Some(Target::Jump(name) | Target::Goto(name)) if entered.insert(name) => {
+                pending.extend(rules_behind(table, rule));
+            }
+            _ => {}
+        }
+    }
+    false
+}
+
+fn rules_behind<'a>(table: &'a Table, rule: &Rule) -> &'a [Rule] {
+    let (Target::Jump(name) | Target::Goto(name)) = &rule.target else {
+        return &[];
+    };
+    table.get(name).map_or(&[], |chain| &chain.rules)
 }
 
 /// `None` if the packet goes on to the next rule.
@@ -136,21 +208,27 @@ pub fn verdict(table: &Table, rule: &Rule, packet: &Packet) -> Option<Verdict> {
 }
 
 fn follow(table: &Table, rule: &Rule, packet: &Packet, jumps: usize) -> Option<Verdict> {
-    let each = rule.matches.iter().map(|condition| packet.meets(condition));
+    match (packet.matches(rule), &rule.target) {
+        (Applies::Always, target) => obey(table, target, packet, jumps),
+        // What follows is for the packets that do not return, so it is no default.
+        (Applies::Sometimes, Target::Return) => Some(Verdict::Return),
+        _ => None,
+    }
+}
+
+fn obey(table: &Table, target: &Target, packet: &Packet, jumps: usize) -> Option<Verdict> {
     let enter = |name: &Name| {
         let chain = table.get(name).filter(|_| !PROXIES.contains(name))?;
         let jumps = jumps.checked_sub(1)?;
         let mut rules = chain.rules.iter();
         rules.find_map(|rule| follow(table, rule, packet, jumps))
     };
-    match (each.min().unwrap_or(Applies::Always), &rule.target) {
-        (Applies::Never, _) | (_, Target::Continue | Target::Queue) => None,
-        // What follows is for the packets that do not return, so it is no default.
-        (_, Target::Return) => Some(Verdict::Return),
-        (Applies::Sometimes, _) => None,
-        (Applies::Always, Target::Accept) => Some(Verdict::Accept),
-        (Applies::Always, Target::Drop) => Some(Verdict::Drop),
-        (Applies::Always, Target::Jump(name)) => enter(name).filter(|v| *v != Verdict::Return),
-        (Applies::Always, Target::Goto(name)) => enter(name).or(Some(Verdict::Return)),
+    match target {
+        Target::Continue | Target::Queue => None,
+        Target::Return => Some(Verdict::Return),
+        Target::Accept => Some(Verdict::Accept),
+        Target::Drop => Some(Verdict::Drop),
+        Target::Jump(name) => enter(name).filter(|verdict| *verdict != Verdict::Return),
+        Target::Goto(name) => enter(name).or(Some(Verdict::Return)),
     }
 }

@@ -67,6 +67,15 @@ impl Accepted {
 }
 
 impl Edit {
+    /// The chain of the rule that it names by a handle.
+    pub fn chain_of_handle(&self) -> Option<&Name> {
+        match self {
+            Self::Jump { from, before, .. } => before.and(Some(from)),
+            Self::DeleteRule(chain, _) => Some(chain),
+            _ => None,
+        }
+    }
+
     pub fn push_to(&self, family: Family, batch: &mut Batch) {
         const HANDLE: u16 = 3;
         const COMPAT: u16 = 5;

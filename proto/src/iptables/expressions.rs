@@ -38,6 +38,7 @@ enum Field {
     Source,
     Destination,
     DestinationPort,
+    TcpFlags,
     InputInterface,
     Mark,
     State,
@@ -107,12 +108,15 @@ impl<'a> Reader<'a> {
             (Field::Source, EQUAL, _) => self.prefix(value).map(Match::Source),
             (Field::Destination, EQUAL, _) => self.prefix(value).map(Match::Destination),
             (Field::DestinationPort, EQUAL, None) => ports(value, value),
-            (Field::InputInterface, EQUAL, None) => Some(Match::InputInterface),
+            (Field::TcpFlags, EQUAL, Some(&[mask])) => extensions::syn(mask, *value.first()?),
+            (Field::InputInterface, EQUAL, None) => Some(extensions::input_interface(value)),
+            (Field::InputInterface, NOT_EQUAL, None) => Some(Match::OtherInputInterface),
             (Field::Mark, EQUAL, _) => Some(Match::Mark {
                 value: u32_at(value, 0)?,
                 mask: mask.unwrap_or(u32::MAX),
             }),
             (Field::State, NOT_EQUAL, _) if is_zero => Some(Match::State(mask?.try_into().ok()?)),
+            (Field::State, EQUAL, _) if is_zero => Some(Match::OtherState(mask?.try_into().ok()?)),
             (Field::Status, NOT_EQUAL, _) if is_zero && mask == Some(STATUS_DNAT) => {
                 Some(Match::State(state::DNAT))
             }
@@ -169,6 +173,7 @@ fn payload(family: Family, payload: Attributes<'_>) -> Option<Field> {
         (Family::Ip, NETWORK, 12) | (Family::Ip6, NETWORK, 8) => Some(Field::Source),
         (Family::Ip, NETWORK, 16) | (Family::Ip6, NETWORK, 24) => Some(Field::Destination),
         (_, TRANSPORT, 2) => Some(Field::DestinationPort),
+        (_, TRANSPORT, 13) => Some(Field::TcpFlags),
         _ => None,
     }
 }

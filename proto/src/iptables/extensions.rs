@@ -61,18 +61,17 @@ impl Extension {
     }
 }
 
-/// `None` for a comment, which every packet matches.
-pub(super) fn read_match(name: &[u8], revision: u32, info: &[u8]) -> Option<Match> {
+pub(super) fn read_match(name: &[u8], revision: u32, info: &[u8]) -> Vec<Match> {
     let known = match (name, revision) {
-        (b"comment", _) => return None,
+        (b"comment", _) => return Vec::new(),
+        (b"tcp", 0) => return tcp(info).unwrap_or_else(|| vec![Match::Other]),
         (b"mark", 1) => mark(info),
         (b"conntrack", 2 | 3) => conntrack_state(info),
         (b"state", 0) => state(info),
-        (b"tcp", 0) => tcp(info),
         (b"multiport", 1) => multiport(info),
         _ => None,
     };
-    Some(known.unwrap_or(Match::Other))
+    vec![known.unwrap_or(Match::Other)]
 }
 
 pub(super) fn read_target(name: &[u8]) -> Target {
@@ -93,20 +92,41 @@ fn mark(info: &[u8]) -> Option<Match> {
 
 fn conntrack_state(info: &[u8]) -> Option<Match> {
     let by = u16_at(info, conntrack::MATCH_FLAGS)? & !conntrack::ALIAS;
-    let is_plain = by == conntrack::BY_STATE && u16_at(info, conntrack::INVERT_FLAGS)? == 0;
-    is_plain.then_some(Match::State(u16_at(info, conntrack::STATES)?))
+    let states = u16_at(info, conntrack::STATES)?;
+    match (by, u16_at(info, conntrack::INVERT_FLAGS)?) {
+        (conntrack::BY_STATE, 0) => Some(Match::State(states)),
+        (conntrack::BY_STATE, conntrack::BY_STATE) => Some(Match::OtherState(states)),
+        _ => None,
+    }
 }
 
 fn state(info: &[u8]) -> Option<Match> {
     Some(Match::State(u32_at(info, 0)?.try_into().ok()?))
 }
 
-fn tcp(info: &[u8]) -> Option<Match> {
+fn tcp(info: &[u8]) -> Option<Vec<Match>> {
     let is_from_any_port = (u16_at(info, 0)?, u16_at(info, 2)?) == (0, u16::MAX);
-    // An option, flags, or a negation.
-    let has_more = u32_at(info, 8)? != 0;
+    let &[option, mask, flags, negations] = info.get(8..)?.first_chunk()?;
     let ports = u16_at(info, 4)?..=u16_at(info, 6)?;
-    (is_from_any_port && !has_more).then(|| Match::DestinationPorts(vec![ports]))
+    let mut matches = Vec::new();
+    if ports != (0..=u16::MAX) {
+        matches.push(Match::DestinationPorts(vec![ports]));
+    }
+    if mask != 0 {
+        matches.push(syn(mask, flags)?);
+    }
+    (is_from_any_port && option == 0 && negations == 0).then_some(matches)
+}
+
+/// `None` unless it asks for SYN, and for no other flag to be set.
+pub(super) fn syn(mask: u8, flags: u8) -> Option<Match> {
+    const SYN: u8 = 2;
+    (flags == SYN && mask & SYN != 0).then_some(Match::Syn)
+}
+
+pub(super) fn input_interface(padded: &[u8]) -> Match {
+    let name = padded.iter().copied().take_while(|&byte| byte != 0);
+    Match::InputInterface(name.collect())
 }
 
 fn multiport(info: &[u8]) -> Option<Match> {

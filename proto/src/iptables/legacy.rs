@@ -160,9 +160,10 @@ struct Head {
 impl Head {
     fn read(family: Family, head: &[u8]) -> Option<Self> {
         const INTERFACE_SIZE: usize = 16;
+        const NOT_INPUT: u8 = 1;
         let len = family.address_len() as usize;
         let address = |index: usize| head.get(index * len..(index + 1) * len);
-        let has_interface = |index: usize| head.get(4 * len + index * INTERFACE_SIZE) != Some(&0);
+        let (input, output) = head.get(4 * len..)?.split_at_checked(INTERFACE_SIZE)?;
         let protocol_at = 4 * len + 4 * INTERFACE_SIZE;
         // Of the other flags, IPv4's selects fragments, and IPv6's the traffic class.
         let (flags_at, goto, other) = match family {
@@ -171,7 +172,8 @@ impl Head {
         };
         let flags = *head.get(flags_at)?;
         let is_goto = flags & goto != 0;
-        let has_negation = *head.get(flags_at + 1)? != 0;
+        let negations = *head.get(flags_at + 1)?;
+        let has_negation = negations & !NOT_INPUT != 0;
         let source = network(address(0)?, address(2)?);
         let destination = network(address(1)?, address(3)?);
         let (Some(source), Some(destination), false) = (source, destination, has_negation) else {
@@ -186,10 +188,12 @@ impl Head {
         if destination.prefix_len() > 0 {
             matches.push(Match::Destination(destination));
         }
-        if has_interface(0) {
-            matches.push(Match::InputInterface);
+        if negations & NOT_INPUT != 0 {
+            matches.push(Match::OtherInputInterface);
+        } else if input[0] != 0 {
+            matches.push(extensions::input_interface(input));
         }
-        if has_interface(1) || flags & other != 0 {
+        if *output.first()? != 0 || flags & other != 0 {
             matches.push(Match::Other);
         }
         match u16_at(head, protocol_at)? {

@@ -6,6 +6,7 @@ use netlink_bindings::nftables::{
     PushChainAttrs, PushRuleAttrs, PushSetAttrs, PushSetelemListAttrs, PushTableAttrs, VerdictCode,
 };
 use netlink_bindings::traits::Pusher;
+use netlink_bindings::utils::push_header;
 
 use super::{Base, Element, Name, Rule, SUBSYSTEM, Set, kind};
 use crate::netlink::{Family, Header};
@@ -84,13 +85,26 @@ impl Batch {
     pub(crate) const APPEND: u16 = 0x800;
 
     pub fn new(first_sequence: u32) -> Self {
+        Self::begin(first_sequence, |_| {})
+    }
+
+    /// The kernel rejects it if any program has committed since that generation.
+    pub fn at_generation(first_sequence: u32, generation: u32) -> Self {
+        const GENERATION: u16 = 1;
+        Self::begin(first_sequence, |to| {
+            push_header(to, GENERATION, 4);
+            to.extend(generation.to_be_bytes());
+        })
+    }
+
+    fn begin(first_sequence: u32, attributes: impl FnOnce(&mut Vec<u8>)) -> Self {
         let mut batch = Self {
             buffer: Vec::with_capacity(1024),
             first: first_sequence,
             messages: 0,
             last_message_at: 0,
         };
-        batch.message(Self::BEGIN, 0, None, |_| {});
+        batch.message(Self::BEGIN, 0, None, attributes);
         batch
     }
 

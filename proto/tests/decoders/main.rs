@@ -1,6 +1,7 @@
 //! The decoders, against messages built from the specifications, and against damaged ones.
 
 mod exercise;
+mod iptables;
 mod kubernetes;
 mod netlink;
 mod samples;

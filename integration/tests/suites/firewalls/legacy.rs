@@ -4,12 +4,14 @@ use sluice_integration::{
     Bed, Family, Finished, Launch, Program, Steady, eventually, plan, sandbox,
 };
 
-use super::{Services, close_input, in_mode, iptables, sluice};
+use super::{Services, close_input, in_mode, iptables, sluice, wait_for_rule};
 
 tests![
     the_check_fails_until_the_firewall_is_mended,
     the_node_stays_with_kube_proxy_until_the_firewall_is_mended,
     a_table_of_nftables_is_reported_until_it_accepts,
+    a_default_drop_is_recognised_however_it_is_written,
+    a_drop_ahead_of_a_policy_fails_the_check_until_it_is_moved,
 ];
 
 const LEGACY: &str = "-legacy";
@@ -129,18 +131,59 @@ fn the_node_stays_with_kube_proxy_until_the_firewall_is_mended() {
 
 /// kube-proxy adds nothing to such a table either.
 fn a_table_of_nftables_is_reported_until_it_accepts() {
+    const ADVICE: &str = "ct status dnat accept";
     let bed = Bed::without_proxies();
-    bed.a
-        .netns
-        .nft("table ip site { chain pass { type filter hook forward priority 0; policy drop; }; }");
+    for table in ["ip site", "inet filter"] {
+        let chain = "chain pass { type filter hook forward priority 0; policy drop; }";
+        bed.a.netns.nft(&format!("table {table} {{ {chain}; }}"));
+        let broken = check(&bed, sluice());
+        assert_eq!(broken.output.matches(ADVICE).count(), 1, "{broken:?}");
+        bed.a.netns.nft(&format!("add rule {table} pass {ADVICE}"));
+        let mended = check(&bed, sluice());
+        assert!(mended.output.contains("Nothing stands"), "{mended:?}");
+    }
+}
+
+fn a_default_drop_is_recognised_however_it_is_written() {
+    let bed = Bed::without_proxies();
+    let services = Services::create(&bed);
+    let closed = format!("healthCheckNodePort {}", services.local.health_check_port());
+    for rule in [
+        "-A INPUT ! -i lo -j DROP",
+        "-A INPUT -i eth+ -j PUBLIC",
+        "-A INPUT -p tcp --syn -j REJECT",
+        "-A INPUT -p tcp --syn --dport 30000:32767 -j DROP",
+        "-A INPUT -m conntrack ! --ctstate ESTABLISHED,RELATED -j DROP",
+    ] {
+        for back_end in ["", LEGACY] {
+            close_input(&bed.a, back_end);
+            for command in ["-P INPUT ACCEPT", "-N PUBLIC", "-A PUBLIC -j DROP", rule] {
+                iptables(&bed.a, back_end, command);
+            }
+            if back_end == LEGACY {
+                let broken = check(&bed, sluice());
+                assert!(broken.output.contains(&closed), "{rule}: {broken:?}");
+            } else {
+                let agent = bed.start_proxy(&bed.a, &sluice());
+                wait_for_rule(&bed.a, "-A INPUT -j SLUICE-INPUT");
+                services.assert_probed(&bed);
+                agent.terminate();
+            }
+            iptables(&bed.a, back_end, "-F");
+            iptables(&bed.a, back_end, "-X");
+        }
+    }
+}
+
+fn a_drop_ahead_of_a_policy_fails_the_check_until_it_is_moved() {
+    let bed = Bed::without_proxies();
+    iptables(&bed.a, "", "-A FORWARD -i eth+ -j DROP");
+    iptables(&bed.a, "", "-A FORWARD -p tcp --dport 25 -j DROP");
     let broken = check(&bed, sluice());
-    assert!(
-        broken.output.contains("ct status dnat accept"),
-        "{broken:?}"
-    );
-    bed.a
-        .netns
-        .nft("add rule ip site pass ct status dnat accept");
+    assert_eq!(broken.status.code(), Some(1), "{broken:?}");
+    assert!(broken.output.contains("end of FORWARD"), "{broken:?}");
+    iptables(&bed.a, "", "-D FORWARD 1");
+    iptables(&bed.a, "", "-A FORWARD -i eth+ -j DROP");
     let mended = check(&bed, sluice());
     assert!(mended.output.contains("Nothing stands"), "{mended:?}");
 }
