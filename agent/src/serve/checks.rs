@@ -56,6 +56,7 @@ pub async fn serve(
 }
 
 fn plan(checks: &HashMap<(ObjectName, Family), HealthCheck>, addresses: &[Addresses]) -> Answers {
+    let is_wildcard = addresses.iter().all(|family| family.all_selected);
     let mut answers = Answers::new();
     for addresses in addresses {
         let ips: Vec<IpAddr> = match (addresses.all_selected, addresses.family) {
@@ -63,7 +64,13 @@ fn plan(checks: &HashMap<(ObjectName, Family), HealthCheck>, addresses: &[Addres
             (true, Family::Ip6) => vec![Ipv6Addr::UNSPECIFIED.into()],
             (false, _) => addresses.node_ports.clone(),
         };
-        for ((service, _), check) in checks.iter().filter(|(k, _)| k.1 == addresses.family) {
+        for ((service, family), check) in checks {
+            // kube-proxy's wildcard takes both families, and a load balancer may probe by either.
+            let stands_in =
+                is_wildcard && !checks.contains_key(&(service.clone(), addresses.family));
+            if *family != addresses.family && !stands_in {
+                continue;
+            }
             let answer = (service.clone(), check.local_endpoints);
             answers.extend(
                 ips.iter()

@@ -1,13 +1,14 @@
 //! What kube-proxy's iptables and IPVS modes let through, and its nftables mode does not.
 
 use serde_json::json;
-use sluice_integration::{Bed, Flow, Host, Launch, Protocol, Service, eventually_eq, plan};
+use sluice_integration::{Bed, Family, Flow, Host, Launch, Protocol, Service, eventually_eq, plan};
 
 use crate::verdicts::ping;
 
 tests![
     a_host_in_a_service_cidr_is_reachable,
     a_node_in_a_service_cidr_has_node_ports,
+    a_health_check_port_answers_in_both_families,
     iptables_mode_passes_on_what_a_cluster_ip_does_not_define,
     ipvs_mode_refuses_what_a_cluster_ip_does_not_define,
     in_iptables_mode_the_node_passes_external_ips_without_endpoints,
@@ -72,6 +73,20 @@ fn a_node_in_a_service_cidr_has_node_ports() {
     let web = bed.serve(&Service::new("web").node_port(), [backend.endpoint()]);
     bed.outside
         .assert_reaches(&web.node_port(&node), &[&backend]);
+}
+
+fn a_health_check_port_answers_in_both_families() {
+    let bed = start("iptables");
+    let backend = bed.a.pod("backend");
+    let web = Service::new("web").load_balancer(plan::PUBLIC.nth(1));
+    let web = web.external_local().single_stack(Family::V6);
+    let port = bed.serve(&web, [backend.endpoint()]).health_check_port();
+    for ip in bed.a.ips.both() {
+        eventually_eq("the local endpoints", Some(json!(1)), || {
+            let response = bed.outside.get((ip, port).into(), "/healthz").ok()?;
+            Some(response.json()["localEndpoints"].take())
+        });
+    }
 }
 
 fn iptables_mode_passes_on_what_a_cluster_ip_does_not_define() {

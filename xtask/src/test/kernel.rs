@@ -28,6 +28,7 @@ const SELECTION: &[&str] = &[
     "churn::",
     "cluster_ip::",
     "conntrack::",
+    "invalid::",
     "life_cycle::",
     "policies::",
     "preflight::a_clean_node",
