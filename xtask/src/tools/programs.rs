@@ -47,6 +47,7 @@ pub const GUEST: &[Program] = &[
     Program("conntrack", Debian("conntrack")),
     Program("depmod", Debian("kmod")),
     Program("ip", Debian("iproute2")),
+    Program("ln", Debian("coreutils")),
     Program("mkdir", Debian("coreutils")),
     Program("modprobe", Debian("kmod")),
     Program("mount", Debian("mount")),

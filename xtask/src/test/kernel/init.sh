@@ -13,7 +13,8 @@ trap 'echo "guest status: $?"; stty -F /dev/console sane; echo b >/proc/sysrq-tr
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
-mkdir /dev/shm
+mkdir -p /dev/shm /var/run
+ln -s /proc/self/fd/0 /dev/stdin
 echo /bin/modprobe >/proc/sys/kernel/modprobe
 depmod 2>/dev/null
 # Nothing asks for this one: on a node, the network plugin loads it.

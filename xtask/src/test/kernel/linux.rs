@@ -11,13 +11,15 @@ use crate::test::packages::{Packages, unpack};
 
 const KERNEL_NAMES: &str = r"^linux-image-6\.1\.0-[0-9]+-amd64$";
 
-/// Netfilter, bridges and veths, and what they depend on.
+/// Netfilter, bridges, veths and the lookup of sockets, and what they depend on.
 const MODULE_PATHS: &[&str] = &[
     "/netfilter/",
     "/net/bridge/",
     "/net/802/",
     "/net/llc/",
     "/veth.ko",
+    "/inet_diag.ko",
+    "/tcp_diag.ko",
     "crc32c",
 ];
 
