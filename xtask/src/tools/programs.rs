@@ -45,6 +45,7 @@ pub const GUEST: &[Program] = &[
     Program("kube-apiserver", Kubernetes),
     Program("cat", Debian("coreutils")),
     Program("conntrack", Debian("conntrack")),
+    Program("cp", Debian("coreutils")),
     Program("depmod", Debian("kmod")),
     Program("ip", Debian("iproute2")),
     Program("ln", Debian("coreutils")),
