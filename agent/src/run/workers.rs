@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, Receiver, RecvError, Sender};
+use std::thread;
 use std::time::Instant;
 
 use sluice_engine::flows::{Cleaner, Suspects, Verdict};
@@ -78,7 +79,13 @@ impl Worker {
         // On Linux this lowers the priority of the calling thread alone.
         let _ = rustix::process::nice(10);
         loop {
-            let findings = audits.recv()?.run(&mut kernel);
+            let audit = audits.recv()?;
+            // The allocator keeps a thread's memory, here a second table, until the thread ends.
+            let findings = thread::scope(|scope| {
+                let running =
+                    thread::Builder::new().spawn_scoped(scope, || audit.run(&mut kernel))?;
+                running.join().expect("a panic ends the process")
+            });
             self.queue.send_blocking(Event::Audited(findings));
         }
     }
