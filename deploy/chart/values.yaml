@@ -38,7 +38,7 @@ rollout:
   minReadySeconds: 5
 
 # No limits: a throttled or killed proxy delays every Service on its node, and the kernel charges the
-# table to the container's memory. The request covers 1,000 Services of 10 endpoints; 5,000 of 50 need 80Mi.
+# table to the container's memory. The request covers 1,000 Services of 10 endpoints; 5,000 of 50 need 90Mi.
 resources:
   requests:
     cpu: 10m
