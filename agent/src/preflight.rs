@@ -12,7 +12,7 @@ use sluice_engine::problems::describe;
 use sluice_engine::routing::Routing;
 
 pub use self::finding::{Finding, Severity};
-pub use self::firewall::Firewalls;
+pub use self::firewall::{Firewalls, NODE_PORTS};
 use crate::cluster::Client;
 use crate::config::Config;
 use crate::kernel::Socket;

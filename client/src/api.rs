@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use http::HeaderValue;
 use http::header::AUTHORIZATION;
 use hyper::rt::{Read, ReadBufCursor, Write};
@@ -20,6 +19,7 @@ use secrecy::ExposeSecret;
 use tower::{BoxError, ServiceBuilder, service_fn};
 
 use crate::connect::{self, Connector, Settings, SettingsError, Stream};
+use crate::credentials::secrets;
 use crate::tls::Offer;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
@@ -66,8 +66,7 @@ fn authorization(user: &AuthInfo) -> Option<String> {
     }
     let name = user.username.as_ref()?;
     let password = user.password.as_ref().map_or("", |p| p.expose_secret());
-    let encoded = BASE64_STANDARD.encode(format!("{name}:{password}"));
-    Some(format!("Basic {encoded}"))
+    Some(secrets::basic(name, password))
 }
 
 /// A stream with the trait that hyper's pool asks for.

@@ -1,6 +1,5 @@
 //! Leaves the node to a running kube-proxy, if only that can open the firewall.
 
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use sluice_engine::firewall::opened_by_kube_proxy;
@@ -11,12 +10,9 @@ use crate::config::Config;
 use crate::kernel::lock::Lock;
 use crate::kernel::{self, Socket};
 use crate::kube_proxy::presence;
-use crate::preflight::{Finding, Firewalls, Severity};
+use crate::preflight::{Finding, Firewalls, NODE_PORTS, Severity};
 
 const POLL: Duration = Duration::from_secs(1);
-
-/// The API server's default range.
-const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
 /// Call it before the agent binds a port: kube-proxy is recognised by them.
 pub async fn wait_while_kube_proxy_is_needed(config: &Config) -> anyhow::Result<()> {

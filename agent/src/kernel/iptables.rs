@@ -8,7 +8,7 @@ use sluice_engine::firewall;
 use sluice_engine::kernel::CommitError;
 use sluice_proto::iptables::{Edit, FILTER, Rule, Table, legacy};
 use sluice_proto::netlink::{Family, Request};
-use sluice_proto::nftables::{Batch, Hook, Name, Query, Reply};
+use sluice_proto::nftables::{Batch, ListedChain, Name, Query, Reply};
 use socket2::{Domain, Type};
 use tracing::info;
 
@@ -24,7 +24,7 @@ pub enum Tables {
 }
 
 impl Tables {
-    fn request(self, query: Query<'_>, family: Family) -> Request {
+    pub(super) fn request(self, query: Query<'_>, family: Family) -> Request {
         match self {
             Self::OfFamily => query.request(family),
             Self::Inet => query.request(family).of_inet(),
@@ -43,35 +43,16 @@ pub enum EditError {
 }
 
 impl Socket {
-    /// The base chains that drop forwarded packets by default, each with the name of its table.
-    pub fn dropping_chains(
-        &mut self,
-        family: Family,
-        tables: Tables,
-    ) -> Result<Vec<(Name, Name)>, Error> {
-        let request = tables.request(Query::Chains, family);
-        self.list(request, |reply| match reply {
-            Reply::Chain { table, chain } if chain.is_on(Hook::Forward) && chain.drops() => {
-                Some((table, chain.name))
-            }
-            _ => None,
-        })
-    }
-
-    /// Any table of `nf_tables`.
+    /// Any table of `nf_tables`. `chains` are those of all these `tables`.
     pub fn firewall(
         &mut self,
         family: Family,
         tables: Tables,
         table: &Name,
+        chains: &[(Name, ListedChain)],
     ) -> Result<Table, Error> {
-        let request = tables.request(Query::Chains, family);
-        let chains = self.list(request, |reply| match reply {
-            Reply::Chain { table: of, chain } if of == *table => Some(chain),
-            _ => None,
-        })?;
         let mut found = Table::new();
-        for chain in chains {
+        for (_, chain) in chains.iter().filter(|(owner, _)| owner == table) {
             found.entry(chain.name.clone()).or_default().drops = chain.drops();
         }
         let request = tables.request(Query::Rules { table, chain: None }, family);
@@ -139,7 +120,8 @@ impl Socket {
 
     /// Removes Sluice's chains from the table `filter`.
     pub(super) fn close_firewall(&mut self, family: Family) -> Result<(), teardown::Error> {
-        let filter = self.firewall(family, Tables::OfFamily, &FILTER)?;
+        let chains = self.chains(family)?;
+        let filter = self.firewall(family, Tables::OfFamily, &FILTER, &chains)?;
         let edits = firewall::removal(&filter);
         if !edits.is_empty() {
             self.edit_filter(family, &filter, &edits)

@@ -7,6 +7,7 @@ use sluice_engine::table::{Found, NAME};
 use sluice_proto::netlink::{Family, Request};
 use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Query, Reply, Rule};
 
+use super::iptables::Tables;
 use super::socket::Dump;
 use super::{Error, Socket};
 
@@ -38,7 +39,15 @@ impl Socket {
 
     /// Every program's chains, each with its table.
     pub fn chains(&mut self, family: Family) -> Result<Vec<(Name, ListedChain)>, Error> {
-        self.list(Query::Chains.request(family), |reply| match reply {
+        self.chains_of(family, Tables::OfFamily)
+    }
+
+    pub fn chains_of(
+        &mut self,
+        family: Family,
+        tables: Tables,
+    ) -> Result<Vec<(Name, ListedChain)>, Error> {
+        self.list(tables.request(Query::Chains, family), |reply| match reply {
             Reply::Chain { table, chain } => Some((table, chain)),
             _ => None,
         })

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use itertools::Itertools;
@@ -9,12 +10,15 @@ use sluice_engine::firewall::{Obstacle, Opening, closes_port};
 use sluice_engine::routing::{DetectLocal, Mode, Routing};
 use sluice_proto::iptables::{FILTER, FORWARD, INPUT, Table};
 use sluice_proto::netlink::Family;
-use sluice_proto::nftables::Name;
+use sluice_proto::nftables::{Hook, ListedChain, Name};
 
 use super::Finding;
 use crate::config::Config;
 use crate::kernel::iptables::{Tables, legacy_filter};
 use crate::kernel::{self, Error, Socket};
+
+/// The API server's default range.
+pub const NODE_PORTS: RangeInclusive<u16> = 30000..=32767;
 
 /// For `--check`. Without `routing`, no health check port is known.
 pub fn check(config: &Config, routing: Option<&Routing>) -> Result<Vec<Finding>, Error> {
@@ -59,17 +63,20 @@ struct Other {
 
 impl<'a> Firewalls<'a> {
     pub fn read(socket: &mut Socket, config: &'a Config, family: Family) -> Result<Self, Error> {
+        let own = socket.chains(family)?;
+        let inet = socket.chains_of(family, Tables::Inet)?;
+        let drops = |chain: &ListedChain| chain.is_on(Hook::Forward) && chain.drops();
         let mut others = Vec::new();
-        for (tables, kind) in [
-            (Tables::OfFamily, family.to_string()),
-            (Tables::Inet, "inet".to_owned()),
+        for (tables, kind, chains) in [
+            (Tables::OfFamily, family.to_string(), &own),
+            (Tables::Inet, "inet".to_owned(), &inet),
         ] {
-            for (name, base) in socket.dropping_chains(family, tables)? {
-                if (tables, &name, &base) != (Tables::OfFamily, &FILTER, &FORWARD) {
+            for (name, base) in chains.iter().filter(|(_, chain)| drops(chain)) {
+                if (tables, name, &base.name) != (Tables::OfFamily, &FILTER, &FORWARD) {
                     others.push(Other {
                         table_name: format!("{kind} {name}"),
-                        base,
-                        table: socket.firewall(family, tables, &name)?,
+                        base: base.name.clone(),
+                        table: socket.firewall(family, tables, name, chains)?,
                     });
                 }
             }
@@ -81,7 +88,7 @@ impl<'a> Firewalls<'a> {
         Ok(Self {
             config,
             family,
-            filter: socket.firewall(family, Tables::OfFamily, &FILTER)?,
+            filter: socket.firewall(family, Tables::OfFamily, &FILTER, &own)?,
             legacy_is_hidden: legacy.is_none(),
             legacy: legacy.unwrap_or_default(),
             others,
@@ -231,8 +238,7 @@ impl<'a> Firewalls<'a> {
 
     /// IPVS takes its connections from `INPUT`, so a firewall there could close a NodePort.
     fn bypassed_input(&self) -> Option<Finding> {
-        const FIRST_NODE_PORT: u16 = 30000;
-        let closes = |table| closes_port(table, FIRST_NODE_PORT);
+        let closes = |table| closes_port(table, *NODE_PORTS.start());
         let is_closed = closes(&self.filter) || closes(&self.legacy);
         (self.config.mode == Mode::Ipvs && is_closed).then(|| {
             Finding::warning(

@@ -11,7 +11,6 @@ use sluice_proto::netlink::Family;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-use super::events::Subject;
 use super::http::{BindError, Response, Servers, Site, verdict};
 use crate::observe::Health;
 
@@ -82,16 +81,8 @@ fn plan(checks: &HashMap<(ObjectName, Family), HealthCheck>, addresses: &[Addres
 }
 
 fn site(address: SocketAddr, service: &ObjectName) -> Site {
-    Site {
-        address,
-        dual_stack: false,
-        purpose: format!("the health check of Service {service}"),
-        event: Some((
-            Subject::Service(service.clone()),
-            "FailedToStartServiceHealthcheck",
-        )),
-        hard_fail: false,
-    }
+    let reason = "FailedToStartServiceHealthcheck";
+    Site::of_service(address, service, "health check", reason)
 }
 
 fn answer(check: Option<&(ObjectName, usize)>, health: &Health) -> Response {

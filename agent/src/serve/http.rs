@@ -15,6 +15,7 @@ use http::{HeaderValue, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use sluice_engine::routing::ObjectName;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tracing::info;
@@ -72,6 +73,24 @@ pub struct Site {
     /// What an Event about a failed bind regards, and its reason.
     pub event: Option<(Subject, &'static str)>,
     pub hard_fail: bool,
+}
+
+impl Site {
+    /// A Service's port waits until it is free. `reason` is that of the Event which says so.
+    pub fn of_service(
+        address: SocketAddr,
+        service: &ObjectName,
+        port: &str,
+        reason: &'static str,
+    ) -> Self {
+        Self {
+            address,
+            dual_stack: false,
+            purpose: format!("the {port} of Service {service}"),
+            event: Some((Subject::Service(service.clone()), reason)),
+            hard_fail: false,
+        }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,6 +1,5 @@
 //! A tunnel through an HTTP or SOCKS5 proxy. Either kind looks up the server's name itself.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{Request, StatusCode, Uri};
@@ -11,6 +10,7 @@ use tokio_socks::tcp::Socks5Stream;
 use tower::BoxError;
 
 use super::{Address, Peer, SettingsError, Stream};
+use crate::credentials::secrets;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Protocol {
@@ -61,8 +61,7 @@ impl Proxy {
         let target = server.to_string();
         let mut request = Request::connect(&target).header(HOST, &target);
         if let Some(Login { user, password }) = &self.login {
-            let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
-            request = request.header(PROXY_AUTHORIZATION, format!("Basic {encoded}"));
+            request = request.header(PROXY_AUTHORIZATION, secrets::basic(user, password));
         }
         let request = request.body(Empty::<Bytes>::new())?;
         let (mut sender, connection) = hyper::client::conn::http1::Builder::new()

@@ -6,7 +6,7 @@ use std::error::Error;
 use std::iter;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, LOCATION};
 use http::{Request, Response, Uri};
 use http_body_util::{BodyExt, Limited};
@@ -177,8 +177,8 @@ impl Provider {
                 let escape = |text: &str| -> String {
                     form_urlencoded::byte_serialize(text.as_bytes()).collect()
                 };
-                let pair = [escape(&config.client_id), escape(&config.client_secret)].join(":");
-                let value = format!("Basic {}", BASE64_STANDARD.encode(pair));
+                let value =
+                    secrets::basic(&escape(&config.client_id), &escape(&config.client_secret));
                 request = request.header(AUTHORIZATION, value);
             }
             Placement::Form => {

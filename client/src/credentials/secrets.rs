@@ -14,6 +14,12 @@ pub fn set_token(auth: &mut AuthInfo, token: &str) -> Result<(), String> {
     Ok(())
 }
 
+/// The value of an `Authorization` or `Proxy-Authorization` header.
+pub fn basic(user: &str, password: &str) -> String {
+    let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
+    format!("Basic {encoded}")
+}
+
 /// Both may be the same file, as a kubelet's are.
 pub fn set_certificate(auth: &mut AuthInfo, certificate: &[u8], key: &[u8]) -> Result<(), String> {
     let chain = certificates(certificate);

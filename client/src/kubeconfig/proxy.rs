@@ -8,10 +8,10 @@ use crate::connect::server_address;
 
 const FIX: &str = "must be a URL that begins with http://, https:// or socks5://";
 
-/// `proxy-url` is used whatever NO_PROXY says.
-pub fn parse(text: &str) -> Result<Uri, String> {
+/// `name` is that of the field or the variable.
+pub fn parse(name: &str, text: &str) -> Result<Uri, String> {
     let url = text.parse().ok().filter(is_proxy);
-    url.ok_or_else(|| format!("`proxy-url` {FIX}"))
+    url.ok_or_else(|| format!("{name} {FIX}"))
 }
 
 /// What the variables say to Go. On a node they are meant for other traffic than the agent's.
@@ -41,8 +41,7 @@ fn from_variables(
     if !text.contains("://") {
         text.insert_str(0, "http://");
     }
-    let url = text.parse().ok().filter(is_proxy);
-    url.map(Some).ok_or_else(|| format!("{name} {FIX}"))
+    parse(name, &text).map(Some)
 }
 
 fn is_exempt(server: &Uri, no_proxy: &str) -> bool {

@@ -21,7 +21,8 @@ pub fn make(selection: &Selection, caller: Caller, files: &mut Files) -> Result<
     let url = server::parse(url).map_err(|fix| format!("`server`: {fix}"))?;
     let mut config = kube::Config::new(url);
     config.proxy_url = match cluster.proxy_url.get() {
-        Some(text) => Some(proxy::parse(text)?),
+        // It is used whatever NO_PROXY says.
+        Some(text) => Some(proxy::parse("`proxy-url`", text)?),
         None => proxy::from_environment(&config.cluster_url, caller)?,
     };
     config.disable_compression = cluster.disable_compression;

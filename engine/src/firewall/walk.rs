@@ -124,17 +124,15 @@ pub fn drops(table: &Table, base: &Name, packet: &Packet) -> bool {
         if closes_an_interface(table, rule, packet) {
             return true;
         }
-        match verdict(table, rule, packet) {
-            Some(Verdict::Accept) => return false,
-            Some(Verdict::Drop) => return true,
-            Some(Verdict::Return) | None => {}
+        if verdict(table, rule, packet) == Some(Verdict::Accept) {
+            return false;
         }
     }
     chain.drops
 }
 
 /// Whether a rule drops the packet if it comes in on some interface that is no pod's, or for all
-/// of TCP or of UDP.
+/// of TCP or of UDP. So does one that always drops it.
 pub fn closes_an_interface(table: &Table, rule: &Rule, packet: &Packet) -> bool {
     closes(table, rule, packet, MOST_JUMPS)
 }
@@ -180,13 +178,15 @@ pub fn is_ufws(rule: &Rule) -> bool {
 
 /// Whether the rule, or one in a chain that it leads to, drops any of the packets.
 pub fn may_drop(table: &Table, rule: &Rule, packet: &Packet) -> bool {
-    let applies = |rule: &&Rule| packet.matches(rule) != Applies::Never;
     let mut entered = HashSet::new();
     let mut pending = vec![rule];
     while let Some(rule) = pending.pop() {
-        match Some(rule).filter(applies).map(|rule| &rule.target) {
-            Some(Target::Drop | Target::Queue) => return true,
-            Some(Target::Jump(name) | Target::Goto(name)) if entered.insert(name) => {
+        if packet.matches(rule) == Applies::Never {
+            continue;
+        }
+        match &rule.target {
+            Target::Drop | Target::Queue => return true,
+            Target::Jump(name) | Target::Goto(name) if entered.insert(name) => {
                 pending.extend(rules_behind(table, rule));
             }
             _ => {}

@@ -14,7 +14,6 @@ use tracing::debug;
 
 use super::connection;
 use super::listener::Listener;
-use crate::serve::events::Subject;
 use crate::serve::http::{Place, Servers, Site, Use};
 
 /// The addresses on which the relay listens now.
@@ -133,16 +132,8 @@ fn site(mut address: SocketAddr, service: &ObjectName) -> Site {
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    Site {
-        address,
-        dual_stack: false,
-        purpose: format!("the NodePort of Service {service}"),
-        event: Some((
-            Subject::Service(service.clone()),
-            "FailedToStartLocalhostNodePort",
-        )),
-        hard_fail: false,
-    }
+    let reason = "FailedToStartLocalhostNodePort";
+    Site::of_service(address, service, "NodePort", reason)
 }
 
 struct Task {
