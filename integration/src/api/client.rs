@@ -73,6 +73,17 @@ impl Api {
         self.list_at(&resource.path(None))
     }
 
+    /// The API server records Events too, whenever its repair of cluster IPs meets a new Service.
+    #[track_caller]
+    pub fn events_of_proxies(&self) -> Vec<Value> {
+        let mut events = self.list(Resource::Events);
+        events.retain(|event| {
+            let controller = event["reportingController"].as_str();
+            matches!(controller, Some("sluice" | "kube-proxy"))
+        });
+        events
+    }
+
     /// The objects of the collection at `path`.
     #[track_caller]
     pub fn list_at(&self, path: &str) -> Vec<Value> {

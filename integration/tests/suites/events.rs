@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, TcpListener};
 
 use serde_json::{Value, json};
-use sluice_integration::{Bed, Launch, Proxy, Resource, Service, eventually, wait_for};
+use sluice_integration::{Bed, Launch, Proxy, Service, eventually, wait_for};
 
 tests![
     starting_is_announced_on_the_node,
@@ -18,7 +18,7 @@ const UNBOUND: &str = r#"sluice_problems{kind="bind"}"#;
 #[track_caller]
 fn wait_for_event(bed: &Bed, reason: &str) -> Value {
     wait_for(&format!("the Event {reason}"), || {
-        let events = bed.api.list(Resource::Events);
+        let events = bed.api.events_of_proxies();
         events
             .iter()
             .find(|event| event["reason"] == reason)

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use sluice_integration::{
     Bed, Endpoint, Family, Frontend, Host, Ips, Launch, Node, Outcome, Program, Protocol, Proxy,
-    Resource, Service, eventually, eventually_eq,
+    Service, eventually, eventually_eq,
 };
 use sluice_proto::admin;
 
@@ -205,7 +205,7 @@ fn a_taken_port_is_reported_and_tried_again() {
     agent.wait_for_line(&["default/web", "127.0.0.1:30080", "in use"]);
     agent.wait_for_metric(UNBOUND, 1.0);
     eventually("an Event on the Service", || {
-        bed.api.list(Resource::Events).iter().any(|event| {
+        bed.api.events_of_proxies().iter().any(|event| {
             event["reason"] == "FailedToStartLocalhostNodePort"
                 && event["regarding"]["name"] == "web"
         })

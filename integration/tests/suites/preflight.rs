@@ -69,7 +69,7 @@ fn a_clean_node_passes_and_stays_as_it_is() {
         (
             bed.a.netns.nft("list ruleset"),
             timeout,
-            bed.api.list(Resource::Events),
+            bed.api.events_of_proxies(),
         )
     };
     let before = state();

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use procfs::process::FDTarget;
 use serde_json::json;
 use sluice_integration::bed::{ControlPlane, User};
-use sluice_integration::{Bed, Launch, Proxy, Resource, eventually, sandbox};
+use sluice_integration::{Bed, Launch, Proxy, eventually, sandbox};
 use tempfile::TempDir;
 
 use super::scene::sluice;
@@ -241,7 +241,7 @@ fn a_plugin_runs_once_and_delays_no_probe() {
     eventually("the plugin to run", || setup.runs() > 0);
     assert_eq!(agent.health("/livez").status, 200);
 
-    let events = || bed.api.list(Resource::Events).len();
+    let events = || bed.api.events_of_proxies().len();
     let before = events();
     fs::write(setup.path("go"), "").expect("write a file");
     bed.sync();

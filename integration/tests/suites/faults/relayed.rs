@@ -73,9 +73,7 @@ fn an_event_outlasts_a_429_and_a_lost_connection() {
     let bed = Bed::without_proxies();
     let relay = Relay::start(&bed.api, &bed.a);
     let agent = bed.start_proxy(&bed.a, &relay.launch(sluice()));
-    eventually("the first Event", || {
-        bed.api.list(Resource::Events).len() == 1
-    });
+    eventually("the first Event", || bed.api.events_of_proxies().len() == 1);
     agent.terminate();
     relay.set(Fault::Throttling);
     let agent = bed.spawn_proxy(&bed.a, &relay.launch(sluice()));
@@ -85,7 +83,7 @@ fn an_event_outlasts_a_429_and_a_lost_connection() {
     }
     relay.set(Fault::None);
     eventually("the second Event", || {
-        bed.api.list(Resource::Events).len() == 2
+        bed.api.events_of_proxies().len() == 2
     });
     for code in ["429", "<error>"] {
         let posts = format!(r#"rest_client_requests_total{{method="POST",code="{code}"}}"#);

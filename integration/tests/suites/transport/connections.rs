@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use sluice_integration::bed::Lease;
-use sluice_integration::{Bed, Ips, Launch, Program, Resource, eventually, eventually_eq};
+use sluice_integration::{Bed, Ips, Launch, Program, eventually, eventually_eq};
 
 use super::middlebox::{Middlebox, Role};
 
@@ -38,7 +38,7 @@ fn a_relay_that_hangs_is_left_within_15_seconds() {
     let bed = Bed::without_proxies();
     let (relay, launch) = relay(&bed);
     bed.start_proxy(&bed.a, &launch);
-    eventually("the Event", || !bed.api.list(Resource::Events).is_empty());
+    eventually("the Event", || !bed.api.events_of_proxies().is_empty());
     assert_eq!(relay.accepted(), 1, "for the lists, watches and Events");
     assert_hang_is_short(&bed, &relay);
     let agent = bed.proxy(&bed.a);
@@ -61,7 +61,7 @@ fn an_agent_that_was_stopped_still_reads_the_answer_to_its_ping() {
     let bed = Bed::without_proxies();
     let (relay, launch) = relay(&bed);
     let agent = bed.start_proxy(&bed.a, &launch);
-    eventually_eq("the Event", 1, || bed.api.list(Resource::Events).len());
+    eventually_eq("the Event", 1, || bed.api.events_of_proxies().len());
     relay.hang();
     eventually("a ping", || relay.holds_bytes());
     agent.signal(Signal::SIGSTOP);
