@@ -26,7 +26,7 @@ use sluice_client::kubeconfig::server;
 use sluice_client::yaml;
 
 use self::command::Arguments;
-pub use self::command::{Action, Probe};
+pub use self::command::{Action, Format, Probe};
 pub use self::document::Conntrack;
 use self::document::Document;
 pub use self::error::Error;
@@ -91,6 +91,18 @@ impl Invocation {
                 path: path.to_owned(),
                 source,
             })
+    }
+
+    /// The shortest file that gives these settings on another node, in another pod.
+    pub fn without_defaults(&self) -> Value {
+        let mut settings = json!(self.document);
+        document::remove_defaults(&mut settings, &merge::derived_defaults(&self.document));
+        if let Value::Object(fields) = &mut settings {
+            fields.remove("clientConnection");
+            fields.remove("hostnameOverride");
+        }
+        settings["kind"] = document::KIND.into();
+        settings
     }
 
     /// The body of `/configz`.

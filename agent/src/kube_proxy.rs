@@ -5,6 +5,7 @@
 
 mod absence;
 mod activity;
+pub mod frontends;
 mod leftovers;
 pub mod presence;
 pub mod rules;

@@ -11,6 +11,7 @@ mod observe;
 mod preflight;
 mod process;
 mod queue;
+mod reachability;
 mod run;
 mod serve;
 mod tuning;
@@ -39,6 +40,10 @@ fn main() {
     let outcome = match &invocation.action {
         Action::Run => run::run(&invocation),
         Action::Check => commands::check(&invocation.config),
+        Action::DryRun(format) => commands::dry_run(&invocation, *format),
+        Action::Answer(port) => reachability::answer(*port).map_err(Into::into),
+        Action::Connect(addresses) => commands::print_json(&reachability::connect(addresses)),
+        Action::ListKubeProxy => commands::list_kube_proxy(),
         Action::Cleanup => commands::cleanup(),
         Action::InitOnly => {
             tuning::apply(&invocation.config);

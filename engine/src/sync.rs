@@ -13,6 +13,7 @@ mod lockout;
 mod output;
 mod pending;
 mod relays;
+mod removals;
 mod repairs;
 mod ruleset;
 mod set_aside;
@@ -102,6 +103,7 @@ impl Engine {
             role: Role::Standby(Standby::new(&board, now)),
             state: State {
                 serving,
+                standing_by: true,
                 ..State::default()
             },
             pins_left: HashSet::new(),
@@ -196,6 +198,7 @@ impl Engine {
                 let routing = &self.desired.routing;
                 let writer = Writer::new(self.sync_period, &self.board, routing, kernel);
                 *role = Role::Writer(Box::new(writer));
+                self.state.standing_by = false;
             }
             (Event::Alarm(alarm), Role::Writer(writer)) => writer.hear(alarm, kernel.now()),
             (Event::Audited(findings), Role::Writer(writer)) => {

@@ -9,9 +9,9 @@ mod diff;
 mod found;
 mod lease;
 mod port;
+mod rehearsal;
 mod resync;
 mod rules;
-mod sample;
 pub mod sets;
 mod slots;
 #[cfg(test)]
@@ -31,8 +31,8 @@ pub use diff::{Diff, Scope, Unit};
 pub use found::Found;
 pub use lease::renewal;
 use port::Port;
+pub use rehearsal::{in_parts, sample};
 pub use resync::Leftovers;
-pub use sample::sample;
 use sets::SetId;
 
 use crate::routing::{PortChange, PortId, Shape};

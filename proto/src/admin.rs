@@ -12,6 +12,11 @@ use serde::{Deserialize, Serialize};
 
 pub const PORT: u16 = 19249;
 
+/// Where a standby answers, while the writer holds `port`.
+pub fn standby_port(port: u16) -> Option<u16> {
+    port.checked_add(1)
+}
+
 /// `GET /v1/time`: the node's clock, for estimating its offset.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Time {

@@ -10,6 +10,7 @@ pub mod drill;
 #[cfg(target_os = "linux")]
 pub mod iptables;
 pub mod kubernetes;
+pub mod migrate;
 #[cfg(target_os = "linux")]
 pub mod netlink;
 #[cfg(target_os = "linux")]

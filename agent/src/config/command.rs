@@ -36,10 +36,20 @@ pub enum Action {
     Run,
     Cleanup,
     Check,
+    DryRun(Format),
     InitOnly,
     WriteConfig(PathBuf),
     /// Asks the agent that listens on this socket.
     Probe(Probe, PathBuf),
+    Answer(u16),
+    Connect(Vec<SocketAddr>),
+    ListKubeProxy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -86,7 +96,7 @@ impl Arguments {
         let action = action(&matches).ok_or_else(|| {
             command.error(
                 ErrorKind::ArgumentConflict,
-                "give only one of --check, --cleanup, --init-only, --probe and --write-config-to",
+                "give only one of --check, --cleanup, --dry-run, --init-only, --probe and --write-config-to",
             )
         })?;
         let master = matches.get_one::<Option<Uri>>("master");
@@ -139,14 +149,19 @@ fn action(matches: &ArgMatches) -> Option<Action> {
         ("check", Action::Check),
         ("cleanup", Action::Cleanup),
         ("init-only", Action::InitOnly),
+        ("list-kube-proxy", Action::ListKubeProxy),
     ];
     let socket = path(matches, "probe-socket").unwrap_or_default();
     let probe = matches.get_one::<Probe>("probe");
+    let addresses = matches.get_many::<SocketAddr>("connect");
     let mut asked = switches
         .into_iter()
         .filter(|(name, _)| matches.get_one(name) == Some(&Value::Bool(true)))
         .map(|(_, action)| action)
         .chain(probe.map(|probe| Action::Probe(*probe, socket)))
+        .chain(matches.get_one("dry-run").copied().map(Action::DryRun))
+        .chain(matches.get_one("answer").copied().map(Action::Answer))
+        .chain(addresses.map(|all| Action::Connect(all.copied().collect())))
         .chain(path(matches, "write-config-to").map(Action::WriteConfig));
     let first = asked.next().unwrap_or(Action::Run);
     asked.next().is_none().then_some(first)
@@ -194,6 +209,14 @@ fn command() -> Command {
         .arg(option("master", "Address of the API server, in place of the kubeconfig's").value_name("URL").value_parser(optional_server))
         .next_help_heading("Instead of running")
         .arg(typed("check", Kind::Switch, "Report what would break on this node, and change nothing"))
+        .arg(
+            optional_value(option("dry-run", "As --check, and also rehearse this cluster's table and compare it \
+                with kube-proxy's rules"))
+                .default_missing_value("text")
+                .value_name("FORMAT")
+                .value_parser(value_parser!(Format)),
+        )
+        .args(for_migrate().map(|arg| arg.hide(true)))
         .arg(typed("cleanup", Kind::Switch, "Remove Sluice's nftables tables"))
         .arg(typed("init-only", Kind::Switch, "Only set the sysctls, which needs full root"))
         .arg(file("write-config-to", "Write the settings in force as a KubeProxyConfiguration"))
@@ -236,6 +259,20 @@ fn command() -> Command {
         .args(table(flags::INERT).map(|arg| arg.hide(true)))
         .after_help(inert_help())
         .help_template("{about}\n\n{usage-heading} sluice [FLAGS]\n\n{all-args}{after-help}")
+}
+
+/// What `kubectl sluice migrate` runs in its pods, so that it needs no image of its own.
+fn for_migrate() -> [Arg; 3] {
+    let connect = option("connect", "Try these addresses").value_delimiter(',');
+    [
+        option("answer", "Greet on this port").value_parser(value_parser!(u16)),
+        connect.value_parser(value_parser!(SocketAddr)),
+        typed(
+            "list-kube-proxy",
+            Kind::Switch,
+            "List kube-proxy's frontends",
+        ),
+    ]
 }
 
 fn optional_address(text: &str) -> Result<Option<SocketAddr>, &'static str> {

@@ -216,6 +216,15 @@ pub fn defaults() -> Value {
     defaults
 }
 
+pub fn remove_defaults(tree: &mut Value, defaults: &Value) {
+    if let Value::Object(fields) = tree {
+        fields.retain(|name, value| {
+            remove_defaults(value, &defaults[name]);
+            *value != defaults[name] && *value != json!({})
+        });
+    }
+}
+
 /// The value at a dotted path, or null.
 pub fn field<'a>(tree: &'a Value, path: &str) -> &'a Value {
     path.split('.').fold(tree, |tree, key| &tree[key])

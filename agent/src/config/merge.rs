@@ -68,6 +68,15 @@ pub fn merge(settings: &[Setting], file: Option<&ConfigFile>) -> Result<Merged, 
     })
 }
 
+/// The defaults, with those that follow from this document's `bindAddress`.
+pub fn derived_defaults(document: &Document) -> Value {
+    let mut tree = document::defaults();
+    let wildcard = std::mem::replace(&mut tree["bindAddress"], json!(document.bind_address));
+    derive_defaults(&mut tree);
+    tree["bindAddress"] = wildcard;
+    tree
+}
+
 /// Copies what a file sets. The defaults name every field, so they also tell which are unknown.
 fn overlay(
     section: &mut Value,

@@ -156,23 +156,23 @@ pub fn has_legacy_table(family: Family, name: &str) -> io::Result<bool> {
     }
 }
 
-/// The legacy back end's table `filter`.
-pub fn legacy_filter(family: Family) -> io::Result<Table> {
+/// A table of the legacy back end.
+pub fn legacy_table(family: Family, name: &Name) -> io::Result<Table> {
     // Asking for the table would create it.
-    if !has_legacy_table(family, "filter")? {
+    if !has_legacy_table(family, &name.to_string())? {
         return Ok(Table::new());
     }
     for _ in 1..ATTEMPTS {
-        match read_legacy_filter(family) {
+        match read_legacy_table(family, name) {
             // The table changed its size between the two questions.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             outcome => return outcome,
         }
     }
-    read_legacy_filter(family)
+    read_legacy_table(family, name)
 }
 
-fn read_legacy_filter(family: Family) -> io::Result<Table> {
+fn read_legacy_table(family: Family, name: &Name) -> io::Result<Table> {
     let (domain, level) = match family {
         Family::Ip => (Domain::IPV4, uapi::c::IPPROTO_IP),
         Family::Ip6 => (Domain::IPV6, uapi::c::IPPROTO_IPV6),
@@ -183,7 +183,7 @@ fn read_legacy_filter(family: Family) -> io::Result<Table> {
         uapi::getsockopt(socket.as_raw_fd(), level, option, &mut buffer[..])?;
         io::Result::Ok(buffer)
     };
-    let info = ask(legacy::GET_INFO, legacy::info_buffer())?;
+    let info = ask(legacy::GET_INFO, legacy::info_buffer(name))?;
     let buffer = legacy::entries_buffer(&info).map_err(io::Error::other)?;
     let entries = ask(legacy::GET_ENTRIES, buffer)?;
     legacy::read(family, &info, &entries).map_err(io::Error::other)

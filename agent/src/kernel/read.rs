@@ -122,9 +122,20 @@ impl Socket {
         &mut self,
         family: Family,
         set: &Name,
+        each: impl FnMut(Vec<Element>),
+    ) -> Result<(), Error> {
+        self.elements_of(family, &NAME, set, each)
+    }
+
+    /// The same for any program's table.
+    pub fn elements_of(
+        &mut self,
+        family: Family,
+        table: &Name,
+        set: &Name,
         mut each: impl FnMut(Vec<Element>),
     ) -> Result<(), Error> {
-        let request = Query::Elements { table: &NAME, set }.request(family);
+        let request = Query::Elements { table, set }.request(family);
         self.replies(&request, |reply| {
             if let Reply::Elements(elements) = reply {
                 each(elements);

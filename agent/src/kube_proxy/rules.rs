@@ -5,11 +5,11 @@ use sluice_proto::nftables::{Change, ListedChain, Name, Operation};
 
 use crate::kernel::{Error, Socket};
 
-const TABLE: Name = Name::fixed("kube-proxy");
-const NAT: Name = Name::fixed("nat");
+pub(super) const TABLE: Name = Name::fixed("kube-proxy");
+pub(super) const NAT: Name = Name::fixed("nat");
 const FILTER: Name = Name::fixed("filter");
-const SERVICES: Name = Name::fixed("KUBE-SERVICES");
-pub const CALICO: Name = Name::fixed("calico");
+pub(super) const SERVICES: Name = Name::fixed("KUBE-SERVICES");
+const CALICO: Name = Name::fixed("calico");
 
 /// The chains of `filter` that refuse or drop. Those that accept stay, since a firewall may rely
 /// on them. So does `KUBE-FIREWALL`, which is also the kubelet's.
@@ -57,6 +57,11 @@ pub fn modes(socket: &mut Socket, family: Family) -> Result<Vec<Mode>, Error> {
     Ok(modes)
 }
 
+pub fn has_calico(socket: &mut Socket, family: Family) -> Result<bool, Error> {
+    let chains = socket.chains(family)?;
+    Ok(chains.iter().any(|(table, _)| *table == CALICO))
+}
+
 /// Whether a change is one that kube-proxy makes when it syncs.
 pub fn is_sync(change: Change<'_>) -> bool {
     let is_services = |chain: &[u8]| chain == SERVICES.as_bytes() || rank(chain).is_some();
@@ -64,7 +69,8 @@ pub fn is_sync(change: Change<'_>) -> bool {
         || (change.table == NAT.as_bytes() && change.chain.is_some_and(is_services))
 }
 
-fn rank(chain: &[u8]) -> Option<usize> {
+/// `None` unless it is the chain of a Service.
+pub(super) fn rank(chain: &[u8]) -> Option<usize> {
     let mut prefixes = PER_SERVICE.iter();
     prefixes.position(|prefix| chain.starts_with(prefix.as_bytes()))
 }

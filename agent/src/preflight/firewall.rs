@@ -14,7 +14,7 @@ use sluice_proto::nftables::{Hook, ListedChain, Name};
 
 use super::Finding;
 use crate::config::Config;
-use crate::kernel::iptables::{Tables, legacy_filter};
+use crate::kernel::iptables::{Tables, legacy_table};
 use crate::kernel::{self, Error, Socket};
 
 /// The API server's default range.
@@ -81,7 +81,7 @@ impl<'a> Firewalls<'a> {
                 }
             }
         }
-        let legacy = match legacy_filter(family) {
+        let legacy = match legacy_table(family, &FILTER) {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => None,
             table => Some(table?),
         };

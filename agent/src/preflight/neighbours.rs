@@ -9,9 +9,8 @@ use crate::kernel::{self, Error, Socket};
 use crate::kube_proxy::rules::{self, Mode};
 
 pub fn check(socket: &mut Socket) -> Result<Vec<Finding>, Error> {
-    let mut findings = Vec::new();
+    let mut findings = calico(socket)?;
     for family in kernel::families() {
-        findings.extend(calico(socket, family)?);
         for mode in rules::modes(socket, family)? {
             findings.push(kube_proxy(mode, family));
         }
@@ -51,17 +50,19 @@ fn kube_proxy(mode: Mode, family: Family) -> Finding {
     Finding::warning(problem, fix)
 }
 
-fn calico(socket: &mut Socket, family: Family) -> Result<Option<Finding>, Error> {
-    let chains = socket.chains(family)?;
-    let is_present = chains.iter().any(|(table, _)| *table == rules::CALICO);
-    Ok(is_present.then(|| {
-        Finding::warning(
-            format!(
-                "Calico's table {family} calico is present, and Calico may choose its nftables \
-                 mode by looking for kube-proxy's table"
-            ),
-            "set nftablesMode to Enabled in Calico's FelixConfiguration, since that table does \
-             not outlast a reboot",
-        )
-    }))
+pub fn calico(socket: &mut Socket) -> Result<Vec<Finding>, Error> {
+    let mut findings = Vec::new();
+    for family in kernel::families() {
+        if rules::has_calico(socket, family)? {
+            findings.push(Finding::warning(
+                format!(
+                    "Calico's table {family} calico is present, and Calico may choose its nftables \
+                     mode by looking for kube-proxy's table"
+                ),
+                "set nftablesMode to Enabled in Calico's FelixConfiguration, since that table does \
+                 not outlast a reboot",
+            ));
+        }
+    }
+    Ok(findings)
 }

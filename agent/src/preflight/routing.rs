@@ -1,7 +1,7 @@
 //! Whether the settings fit this node, and which Services would not get what they ask for.
 
 use sluice_engine::routing::{
-    Change, Node, NodePortAddresses, ObjectName, Routing, Service, Slice, Update,
+    Change, Node, NodePortAddresses, ObjectName, Routing, Service, ServiceCidr, Slice, Update,
 };
 use sluice_proto::admin::Omission;
 use sluice_proto::netlink::Family;
@@ -12,8 +12,19 @@ use crate::config::Config;
 use crate::kernel;
 use crate::observe::ip_family;
 
+/// Which EndpointSlices the routing takes in.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Slices {
+    All,
+    OfApiServer,
+}
+
 /// For a node whose agent can list its objects.
-pub async fn check(config: &Config, client: &Client) -> anyhow::Result<(Vec<Finding>, Routing)> {
+pub async fn check(
+    config: &Config,
+    client: &Client,
+    slices: Slices,
+) -> anyhow::Result<(Vec<Finding>, Routing)> {
     let mut findings = Vec::new();
     let mut routing = Routing::new(config.routing(kernel::families()));
     routing.apply(Update::Addresses(kernel::addresses::all().await?));
@@ -21,6 +32,11 @@ pub async fn check(config: &Config, client: &Client) -> anyhow::Result<(Vec<Find
         routing.apply(Update::Node(Change::Put(name, node)));
     })
     .await?;
+    // A running agent also goes on without them.
+    let _ = list(client, config, |name, cidr: ServiceCidr| {
+        routing.apply(Update::ServiceCidrs(Change::Put(name, cidr)));
+    })
+    .await;
     for mismatch in routing.mismatches() {
         findings.push(match mismatch.closes_node_ports() {
             true => Finding::error(mismatch.to_string(), mismatch.fix()),
@@ -32,7 +48,7 @@ pub async fn check(config: &Config, client: &Client) -> anyhow::Result<(Vec<Find
     let dialled = cluster::resolve(client).await.unwrap_or_default();
     routing.apply(Update::ApiServer(dialled));
     list(client, config, |name, slice: Slice| {
-        if slice.service.parts() == ("default", "kubernetes") {
+        if slices == Slices::All || slice.service.parts() == ("default", "kubernetes") {
             routing.apply(Update::Slices(Change::Put(name, slice)));
         }
     })

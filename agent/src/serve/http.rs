@@ -22,7 +22,7 @@ use tracing::info;
 
 pub use connections::Connections;
 pub use descriptors::{Descriptors, Place, Shares, Use};
-use listener::Listener;
+pub use listener::Listener;
 
 use super::events::{Recorder, Subject};
 use sluice_engine::problems::Board;

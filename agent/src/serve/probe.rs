@@ -19,14 +19,19 @@ use crate::observe::Health;
 
 const READY: &str = "ready";
 const STARTING: &str = "starting";
+const CLOSED: &str = "closed";
 const STUCK: &str = "stuck";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
     #[error("the agent does not answer on its probe socket")]
     Silent(#[from] io::Error),
-    #[error("the agent has not caught up with the cluster yet; its log says why")]
+    #[error(
+        "the agent has not caught up with the cluster, or will not take over; its log says why"
+    )]
     Starting,
+    #[error("the agent has closed this node's NodePorts: nodePortAddresses matches no address")]
+    Closed,
     #[error("a change has waited too long for the kernel; the agent's log says why")]
     Stuck,
 }
@@ -48,9 +53,12 @@ pub async fn answer(listener: UnixListener, health: Arc<Health>) {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let word = match (health.is_live(), health.state().ready) {
+        let state = health.state();
+        let word = match (health.is_live(), state.ready) {
             (false, _) => STUCK,
             (true, false) => STARTING,
+            // This stalls a rollout that has no standby to refuse it.
+            (true, true) if state.has_closed_node_ports => CLOSED,
             (true, true) => READY,
         };
         // A prober that has gone needs no answer.
@@ -63,8 +71,9 @@ pub fn ask(path: &Path, probe: Probe) -> Result<(), ProbeError> {
     stream.set_read_timeout(Some(Duration::from_secs(5)))?;
     stream.take(16).read_to_string(&mut word)?;
     match (&*word, probe) {
-        (READY, _) | (STARTING, Probe::Live) => Ok(()),
+        (READY, _) | (STARTING | CLOSED, Probe::Live) => Ok(()),
         (STARTING, Probe::Ready) => Err(ProbeError::Starting),
+        (CLOSED, Probe::Ready) => Err(ProbeError::Closed),
         (STUCK, _) => Err(ProbeError::Stuck),
         _ => Err(io::Error::from(ErrorKind::InvalidData).into()),
     }

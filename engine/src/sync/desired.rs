@@ -8,8 +8,9 @@ use sluice_proto::netlink::Family;
 use super::gate::node_problem;
 use super::output::RelayUpdate;
 use super::relays::Relays;
+use super::removals;
 use crate::problems::{Board, ProblemKind, Problems};
-use crate::routing::{Change, Mismatch, PortChange, PortId, Routing, Settings, Update};
+use crate::routing::{Change, Frontend, Mismatch, PortChange, PortId, Routing, Settings, Update};
 use crate::table::Found;
 
 pub struct Desired {
@@ -19,6 +20,7 @@ pub struct Desired {
     /// Until this agent writes, NodePorts answer where an earlier table says.
     is_written: bool,
     node_ports_closed: bool,
+    has_closed_node_ports: bool,
     relays: Relays,
     conflicts: Problems<PortId>,
     node_problems: Problems<()>,
@@ -41,6 +43,7 @@ impl Desired {
             has_heard_of_node: false,
             is_written: false,
             node_ports_closed: false,
+            has_closed_node_ports: false,
             relays: Relays::default(),
             conflicts: Problems::new(board, ProblemKind::Conflict),
             node_problems: Problems::new(board, ProblemKind::Preflight),
@@ -71,13 +74,20 @@ impl Desired {
 
     /// Called before the tables are rewritten, so that a late Node closes no NodePort that serves.
     pub fn inherit(&mut self, found: &[Found]) {
-        let changes = self
-            .routing
-            .inherit(found.iter().flat_map(Found::frontends));
+        let served = Vec::from_iter(found.iter().flat_map(Found::frontends));
+        self.inherit_addresses(&served);
+        let is_first = !std::mem::replace(&mut self.is_written, true);
+        self.report_node();
+        if is_first && self.node_ports_closed {
+            let removed = removals::unwanted(served.into_iter(), &self.routing);
+            self.has_closed_node_ports = !removed.is_empty();
+        }
+    }
+
+    pub fn inherit_addresses(&mut self, served: &[Frontend]) {
+        let changes = self.routing.inherit(served.iter().copied());
         self.relays.note(&changes);
         self.report_conflicts(&changes);
-        self.is_written = true;
-        self.report_node();
     }
 
     pub fn relay_updates(&mut self) -> Vec<RelayUpdate> {
@@ -86,6 +96,10 @@ impl Desired {
 
     pub fn node_ports_closed(&self) -> bool {
         self.node_ports_closed
+    }
+
+    pub fn has_closed_node_ports(&self) -> bool {
+        self.has_closed_node_ports
     }
 
     fn report_conflicts(&mut self, changes: &[PortChange]) {
@@ -99,6 +113,7 @@ impl Desired {
         if self.is_written {
             let mismatches = self.routing.mismatches();
             self.node_ports_closed = mismatches.iter().any(Mismatch::closes_node_ports);
+            self.has_closed_node_ports &= self.node_ports_closed;
             for mismatch in mismatches {
                 problems.push(format!("{mismatch}: {}", mismatch.fix()));
             }

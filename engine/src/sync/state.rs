@@ -12,10 +12,14 @@ pub struct State {
     pub serving: bool,
     /// This process has programmed the node, or is standing by and has rehearsed its table.
     pub ready: bool,
+    /// It does not have the lock, so another agent writes.
+    pub standing_by: bool,
     /// The Node is about to be deleted, or does not exist.
     pub leaving: bool,
     /// `nodePortAddresses` matches no address of the node.
     pub node_ports_closed: bool,
+    /// That is so, and this process has removed NodePorts which an earlier one served.
+    pub has_closed_node_ports: bool,
     /// Since when the oldest work for the kernel has been waiting.
     pub waiting_since: Option<Instant>,
     /// As of the last commit.

@@ -23,6 +23,7 @@ impl Turn<'_> {
     pub fn publish_state(&mut self) {
         self.state.leaving = self.desired.routing.is_leaving();
         self.state.node_ports_closed = self.desired.node_ports_closed();
+        self.state.has_closed_node_ports = self.desired.has_closed_node_ports();
         self.emit(Output::State(*self.state));
     }
 

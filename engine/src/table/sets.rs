@@ -181,6 +181,15 @@ pub fn frontend_key(Frontend { ip, protocol, port }: Frontend) -> Concat {
     Concat::default().ip(ip).protocol(protocol).port(port)
 }
 
+pub fn read_frontend(family: Family, key: &Concat) -> Option<Frontend> {
+    let mut fields = key.fields(family);
+    Some(Frontend {
+        ip: fields.ip()?,
+        protocol: fields.protocol()?,
+        port: fields.port()?,
+    })
+}
+
 pub fn target_key(Target { ip, port }: Target) -> Concat {
     Concat::default().ip(ip).port(port)
 }

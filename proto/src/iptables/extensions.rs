@@ -65,6 +65,8 @@ pub(super) fn read_match(name: &[u8], revision: u32, info: &[u8]) -> Vec<Match> 
     let known = match (name, revision) {
         (b"comment", _) => return Vec::new(),
         (b"tcp", 0) => return tcp(info).unwrap_or_else(|| vec![Match::Other]),
+        (b"udp", 0) => udp(info),
+        (b"sctp", 0) => sctp(info),
         (b"mark", 1) => mark(info),
         (b"conntrack", 2 | 3) => conntrack_state(info),
         (b"state", 0) => state(info),
@@ -116,6 +118,21 @@ fn tcp(info: &[u8]) -> Option<Vec<Match>> {
         matches.push(syn(mask, flags)?);
     }
     (is_from_any_port && option == 0 && negations == 0).then_some(matches)
+}
+
+fn udp(info: &[u8]) -> Option<Match> {
+    let is_from_any_port = (u16_at(info, 0)?, u16_at(info, 2)?) == (0, u16::MAX);
+    let is_negated = *info.get(8)? != 0;
+    let ports = u16_at(info, 4)?..=u16_at(info, 6)?;
+    (is_from_any_port && !is_negated).then(|| Match::DestinationPorts(vec![ports]))
+}
+
+fn sctp(info: &[u8]) -> Option<Match> {
+    const FLAGS: usize = 284;
+    const BY_DESTINATION_PORT: u32 = 2;
+    let is_plain = (u32_at(info, FLAGS)?, u32_at(info, FLAGS + 4)?) == (BY_DESTINATION_PORT, 0);
+    let ports = u16_at(info, 0)?..=u16_at(info, 2)?;
+    is_plain.then(|| Match::DestinationPorts(vec![ports]))
 }
 
 /// `None` unless it asks for SYN, and for no other flag to be set.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 
 use super::extensions::{self, network, u16_at, u32_at};
-use super::{Chain, FILTER, FORWARD, INPUT, Match, Rule, Table, Target};
+use super::{Chain, FORWARD, INPUT, Match, Rule, Table, Target};
 use crate::netlink::Family;
 use crate::nftables::Name;
 
@@ -18,13 +18,22 @@ const ENTRIES_AT: usize = 40;
 /// Of a match or a target: its size, name and revision.
 const HEADER_SIZE: usize = 32;
 
+/// By the number of their hook.
+const BASE_CHAINS: [Name; 5] = [
+    Name::fixed("PREROUTING"),
+    INPUT,
+    FORWARD,
+    Name::fixed("OUTPUT"),
+    Name::fixed("POSTROUTING"),
+];
+
 #[derive(Debug, thiserror::Error)]
 #[error("the kernel's legacy iptables table is malformed")]
 pub struct Malformed;
 
-/// The buffer for [`GET_INFO`] about the table `filter`.
-pub fn info_buffer() -> Vec<u8> {
-    let mut buffer = FILTER.as_bytes().to_vec();
+/// The buffer for [`GET_INFO`].
+pub fn info_buffer(table: &Name) -> Vec<u8> {
+    let mut buffer = table.as_bytes().to_vec();
     buffer.resize(INFO_SIZE, 0);
     buffer
 }
@@ -32,8 +41,7 @@ pub fn info_buffer() -> Vec<u8> {
 /// The buffer for [`GET_ENTRIES`], given the answer to [`GET_INFO`].
 pub fn entries_buffer(info: &[u8]) -> Result<Vec<u8>, Malformed> {
     let size = u32_at(info, INFO_SIZE - 4).ok_or(Malformed)?;
-    let mut buffer = FILTER.as_bytes().to_vec();
-    buffer.resize(NAME_SIZE, 0);
+    let mut buffer = info.get(..NAME_SIZE).ok_or(Malformed)?.to_vec();
     buffer.extend(size.to_ne_bytes());
     buffer.resize(ENTRIES_AT + size as usize, 0);
     Ok(buffer)
@@ -84,8 +92,11 @@ fn split(family: Family, block: &[u8]) -> Option<Vec<Entry<'_>>> {
 fn table(info: &[u8], entries: &[Entry<'_>]) -> Option<Table> {
     const HOOKS_AT: usize = 36;
     let mut starts = HashMap::new();
-    for (hook, name) in [(1, INPUT), (2, FORWARD), (3, Name::fixed("OUTPUT"))] {
-        starts.insert(u32_at(info, HOOKS_AT + 4 * hook)? as usize, name);
+    let valid_hooks = u32_at(info, NAME_SIZE)?;
+    for (hook, name) in BASE_CHAINS.into_iter().enumerate() {
+        if valid_hooks & (1 << hook) != 0 {
+            starts.insert(u32_at(info, HOOKS_AT + 4 * hook)? as usize, name);
+        }
     }
     for (entry, next) in entries.iter().zip(entries.iter().skip(1)) {
         if entry.is_heading() {

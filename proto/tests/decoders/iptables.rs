@@ -6,7 +6,9 @@ use crate::damaged;
 
 /// What `IPT_SO_GET_INFO` answers for [`entries`].
 fn info() -> Vec<u8> {
-    let mut info = legacy::info_buffer();
+    let mut info = legacy::info_buffer(&sluice_proto::iptables::FILTER);
+    // It has the hooks INPUT, FORWARD and OUTPUT.
+    info[32..36].copy_from_slice(&0b1110_u32.to_ne_bytes());
     // Where the hooks of INPUT and OUTPUT begin: nowhere. That of FORWARD is the first entry.
     for at in [40, 48] {
         info[at..at + 4].fill(u8::MAX);

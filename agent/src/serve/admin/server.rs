@@ -26,7 +26,7 @@ use super::{flows, reader};
 use crate::observe::Observer;
 use crate::process;
 use crate::queue::Queue;
-use crate::serve::http::{Connections, Servers, Shares, Site, answer_once, http1};
+use crate::serve::http::{Connections, Listener, Servers, Shares, Site, answer_once, http1};
 use crate::serve::relay::Listening;
 
 /// They are counted apart, so that they take no room from clients that are answered.
@@ -77,7 +77,29 @@ impl Server {
             event: None,
             hard_fail: false,
         };
-        let listener = servers.listen(&site).await?;
+        let listen = servers.listen(&site);
+        let listener = tokio::select! {
+            biased;
+            listener = listen => listener?,
+            never = self.serve_as_standby(&servers, &site) => match never {},
+        };
+        match self.accept_all(listener).await {}
+    }
+
+    /// The writer holds the usual port, and `status` also asks what the standby would change.
+    async fn serve_as_standby(self: &Arc<Self>, servers: &Servers, usual: &Site) -> Infallible {
+        let is_standby = self.observer.health.state().standing_by;
+        if let Some(port) = api::standby_port(usual.address.port()).filter(|_| is_standby) {
+            let mut site = usual.clone();
+            site.address.set_port(port);
+            if let Ok(listener) = servers.listen(&site).await {
+                return self.accept_all(listener).await;
+            }
+        }
+        std::future::pending().await
+    }
+
+    async fn accept_all(self: &Arc<Self>, listener: Listener) -> Infallible {
         let mut access = Access::default();
         let admitted = Mutex::new(Connections::new(|| Shares::now().admin_connections));
         let mut refused = Connections::new(|| REFUSED_CONNECTIONS);

@@ -1,9 +1,10 @@
-//! A table for the kernel to rehearse.
+//! Tables for the kernel to rehearse.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::Operation;
 
@@ -13,11 +14,52 @@ use crate::routing::{
     Target,
 };
 
+/// About as many slots as a batch holds with the smallest socket buffer.
+const SLOTS_PER_PART: usize = 1000;
+
+/// The chains and sets of a port with affinity take as much room as this many slots.
+const SLOTS_FOR_AFFINITY: usize = 100;
+
 /// Builds a table from nothing, with every kind of rule and element that any Service could need.
 pub fn sample(shape: Shape) -> Vec<Operation> {
-    let found = Found::absent(shape.family);
     let port = port(shape.family);
-    let table = Table::adopt(shape, [port].into_iter(), &found);
+    build(shape, vec![port])
+}
+
+/// Builds a table from nothing for each few of the ports, since a rehearsal is one batch.
+/// A port that would not fit alone keeps only its first endpoints.
+pub fn in_parts(
+    shape: &Shape,
+    ports: impl Iterator<Item = PortChange>,
+) -> impl Iterator<Item = Vec<Operation>> {
+    let ports = ports.filter(|change| change.port.family == shape.family);
+    let parts = ports.batching(|ports| {
+        let mut part = Vec::new();
+        let mut slots = 0;
+        for mut change in ports {
+            let frontends = change.route.as_ref().map_or(0, |it| it.frontends.len());
+            change.endpoints.truncate(SLOTS_PER_PART / frontends.max(1));
+            slots += frontends * (change.endpoints.len() + 1);
+            if change
+                .route
+                .as_ref()
+                .is_some_and(|it| it.affinity.is_some())
+            {
+                slots += SLOTS_FOR_AFFINITY;
+            }
+            part.push(change);
+            if slots >= SLOTS_PER_PART {
+                break;
+            }
+        }
+        (!part.is_empty()).then_some(part)
+    });
+    parts.map(|part| build(shape.clone(), part))
+}
+
+fn build(shape: Shape, ports: Vec<PortChange>) -> Vec<Operation> {
+    let found = Found::absent(shape.family);
+    let table = Table::adopt(shape, ports.into_iter(), &found);
     let mut operations = Vec::new();
     table.resync(found, &mut |unit| operations.extend(unit.operations));
     operations
