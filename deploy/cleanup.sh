@@ -12,8 +12,18 @@ usage() {
 proxy=$1 image=$2
 shift 2
 case $proxy in
-sluice) program=/sluice security='{"capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN"]}}' ;;
-kube-proxy) program=kube-proxy security='{"privileged": true}' ;;
+sluice)
+    program=/sluice security='{"capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN"]}}'
+    volumes='[]' mounts='[]'
+    ;;
+kube-proxy)
+    program=kube-proxy security='{"privileged": true}'
+    # Without the modules it skips IPVS, and says nothing. Legacy iptables needs the node's lock.
+    volumes='[{"name": "modules", "hostPath": {"path": "/lib/modules"}},
+        {"name": "lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}}]'
+    mounts='[{"name": "modules", "mountPath": "/lib/modules", "readOnly": true},
+        {"name": "lock", "mountPath": "/run/xtables.lock"}]'
+    ;;
 *) usage ;;
 esac
 
@@ -24,9 +34,9 @@ start() {
 {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "$proxy-cleanup-"}, "spec": {
   "nodeName": "$1", "hostNetwork": true, "restartPolicy": "Never", "activeDeadlineSeconds": 180,
   "priorityClassName": "system-node-critical", "tolerations": [{"operator": "Exists"}],
-  "automountServiceAccountToken": false,
+  "automountServiceAccountToken": false, "volumes": $volumes,
   "containers": [{"name": "cleanup", "image": "$image", "imagePullPolicy": "IfNotPresent",
-    "command": ["$program", "--cleanup"], "securityContext": $security}]}}
+    "command": ["$program", "--cleanup"], "securityContext": $security, "volumeMounts": $mounts}]}}
 END
 }
 

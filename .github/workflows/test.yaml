@@ -24,14 +24,11 @@ jobs:
 
   kind:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
-      - uses: helm/kind-action@v1
-        with:
-          install_only: true
-          version: v0.31.0
       - run: rustup default 1.95
       - run: sudo apt-get update && sudo apt-get install --yes nftables
+      # xtask fetches its own kind, and deploy/kind.yaml pins the node image.
       - run: cargo --locked xtask cluster --provider kind

@@ -10,10 +10,10 @@ mod wait;
 use clap::CommandFactory;
 
 use crate::context::Context;
-use crate::drill;
 use crate::error::{Result, Verdict};
 use crate::options::Global;
 use crate::terminal::Terminal;
+use crate::{drill, migrate};
 
 const EXIT_CODES: &str = "Exit codes: 0 all is well; 1 something is wrong or unconfirmed; \
     2 bad usage; 3 the question could not be asked; 130 interrupted.";
@@ -42,6 +42,8 @@ enum Command {
     Wait(wait::Options),
     /// Roll a Deployment under traffic, and get a receipt of what it dropped [default timeout: 15m]
     Drill(Box<drill::Options>),
+    /// Move nodes from kube-proxy to Sluice, or back, and check each step with packets
+    Migrate(migrate::Options),
     /// Print the script through which kubectl completes this plugin's arguments
     Completion,
     #[command(name = "__complete", hide = true, disable_help_flag = true)]
@@ -50,6 +52,11 @@ enum Command {
 
 impl Invocation {
     pub async fn run(self) -> Result<Verdict> {
+        if let Command::Migrate(options) = &self.command {
+            options
+                .check_selection(&self.global)
+                .unwrap_or_else(|error| error.exit());
+        }
         let format = self.global.output;
         let context = |timeout| Context::new(self.global, timeout);
         match self.command {
@@ -64,6 +71,7 @@ impl Invocation {
                 Some(file) => drill::show(Terminal(format), file, &options),
                 None => drill::run(&context(Some(drill::TIMEOUT)).await?, &options).await,
             },
+            Command::Migrate(options) => migrate::run(&context(None).await?, &options).await,
             Command::Completion => completion::print_script(),
             Command::Complete(options) => completion::run(Self::command(), options).await,
         }

@@ -1,13 +1,14 @@
 //! What every command works with.
 
+use std::io;
 use std::time::Duration;
 
 use crate::clock::Clock;
 use crate::cluster::Cluster;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::options::Global;
 use crate::stop::Stop;
-use crate::terminal::Terminal;
+use crate::terminal::{self, Terminal, Tone};
 
 #[derive(Clone)]
 pub struct Context {
@@ -30,5 +31,19 @@ impl Context {
             stop,
             options,
         })
+    }
+
+    /// Asks on the terminal. A refusal is an error, so that it passes no pipeline.
+    pub async fn confirm(&self, question: &str) -> Result<()> {
+        terminal::note(Tone::Warning.on(format!("{question} [y/N]")));
+        let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok());
+        let answer = async { Ok(answer.await.ok().flatten()) };
+        let answer = self.stop.or(answer).await?;
+        let why = match answer.map(|line| line.trim().to_lowercase()).as_deref() {
+            Some("y" | "yes") => return Ok(()),
+            Some(_) => "the answer was not yes",
+            None => "there was no answer; --yes begins without asking",
+        };
+        Err(Error::Unanswerable(format!("nothing was changed: {why}")))
     }
 }

@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::summary::count;
 use crate::terminal::Progress;
 
-const AGENT_LABEL: &str = "app.kubernetes.io/name=sluice";
+pub const AGENT_LABEL: &str = "app.kubernetes.io/name=sluice";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
@@ -38,6 +38,14 @@ pub struct AgentPod {
 
 /// The selected nodes by name, with or without an agent. There is at least one.
 pub async fn discover(context: &Context) -> Result<Vec<Node>> {
+    let names = selected_nodes(context).await?;
+    let only = names.first().filter(|_| names.len() == 1);
+    let pods = agent_pods(context, only.map(String::as_str)).await?;
+    Ok(pair(names, pods))
+}
+
+/// The names that `--node` and `-l` select, in order. There is at least one.
+pub async fn selected_nodes(context: &Context) -> Result<Vec<String>> {
     let options = &context.options;
     let selection = Selection {
         labels: options.node_selector.clone(),
@@ -47,10 +55,7 @@ pub async fn discover(context: &Context) -> Result<Vec<Node>> {
         .cluster
         .list::<PartialObjectMeta<core::Node>>(&selection);
     let names = nodes.await?.iter().map(ResourceExt::name_any).collect();
-    let names = choose(names, &options.node).map_err(Error::Unanswerable)?;
-    let only = names.first().filter(|_| names.len() == 1);
-    let pods = agent_pods(context, only.map(String::as_str)).await?;
-    Ok(pair(names, pods))
+    choose(names, &options.node).map_err(Error::Unanswerable)
 }
 
 impl Node {

@@ -12,6 +12,7 @@ mod drill;
 mod error;
 mod fleet;
 mod history;
+mod migrate;
 mod options;
 mod stop;
 mod summary;

@@ -23,10 +23,10 @@ pub struct Global {
     /// The format of the output
     #[arg(short, long, global = true, value_enum, default_value_t)]
     pub output: Format,
-    /// Ask only this node; may be repeated
+    /// Only this node; may be repeated
     #[arg(long, global = true, value_name = "NAME", value_parser = name)]
     pub node: Vec<String>,
-    /// Ask only the nodes with these labels
+    /// Only the nodes with these labels
     #[arg(short = 'l', long, global = true, value_name = "SELECTOR")]
     pub node_selector: Option<String>,
     /// Stop after this long, and report what is known

@@ -28,7 +28,7 @@ impl Stop {
             }
             terminal::note(
                 Tone::Bad
-                    .on("Ended without cleaning up. After a drill, run it again with --cleanup."),
+                    .on("Ended without cleaning up. Run a migration again, or a drill again with --cleanup."),
             );
             process::exit(Error::Stopped(StopReason::Interrupted).exit_code().into());
         });
@@ -48,6 +48,13 @@ impl Stop {
         let mut changes = self.0.subscribe();
         let reason = changes.wait_for(Option::is_some).await.map(|r| *r);
         reason.ok().flatten().expect("this holds the sender")
+    }
+
+    /// For work that may end only at some points.
+    pub fn check(&self) -> Result<()> {
+        self.0
+            .borrow()
+            .map_or(Ok(()), |reason| Err(Error::Stopped(reason)))
     }
 
     /// Runs `work` unless a stop comes first. Not for a write, whose outcome would be unknown.

@@ -66,6 +66,14 @@ pub fn note(span: impl Into<Span>) {
     let _ = anstream::stderr().write_all(page.coloured().as_bytes());
 }
 
+/// Says on standard error what a command is about to do.
+pub fn note_steps(heading: &str, steps: &[String]) {
+    note(Tone::Strong.on(heading));
+    for step in steps {
+        note(format!("  {step}"));
+    }
+}
+
 pub fn complain(error: &Error) {
     // A reader such as `head` has simply had enough.
     if !matches!(error, Error::Output(error) if error.kind() == io::ErrorKind::BrokenPipe) {

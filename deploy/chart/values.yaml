@@ -33,6 +33,8 @@ handOverSeconds: 60
 rollout:
   # The number or percentage of nodes that upgrade at a time.
   maxSurge: 1
+  # Above 0 it counts in place of maxSurge: the old agent exits first, so a full node needs no room for two.
+  maxUnavailable: 0
   # How long a new agent must be ready before the old one is stopped. With several nodes at a
   # time, it counts from the agent's start.
   minReadySeconds: 5

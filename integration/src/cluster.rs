@@ -60,6 +60,10 @@ pub fn is_prepared() -> bool {
     env::var_os(IMAGES).is_some()
 }
 
+pub fn is_in_kind() -> bool {
+    env::var("SLUICE_PROVIDER").is_ok_and(|name| name == "kind")
+}
+
 /// Starts a cluster for `work`, and removes it when the process ends.
 ///
 /// The program runs again from its start under a supervisor, so do nothing else before this.
@@ -68,7 +72,7 @@ pub fn with_cluster<T>(work: impl FnOnce(&'static Cluster) -> T) -> T {
     let archives = ["test-app.tar", "sluice.tar", "drill.tar", "kube-proxy.tar"];
     let archives = archives.map(|name| images.join(name));
     let work = |provider| work(Box::leak(Box::new(Cluster::set_up(provider))));
-    if env::var("SLUICE_PROVIDER").is_ok_and(|name| name == "kind") {
+    if is_in_kind() {
         let name = supervisor::enter(|name| Kind::remove(name, &images));
         return work(Provider::Kind(Kind::start(&name, &images, &archives)));
     }

@@ -1,13 +1,12 @@
 //! `cargo xtask cluster`
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::image::{self, fixtures};
-use crate::process::{self, announce, is_root};
+use crate::process::{self, announce, is_ci, is_root};
 use crate::tools::{self, Tools};
 use crate::workspace::{Built, Workspace};
 
@@ -28,7 +27,7 @@ enum Provider {
     /// Kubelets and containerd in private namespaces; needs root
     #[default]
     Namespaces,
-    /// A cluster of its own in kind; needs kind and Docker
+    /// A cluster of its own in kind; needs Docker
     Kind,
 }
 
@@ -37,11 +36,31 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         options.provider == Provider::Kind || is_root()?,
         "kubelets need root: run this as root, or with `--provider kind`"
     );
+    if options.provider == Provider::Kind {
+        require_docker()?;
+    }
     let built = workspace.build_for_tests()?;
     let mut tests = workspace.cargo(&["test", "--locked", "--workspace", "--test=cluster"]);
     let binary = options.binary.as_deref();
     prepare(workspace, &built, options.provider, binary, &mut tests)?;
-    process::hand_over(tests.args(&options.filter))
+    process::hand_over(
+        tests
+            .args(&options.filter)
+            .args(["--", "--include-ignored"]),
+    )
+}
+
+/// Before the builds, which take minutes.
+fn require_docker() -> Result<()> {
+    let problem = match Command::new("docker").arg("info").output() {
+        Ok(output) if output.status.success() => return Ok(()),
+        Ok(_) => "`docker info` fails. Start Docker, and let this user reach its socket",
+        Err(_) => "there is no `docker` on PATH. Install Docker Engine",
+    };
+    bail!(
+        "kind needs a container engine, and {problem}; or run `cargo xtask cluster` as root, \
+         which needs none"
+    )
 }
 
 /// Why a run of all tests cannot include the suite, if it cannot.
@@ -50,8 +69,7 @@ pub fn obstacle(filtered: bool) -> Result<Option<&'static str>> {
         return Ok(Some("filter its tests with `cargo xtask cluster FILTER`"));
     }
     if !is_root()? {
-        let in_ci = env::var_os("CI").is_some_and(|value| !value.is_empty());
-        ensure!(!in_ci, "CI must run the cluster suite, which needs root");
+        ensure!(!is_ci(), "CI must run the cluster suite, which needs root");
         return Ok(Some(
             "it needs root, or `cargo xtask cluster --provider kind`",
         ));
@@ -74,7 +92,7 @@ fn prepare(
 ) -> Result<()> {
     let (name, groups): (_, &[_]) = match provider {
         Provider::Namespaces => ("namespaces", &[tools::TEST_BED, tools::NODES]),
-        Provider::Kind => ("kind", &[]),
+        Provider::Kind => ("kind", &[tools::KIND]),
     };
     let tools = Tools::provide(workspace, &[groups, &[tools::CLUSTER]].concat())?;
     let folder = workspace.target.join("images/suite");

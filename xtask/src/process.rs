@@ -45,3 +45,7 @@ fn line(command: &Command) -> String {
     words.extend(command.get_args());
     words.join(" ".as_ref()).display().to_string()
 }
+
+pub fn is_ci() -> bool {
+    std::env::var_os("CI").is_some_and(|value| !value.is_empty())
+}

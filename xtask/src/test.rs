@@ -106,8 +106,12 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     }
     announce("Running", "unit and integration tests");
     process::run(tests.args(&options.filter))?;
-    if let Some(advice) = left_out {
-        announce("NOT RUN", &format!("the cluster suite: {advice}"));
+    match left_out {
+        Some(advice) => announce("NOT RUN", &format!("the cluster suite: {advice}")),
+        None => announce(
+            "NOT RUN",
+            "the lengthy migrations: `cargo xtask cluster` has them",
+        ),
     }
     if options.filter.is_some() {
         return Ok(());

@@ -13,17 +13,24 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use self::programs::{BUILD, CURL, ETCD_VERSION, KUBERNETES_VERSION, Program};
+use self::programs::{
+    ACTIONLINT_VERSION, BUILD, CURL, ETCD_VERSION, HELM_VERSION, KIND_VERSION, KUBERNETES_VERSION,
+    Program,
+};
 pub use self::programs::{
-    CHECKS, CLUSTER, FIREWALLS, GUEST, KUBE_PROXY, MONITORING, NODES, TEST_BED,
+    CHECKS, CLUSTER, FIREWALLS, GUEST, KIND, KUBE_PROXY, MONITORING, NODES, TEST_BED,
 };
 use self::release::Releases;
-use crate::process::announce;
+use crate::process::{announce, is_ci};
 use crate::workspace::Workspace;
 
-/// The folders that hold the programs, in the order of preference.
 pub struct Tools {
-    folders: Vec<PathBuf>,
+    /// The folders that hold the machine's own programs, in the order of preference.
+    system: Vec<PathBuf>,
+    /// Those that hold the pinned versions.
+    pinned: Vec<PathBuf>,
+    /// In CI a result must not depend on what the machine happens to have.
+    only_pinned: bool,
 }
 
 impl Tools {
@@ -31,7 +38,8 @@ impl Tools {
         let wanted = [BUILD, &groups.concat()].concat();
         // The versions are in the name, so that changing one fetches again.
         let cache = workspace.target.join(format!(
-            "tools/kubernetes-{KUBERNETES_VERSION}-etcd-{ETCD_VERSION}"
+            "tools/kubernetes-{KUBERNETES_VERSION}-etcd-{ETCD_VERSION}-helm-{HELM_VERSION}\
+             -kind-{KIND_VERSION}-actionlint-{ACTIONLINT_VERSION}"
         ));
         let (prefix, downloads) = (cache.join("conda"), cache.join("bin"));
         fs::create_dir_all(&downloads).with_context(|| format!("cannot create {downloads:?}"))?;
@@ -41,14 +49,14 @@ impl Tools {
         lock.lock()?;
 
         let mut tools = Self::from_environment()?;
-        tools.folders.push(downloads.clone());
-        tools.folders.extend(conda::installed(&prefix));
+        tools.pinned.push(downloads.clone());
+        tools.pinned.extend(conda::installed(&prefix));
         tools.install_packages(&wanted)?;
         let conda = conda::NAMES.iter().find_map(|name| tools.find(name));
         if let Some(conda) = conda.filter(|_| !tools.missing(&wanted).is_empty()) {
             // conda-forge does not have these versions for every processor.
             match conda::install(&conda, &prefix) {
-                Ok(folder) => tools.folders.push(folder),
+                Ok(folder) => tools.pinned.push(folder),
                 Err(error) => announce("Skipping", &format!("conda-forge: {error:#}")),
             }
         }
@@ -62,7 +70,7 @@ impl Tools {
     }
 
     fn install_packages(&self, wanted: &[Program]) -> Result<()> {
-        let path = env::join_paths(&self.folders)?;
+        let path = env::join_paths(self.folders())?;
         debian::install(self.find("apt-get"), &path, &self.missing(wanted))
     }
 
@@ -79,7 +87,18 @@ impl Tools {
         folders.extend(env::var_os("PATH").iter().flat_map(env::split_paths));
         // An ordinary user's PATH lacks the folders that hold `nft`.
         folders.extend(["/usr/local/sbin", "/usr/sbin", "/sbin"].map(PathBuf::from));
-        Ok(Self { folders })
+        Ok(Self {
+            system: folders,
+            pinned: Vec::new(),
+            only_pinned: is_ci(),
+        })
+    }
+
+    fn folders(&self) -> impl Iterator<Item = &PathBuf> {
+        match self.only_pinned {
+            true => self.pinned.iter().chain(&self.system),
+            false => self.system.iter().chain(&self.pinned),
+        }
     }
 
     /// The place of a program that has been provided.
@@ -90,7 +109,7 @@ impl Tools {
 
     /// Puts the programs on a command's `PATH`.
     pub fn expose(&self, command: &mut Command) -> Result<()> {
-        command.env("PATH", env::join_paths(&self.folders)?);
+        command.env("PATH", env::join_paths(self.folders())?);
         Ok(())
     }
 
@@ -105,25 +124,34 @@ impl Tools {
         if path.is_absolute() {
             return path.is_file().then(|| path.to_owned());
         }
-        let executable =
-            |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
-        let mut candidates = self.folders.iter().map(|folder| folder.join(name));
-        candidates.find(|path| fs::metadata(path).is_ok_and(executable))
+        find_in(self.folders(), name)
     }
 
     fn missing(&self, programs: &[Program]) -> Vec<Program> {
-        programs
-            .iter()
-            .copied()
-            .filter(|program| self.find(program.0).is_none())
-            .collect()
+        let is_missing = |program: &Program| match self.only_pinned && program.is_pinned() {
+            true => find_in(self.pinned.iter(), program.0).is_none(),
+            false => self.find(program.0).is_none(),
+        };
+        programs.iter().copied().filter(is_missing).collect()
     }
+}
+
+fn find_in<'a>(folders: impl Iterator<Item = &'a PathBuf>, name: &str) -> Option<PathBuf> {
+    let executable = |file: fs::Metadata| file.is_file() && file.permissions().mode() & 0o111 != 0;
+    let mut candidates = folders.map(|folder| folder.join(name));
+    candidates.find(|path| fs::metadata(path).is_ok_and(executable))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::programs::Source::{Etcd, Kubernetes};
+    use super::programs::Source::{Debian, Etcd, Kubernetes};
     use super::*;
+
+    fn add_file(folder: &Path, name: &str, mode: u32) {
+        fs::create_dir_all(folder).unwrap();
+        fs::write(folder.join(name), "").unwrap();
+        fs::set_permissions(folder.join(name), PermissionsExt::from_mode(mode)).unwrap();
+    }
 
     #[test]
     fn the_first_executable_file_counts() {
@@ -131,14 +159,38 @@ mod tests {
         let folders = ["a", "b", "c"].map(|name| root.path().join(name));
         for (folder, mode) in folders.iter().zip([0o644, 0o755, 0o755]) {
             fs::create_dir_all(folder.join("kubectl")).unwrap();
-            fs::write(folder.join("etcd"), "").unwrap();
-            fs::set_permissions(folder.join("etcd"), PermissionsExt::from_mode(mode)).unwrap();
+            add_file(folder, "etcd", mode);
         }
         let tools = Tools {
-            folders: folders.to_vec(),
+            system: folders[..2].to_vec(),
+            pinned: folders[2..].to_vec(),
+            only_pinned: false,
         };
         let (etcd, kubectl) = (Program("etcd", Etcd), Program("kubectl", Kubernetes));
         assert_eq!(tools.find("etcd"), Some(folders[1].join("etcd")));
         assert_eq!(tools.missing(&[etcd, kubectl]), [kubectl]);
+    }
+
+    #[test]
+    fn in_ci_only_the_pinned_version_counts() {
+        let root = tempfile::tempdir().unwrap();
+        let [system, pinned] = ["system", "pinned"].map(|name| root.path().join(name));
+        for name in ["etcd", "kubectl", "nft"] {
+            add_file(&system, name, 0o755);
+        }
+        add_file(&pinned, "etcd", 0o755);
+        let tools = Tools {
+            system: vec![system],
+            pinned: vec![pinned.clone()],
+            only_pinned: true,
+        };
+        let kubectl = Program("kubectl", Kubernetes);
+        let wanted = [
+            Program("etcd", Etcd),
+            kubectl,
+            Program("nft", Debian("nftables")),
+        ];
+        assert_eq!(tools.find("etcd"), Some(pinned.join("etcd")));
+        assert_eq!(tools.missing(&wanted), [kubectl]);
     }
 }

@@ -12,6 +12,7 @@ use sluice_proto::migrate::{Difference, DryRun};
 use super::routing::Slices;
 use super::{Finding, differences, neighbours};
 use crate::config::{Config, Invocation};
+use crate::kernel::addresses::IPVS_INTERFACE;
 use crate::kernel::{self, Socket};
 use crate::kube_proxy::frontends;
 
@@ -31,6 +32,12 @@ pub async fn run(invocation: &Invocation) -> DryRun {
         settings: settings(config),
         ..DryRun::default()
     };
+    if kernel::addresses::interface_index(IPVS_INTERFACE).is_some() {
+        report.findings.push(Finding::warning(
+            "connections that IPVS carries end when its virtual servers are removed",
+            "drain the node first, if its clients do not connect again by themselves",
+        ));
+    }
     let Some(routing) = outcome.routing else {
         return report;
     };

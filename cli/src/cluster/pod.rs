@@ -64,8 +64,30 @@ pub struct Port {
 pub struct Exit {
     pub container: String,
     pub code: i32,
+    /// Otherwise the runtime could not start its program.
+    pub has_run: bool,
     /// By the node's clock, cut down to a whole second.
     pub finished: Option<Timestamp>,
+}
+
+impl Pod {
+    /// Why it is not ready, after whether waiting is of no use.
+    pub fn trouble(&self) -> Option<(bool, String)> {
+        const HOPELESS: [&str; 3] = [
+            "CreateContainerConfigError",
+            "CrashLoopBackOff",
+            "RunContainerError",
+        ];
+        match &self.obstacle {
+            Some(Obstacle::NotRunning { reason, .. }) => {
+                let is_hopeless = reason.contains("Image") || HOPELESS.contains(&&**reason);
+                Some((self.ended || is_hopeless, reason.clone()))
+            }
+            Some(Obstacle::Condition(why)) => Some((self.ended, why.clone())),
+            Some(Obstacle::Probe { .. }) => Some((false, "it is not ready".to_owned())),
+            None => self.ended.then(|| (true, "it has ended".to_owned())),
+        }
+    }
 }
 
 impl Exit {
@@ -132,6 +154,7 @@ fn exit(status: &core::ContainerStatus) -> Option<Exit> {
     Some(Exit {
         container: status.name.clone(),
         code: ended.exit_code,
+        has_run: ended.reason.as_deref() != Some("StartError"),
         // A runtime that has lost the container gives the epoch.
         finished: finished.filter(|time| *time > Timestamp::UNIX_EPOCH),
     })
@@ -152,6 +175,14 @@ fn obstacle(status: &core::PodStatus) -> Option<Obstacle> {
                 reason: reason.unwrap_or_else(|| "no reason given".to_owned()),
             },
         });
+    }
+    // The kubelet has refused or evicted it.
+    if let Some(message) = status
+        .message
+        .clone()
+        .filter(|_| status.phase.as_deref() == Some("Failed"))
+    {
+        return Some(Obstacle::Condition(message));
     }
     let unmet = status.conditions.iter().flatten();
     let mut unmet =

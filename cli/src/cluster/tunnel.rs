@@ -3,7 +3,7 @@
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, Portforwarder};
+use kube::api::Portforwarder;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::{Cluster, access};
@@ -26,7 +26,7 @@ impl Cluster {
     pub async fn tunnel(&self, pod: &str, port: u16) -> Result<Tunnel> {
         let mut access = access::<Pod>("get", Some(&self.namespace));
         access.resource += "/portforward";
-        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
+        let pods = self.pods();
         let mut forwarder = self.attempt(access, pods.portforward(pod, &[port])).await?;
         let ends = forwarder.take_stream(port).zip(forwarder.take_error(port));
         let (stream, refusal) = ends.expect("the port that was asked for");

@@ -2,7 +2,7 @@
 
 use itertools::{Itertools, chain};
 use serde::Serialize;
-use sluice_proto::admin::Status;
+use sluice_proto::admin::{Problem, Status};
 
 use crate::clock::Offset;
 use crate::context::Context;
@@ -24,7 +24,11 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
     let nodes = context.stop.or(fleet::discover(context)).await?;
     let ask = async |node: &Node| {
         let mut admin = Admin::open(context, node).await?;
-        Ok((admin.status().await?, admin.offset().await?))
+        Ok(Answer {
+            agent: admin.status().await?,
+            offset: admin.offset().await?,
+            standby: Admin::standby_status(context, node).await,
+        })
     };
     let answers = fleet::fan_out(context, &nodes, ask).await?;
     let rows = nodes.iter().zip(answers);
@@ -35,6 +39,12 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
     context.terminal.print(&report)?;
     let healthy = report.nodes.iter().all(|row| row.health == Health::Healthy);
     Ok(Verdict::pass_if(healthy))
+}
+
+struct Answer {
+    agent: Status,
+    offset: Offset,
+    standby: Option<Status>,
 }
 
 #[derive(Serialize)]
@@ -55,16 +65,18 @@ struct Row {
     clock_offset_seconds: Option<f64>,
     clock_uncertainty_seconds: Option<f64>,
     agent: Option<Status>,
+    standby: Option<Status>,
 }
 
 impl Row {
-    fn new(node: &Node, answer: Result<(Status, Offset)>) -> Self {
+    fn new(node: &Node, answer: Result<Answer>) -> Self {
         let (health, error) = match &answer {
-            Ok((status, _)) => (Health::of(status), None),
+            Ok(answer) => (Health::of(&answer.agent), None),
             Err(Error::NoAgent) => (Health::NoAgent, None),
             Err(error) => (Health::Unreachable, Some(error.to_string())),
         };
-        let (agent, offset) = answer.ok().unzip();
+        let offset = answer.as_ref().ok().map(|answer| answer.offset);
+        let (agent, standby) = answer.ok().map(|it| (it.agent, it.standby)).unzip();
         let pods = node.agents.iter();
         Self {
             node: node.name.clone(),
@@ -76,6 +88,7 @@ impl Row {
             clock_offset_seconds: offset.map(Offset::seconds),
             clock_uncertainty_seconds: offset.map(Offset::uncertainty),
             agent,
+            standby: standby.flatten(),
         }
     }
 
@@ -117,6 +130,15 @@ impl Row {
         all.map(|message| (&*self.node, message.into()))
     }
 
+    /// What only the standby reports, but for the ports that it waits for.
+    fn standbys_problems(&self) -> impl Iterator<Item = (&str, Remark)> {
+        let is_known =
+            |problem: &Problem| self.agent.iter().any(|it| it.problems.contains(problem));
+        let all = self.standby.iter().flat_map(|standby| &standby.problems);
+        let own = all.filter(move |problem| problem.kind != "bind" && !is_known(problem));
+        own.map(|problem| (&*self.node, Remark::from(&problem.message)))
+    }
+
     fn p99(&self) -> Option<f64> {
         Some(self.agent.as_ref()?.latency?.p99_seconds)
     }
@@ -154,6 +176,11 @@ impl Report for Overview {
         }
         let problems = group(self.nodes.iter().flat_map(Row::problems));
         page.list(Tone::Warning.on("Problems:"), &problems);
+        let of_standbys = group(self.nodes.iter().flat_map(Row::standbys_problems));
+        page.list(
+            Tone::Warning.on("New agents that are standing by:"),
+            &of_standbys,
+        );
     }
 }
 
@@ -201,7 +228,12 @@ mod tests {
             agents: Vec::new(),
         };
         let offset = Offset::sample(at(0), at(4), at(2));
-        Row::new(&node, answer.map(|patch| (status(patch), offset)))
+        let answer = answer.map(|patch| Answer {
+            agent: status(patch),
+            offset,
+            standby: None,
+        });
+        Row::new(&node, answer)
     }
 
     #[test]

@@ -37,9 +37,25 @@ pub struct Admin {
 impl Admin {
     /// Tries each of the node's agent pods. Whether anything listens shows with the first request.
     pub async fn open(context: &Context, node: &Node) -> Result<Self> {
+        Self::open_port(context, node, context.options.admin_port).await
+    }
+
+    /// The status of the node's standby. Only a node with several agent pods is asked.
+    pub async fn standby_status(context: &Context, node: &Node) -> Option<api::Status> {
+        let port =
+            api::standby_port(context.options.admin_port).filter(|_| node.agents.len() > 1)?;
+        Self::open_port(context, node, port)
+            .await
+            .ok()?
+            .status()
+            .await
+            .ok()
+    }
+
+    async fn open_port(context: &Context, node: &Node, port: u16) -> Result<Self> {
         let mut outcome = Err(Error::NoAgent);
         for pod in &node.agents {
-            outcome = Self::through(context, pod).await;
+            outcome = Self::through(context, pod, port).await;
             if !outcome.as_ref().is_err_and(|error| !error.is_fatal()) {
                 break;
             }
@@ -47,9 +63,8 @@ impl Admin {
         outcome
     }
 
-    async fn through(context: &Context, pod: &AgentPod) -> Result<Self> {
+    async fn through(context: &Context, pod: &AgentPod, port: u16) -> Result<Self> {
         let cluster = context.cluster.within(&pod.namespace);
-        let port = context.options.admin_port;
         let tunnel = cluster.tunnel(&pod.name, port).await.map_err(|e| match e {
             // Without the pod's name, nodes that fail alike are reported together.
             Error::Api { message, .. } => Error::Agent(message.replace(&pod.name, "POD")),

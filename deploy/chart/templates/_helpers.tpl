@@ -64,6 +64,19 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- toYaml $config -}}
 {{- end -}}
 
+{{/* `kubectl sluice migrate` changes the selector, and an upgrade must not undo that. */}}
+{{- define "sluice.nodeSelector" -}}
+{{- $selector := merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict) -}}
+{{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "sluice.fullname" .) -}}
+{{- $nodes := dig "metadata" "annotations" "sluice/nodes" "" $installed -}}
+{{- if eq $nodes "all" -}}
+  {{- $_ := unset $selector "service-proxy" -}}
+{{- else if eq $nodes "labelled" -}}
+  {{- $_ := set $selector "service-proxy" "sluice" -}}
+{{- end -}}
+{{- toYaml $selector -}}
+{{- end -}}
+
 {{/* Over HTTP, kube-proxy or an older agent could answer in this pod's place. */}}
 {{- define "sluice.probe" -}}
 exec:

@@ -2,7 +2,10 @@
 The DaemonSet controller keeps one timer for minReadySeconds. With several new pods at once it can
 forget the last, and the rollout stalls. So then the readiness probe waits instead.
 */}}
-{{- $oneAtATime := eq (toString .Values.rollout.maxSurge) "1" -}}
+{{- $unavailable := .Values.rollout.maxUnavailable | default 0 -}}
+{{- $surge := ternary 0 .Values.rollout.maxSurge (not (empty $unavailable)) -}}
+{{- $pace := required "set rollout.maxSurge or rollout.maxUnavailable above 0" (or $surge $unavailable "") -}}
+{{- $oneAtATime := eq (toString $pace) "1" -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,8 +21,8 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: {{ .Values.rollout.maxSurge }}
-      maxUnavailable: 0
+      maxSurge: {{ $surge }}
+      maxUnavailable: {{ $unavailable }}
   minReadySeconds: {{ ternary .Values.rollout.minReadySeconds 0 $oneAtATime }}
   template:
     metadata:
@@ -45,7 +48,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ add .Values.handOverSeconds 10 }}
       nodeSelector:
-        {{- merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
+        {{- include "sluice.nodeSelector" . | nindent 8 }}
       tolerations:
         - operator: Exists
       {{- with .Values.affinity }}

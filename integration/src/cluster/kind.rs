@@ -1,13 +1,16 @@
 //! The provider that asks kind for a cluster.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use super::kubectl::Kubectl;
 use super::programs::{deploy_path, run};
 use super::settings::ENDPOINTS_PER_SLICE;
 use crate::wait::patiently;
+
+/// Names another node image than the one in `deploy/kind.yaml`.
+const NODE_IMAGE: &str = "KIND_NODE_IMAGE";
 
 const CONTROLLERS: &str = "/etc/kubernetes/manifests/kube-controller-manager.yaml";
 const CONTROLLERS_ASIDE: &str = "/etc/kubernetes/kube-controller-manager.yaml";
@@ -24,6 +27,8 @@ impl Kind {
     pub fn start(name: &str, parent: &Path, archives: &[PathBuf]) -> Self {
         let directory = parent.join(name);
         let config = fs::read_to_string(deploy_path("kind.yaml")).expect("read kind.yaml");
+        // Tests move nodes to kubeadm's own kube-proxy.
+        let config = config.replace("kubeProxyMode: none", "kubeProxyMode: nftables");
         let config = format!(
             "{config}kubeadmConfigPatches:
   - |
@@ -34,7 +39,12 @@ impl Kind {
         );
         fs::create_dir_all(&directory).expect("create a directory");
         fs::write(directory.join("kind.yaml"), config).expect("write kind.yaml");
-        run(kind(name, &directory).args(["create", "cluster", "--config=kind.yaml"]));
+        let mut create = kind(name, &directory);
+        create.args(["create", "cluster", "--config=kind.yaml"]);
+        if let Some(image) = env::var_os(NODE_IMAGE).filter(|image| !image.is_empty()) {
+            create.arg("--image").arg(image);
+        }
+        run(&mut create);
         for archive in archives {
             run(kind(name, &directory)
                 .args(["load", "image-archive"])

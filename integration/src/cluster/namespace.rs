@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::app::App;
 use super::kubectl::Kubectl;
-use super::objects::Pod;
+use super::objects::{Node, Pod};
 use crate::api::Api;
 use crate::json::{field, items, text};
 use crate::network::plan::SERVICE_PORT;
@@ -108,6 +108,10 @@ impl<'a> Workload<'a> {
             address: SocketAddr::new(ip, SERVICE_PORT),
             node_port: node_port.and_then(|port| port.try_into().ok()),
         }
+    }
+
+    pub fn at_node_port(&self, node: &Node) -> SocketAddr {
+        SocketAddr::new(node.ip, self.node_port.expect("a Service with a NodePort"))
     }
 
     pub fn pods(&self) -> Vec<Pod> {

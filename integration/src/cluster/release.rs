@@ -11,6 +11,7 @@ use super::provider::Provider;
 use super::settings::resources;
 use crate::api::Api;
 use crate::bed::Proxy;
+use crate::json::text;
 use crate::metrics::Metrics;
 use crate::network::{Family, plan};
 use crate::wait::patiently;
@@ -18,7 +19,7 @@ use crate::wait::patiently;
 /// Its value names the proxy that a node is to run.
 const LABEL: &str = "service-proxy";
 
-const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
+const SLUICE: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/sluice";
 
 pub struct Release<'a> {
     pub(super) api: &'a Api,
@@ -30,15 +31,54 @@ pub struct Release<'a> {
 impl Release<'_> {
     pub const NAMESPACE: &'static str = "kube-system";
     pub const IMAGE: &'static str = "localhost/sluice:first";
-    pub const KUBE_PROXY_IMAGE: &'static str = "localhost/kube-proxy:suite";
+    pub const KUBE_PROXY: &'static str =
+        "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
 
     pub(super) fn set_up(&self) {
         for node in self.nodes {
             self.assign(node, Some("sluice"));
         }
         self.install(&[]);
-        self.deploy_kube_proxy();
         self.wait_for_rollout();
+        match self.provider {
+            Provider::Sandboxed(_) => self.deploy_kube_proxy(),
+            // kubeadm has installed its own.
+            Provider::Kind(_) => {
+                self.kube_proxy_everywhere(false);
+                patiently("kube-proxy to leave, and its rules to go", || {
+                    let mut nodes = self.nodes.iter();
+                    nodes
+                        .find(|node| self.has_rules(node, "kube-proxy"))
+                        .map_or(Ok(()), Err)
+                });
+            }
+        }
+    }
+
+    /// From a migration of every node to Sluice, back to how [`Self::set_up`] left things.
+    pub fn undo_migration(&self) {
+        for node in self.nodes {
+            self.assign(node, Some("sluice"));
+        }
+        self.kube_proxy_everywhere(false);
+        let annotations = json!({"sluice/nodes": null});
+        self.api
+            .patch(SLUICE, &json!({"metadata": {"annotations": annotations}}));
+        // On all nodes at once, for speed. That is no part of the pod, so it changes back for free.
+        self.install(&["rollout.maxSurge=100%,rollout.minReadySeconds=0"]);
+        self.wait_for_rollout();
+        self.install(&[]);
+    }
+
+    /// For kubeadm's kube-proxy, while it has no pod.
+    pub fn set_mode_of_kube_proxy(&self, mode: &str) {
+        let path = "/api/v1/namespaces/kube-system/configmaps/kube-proxy";
+        let text = self.api.get(path)["data"]["config.conf"].take();
+        let mut config: Value =
+            serde_saphyr::from_str(text.as_str().expect("a file")).expect("YAML");
+        config["mode"] = mode.into();
+        self.api
+            .patch(path, &json!({"data": {"config.conf": config.to_string()}}));
     }
 
     /// Runs a Helm command that must succeed.
@@ -76,7 +116,7 @@ impl Release<'_> {
         let (api, count) = (self.api, self.nodes.len());
         let _logs = self.logs_on_failure();
         patiently("Sluice's rollout", || {
-            let set = api.get("/apis/apps/v1/namespaces/kube-system/daemonsets/sluice");
+            let set = api.get(SLUICE);
             let (status, agents) = (&set["status"], self.agents());
             let done = status["observedGeneration"] == set["metadata"]["generation"]
                 && status["updatedNumberScheduled"] == count
@@ -130,20 +170,25 @@ impl Release<'_> {
     pub fn kube_proxy_everywhere(&self, everywhere: bool) {
         let affinity = (!everywhere).then(unlabelled_nodes);
         let patch = json!({"spec": {"template": {"spec": {"affinity": affinity}}}});
-        self.api.patch(KUBE_PROXY, &patch);
+        self.api.patch(Self::KUBE_PROXY, &patch);
     }
 
-    /// Whether a node has the nftables table of `sluice` or of `kube-proxy`, in any family.
-    pub fn has_table(&self, node: &Node, proxy: &str) -> bool {
-        let tables = self.provider.nft(&node.name, "list tables");
-        tables.split_whitespace().any(|word| word == proxy)
+    /// Whether a node has rules of `sluice` or of `kube-proxy`, in any family and mode.
+    pub fn has_rules(&self, node: &Node, proxy: &str) -> bool {
+        let chains = self.provider.nft(&node.name, "list chains");
+        let is_of_iptables_mode =
+            |word: &str| proxy == "kube-proxy" && word.starts_with("KUBE-SVC-");
+        chains
+            .split_whitespace()
+            .any(|word| word == proxy || is_of_iptables_mode(word))
     }
 
     /// Runs `deploy/cleanup.sh` for `sluice` or `kube-proxy`.
     pub fn clean_up(&self, proxy: &str, nodes: &[Node]) -> Output {
+        let kube_proxy = self.api.get(Self::KUBE_PROXY);
         let image = match proxy {
             "sluice" => Self::IMAGE,
-            _ => Self::KUBE_PROXY_IMAGE,
+            _ => text(&kube_proxy["spec"]["template"]["spec"]["containers"][0]["image"]),
         };
         let mut script = self.kubectl.command(deploy_path("cleanup.sh"));
         let names = nodes.iter().map(|node| &node.name);
@@ -167,7 +212,7 @@ impl Release<'_> {
         let (host, port) = server["https://".len()..].split_once(':').expect("a port");
         let container = json!({
             "name": "kube-proxy",
-            "image": Self::KUBE_PROXY_IMAGE,
+            "image": "localhost/kube-proxy:suite",
             "resources": resources(),
             "args": [
                 "--proxy-mode=nftables",
@@ -194,7 +239,7 @@ impl Release<'_> {
         let labels = json!({"k8s-app": "kube-proxy"});
         let template = json!({"metadata": {"labels": labels}, "spec": pod});
         let spec = json!({"selector": {"matchLabels": labels}, "template": template});
-        let (collection, _) = KUBE_PROXY.rsplit_once('/').expect("a path");
+        let (collection, _) = Self::KUBE_PROXY.rsplit_once('/').expect("a path");
         api.create_at(collection, &json!({"metadata": metadata, "spec": spec}));
     }
 }

@@ -158,6 +158,29 @@ pub fn a_rollout_of_several_nodes_needs_no_timer_of_the_controller() {
     }
 }
 
+pub fn max_unavailable_takes_the_place_of_the_surge() {
+    for (values, expected) in [
+        ("rollout.maxUnavailable=0", json!([1, 0, 5])),
+        ("rollout.maxUnavailable=1", json!([0, 1, 5])),
+        (
+            "rollout.maxUnavailable=1,rollout.maxSurge=0",
+            json!([0, 1, 5]),
+        ),
+        ("rollout.maxUnavailable=10%", json!([0, "10%", 0])),
+        // As after `--reuse-values`, from a chart that lacked it.
+        ("rollout.maxUnavailable=null", json!([1, 0, 5])),
+    ] {
+        let set = daemon_set(&["--set", values]);
+        let limits = &set["updateStrategy"]["rollingUpdate"];
+        let seen = json!([
+            limits["maxSurge"],
+            limits["maxUnavailable"],
+            set["minReadySeconds"]
+        ]);
+        assert_eq!(seen, expected, "{values}");
+    }
+}
+
 pub fn mistaken_values_are_refused() {
     for (value, complaint) in [
         ("image.repository=", "set image.repository"),

@@ -2,6 +2,7 @@
 
 mod chart;
 mod drill;
+mod migrate;
 mod operations;
 mod plugin;
 mod services;
@@ -28,6 +29,7 @@ const OFFLINE: &[(&str, fn())] = &named![chart:
     an_existing_configuration_keeps_all_that_can_work,
     pods_must_be_recognisable_unless_the_file_exists_already,
     a_rollout_of_several_nodes_needs_no_timer_of_the_controller,
+    max_unavailable_takes_the_place_of_the_surge,
     mistaken_values_are_refused,
 ];
 
@@ -73,6 +75,7 @@ const EXCLUSIVE: &[Test] = &named![operations:
     endpoints_outlast_the_slice_controller,
     an_upgrade_and_its_rollback_fail_no_request,
     a_broken_upgrade_stalls_and_fails_no_request,
+    an_upgrade_that_would_close_the_node_ports_stalls_and_says_so,
     a_canary_goes_back_to_kube_proxy_and_returns,
     uninstalling_hands_every_node_to_kube_proxy,
     the_script_removes_rules_that_nobody_took_over,
@@ -82,6 +85,22 @@ const PLUGIN_EXCLUSIVE: &[Test] = &named![plugin:
     explain_and_wait_see_slices_that_lag,
     trace_tells_of_a_rollout_of_the_agents_and_goes_on,
 ];
+
+const MIGRATION: &[Test] = &named![migrate: there_and_back_fails_no_request];
+
+/// These take minutes each. They count as ignored, and `cargo xtask cluster` includes them.
+const LENGTHY_MIGRATIONS: &[Test] = &named![migrate:
+    a_run_goes_on_after_an_interruption_at_each_step,
+    an_image_that_cannot_be_pulled_changes_nothing,
+    a_path_that_breaks_puts_the_node_back,
+    a_loss_stops_the_run_and_is_named,
+    going_back_needs_no_working_agent_and_no_running_kube_proxy,
+];
+
+const LENGTHY_UPGRADES: &[Test] = &named![operations: an_upgrade_without_a_surge_fails_no_request];
+
+/// Only kind has kubeadm's own kube-proxy, whose image holds iptables.
+const IN_KIND: &[Test] = &named![migrate: there_and_back_in_iptables_mode];
 
 static CLUSTER: OnceLock<&Cluster> = OnceLock::new();
 static TURNS: RwLock<()> = RwLock::new(());
@@ -114,8 +133,15 @@ fn main() -> ExitCode {
     let exclusive = PLUGIN_EXCLUSIVE
         .iter()
         .chain(EXCLUSIVE)
+        .chain(MIGRATION)
         .map(|test| trial(test, true));
-    let mut trials: Vec<_> = shared.chain(exclusive).collect();
+    let in_kind = if cluster::is_in_kind() { IN_KIND } else { &[] };
+    let lengthy = in_kind
+        .iter()
+        .chain(LENGTHY_UPGRADES)
+        .chain(LENGTHY_MIGRATIONS);
+    let lengthy = lengthy.map(|test| trial(test, true).with_ignored_flag(true));
+    let mut trials: Vec<_> = shared.chain(exclusive).chain(lengthy).collect();
     let wanted = !arguments.list && trials.iter().any(|t| !arguments.is_filtered_out(t));
     let offline = OFFLINE.iter().map(|&(name, test)| {
         Trial::test(name, move || {

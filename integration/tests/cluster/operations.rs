@@ -4,6 +4,8 @@ use std::slice;
 
 use sluice_integration::cluster::{App, Cluster, Node, Pod, Release, Workload, patiently};
 
+use crate::plugin::Plugin;
+
 pub fn endpoints_outlast_the_slice_controller(cluster: &Cluster) {
     let (space, clients) = (cluster.namespace("no-controller"), &cluster.clients);
     let app = App::new("web").replicas(2);
@@ -81,6 +83,42 @@ pub fn a_broken_upgrade_stalls_and_fails_no_request(cluster: &Cluster) {
     });
 }
 
+pub fn an_upgrade_that_would_close_the_node_ports_stalls_and_says_so(cluster: &Cluster) {
+    let (sluice, plugin) = (cluster.sluice(), Plugin::new(cluster, "default"));
+    under_traffic(cluster, "closing", |web| {
+        let working = sluice.agents();
+        sluice.install(&["config.nodePortAddresses={192.0.2.0/24}"]);
+        let port = format!(":{}/tcp", web.at_node_port(&cluster.nodes[0]).port());
+        let words = ["standing by", "would remove", &port, "will not take over"];
+        plugin.comes_to_say("status", 0, &words);
+        let ready = sluice.agents().into_iter().filter(|agent| agent.ready);
+        assert_eq!(Vec::from_iter(ready), working);
+        sluice.helm(&["rollback", "sluice"]);
+        assert_eq!(sluice.wait_for_rollout(), working);
+    });
+}
+
+pub fn an_upgrade_without_a_surge_fails_no_request(cluster: &Cluster) {
+    let sluice = cluster.sluice();
+    under_traffic(cluster, "no-surge", |_| {
+        sluice.install(&["handOverSeconds=0"]);
+        sluice.wait_for_rollout();
+        sluice.install(&["handOverSeconds=0,rollout.maxUnavailable=1,image.tag=second"]);
+        patiently("the new image on every node", || {
+            let agents = sluice.agents();
+            assert!(agents.len() <= cluster.nodes.len(), "{agents:?}");
+            let new = agents
+                .iter()
+                .filter(|it| it.ready && it.image != Release::IMAGE);
+            (new.count() == cluster.nodes.len())
+                .then_some(())
+                .ok_or(agents)
+        });
+        sluice.install(&[]);
+        sluice.wait_for_rollout();
+    });
+}
+
 pub fn a_canary_goes_back_to_kube_proxy_and_returns(cluster: &Cluster) {
     let sluice = cluster.sluice();
     let (canary, others) = cluster.nodes.split_last().expect("nodes");
@@ -94,7 +132,7 @@ pub fn a_canary_goes_back_to_kube_proxy_and_returns(cluster: &Cluster) {
         sluice.assign(canary, Some("sluice"));
         sluice.wait_for_rollout();
         patiently("the agent to remove kube-proxy's table", || {
-            let is_gone = !sluice.has_table(canary, "kube-proxy");
+            let is_gone = !sluice.has_rules(canary, "kube-proxy");
             is_gone.then_some(()).ok_or("it there")
         });
         assert_served_by(cluster, slice::from_ref(canary), "sluice");
@@ -106,7 +144,7 @@ pub fn uninstalling_hands_every_node_to_kube_proxy(cluster: &Cluster) {
     under_traffic(cluster, "uninstall", |web| {
         sluice.kube_proxy_everywhere(true);
         patiently("kube-proxy's tables", || {
-            let mut without = nodes.iter().filter(|n| !sluice.has_table(n, "kube-proxy"));
+            let mut without = nodes.iter().filter(|n| !sluice.has_rules(n, "kube-proxy"));
             without.next().map_or(Ok(()), Err)
         });
         sluice.helm(&["uninstall", "sluice"]);
@@ -145,20 +183,20 @@ pub fn the_script_removes_rules_that_nobody_took_over(cluster: &Cluster) {
         &leaving.name,
     ];
     cluster.kubectl.run(&delete);
-    assert!(sluice.has_table(&nodes[0], "sluice"));
+    assert!(sluice.has_rules(&nodes[0], "sluice"));
 
     let cleaned = sluice.clean_up("sluice", nodes);
     assert!(cleaned.status.success(), "{cleaned:?}");
-    assert!(!sluice.has_table(&nodes[0], "sluice"));
+    assert!(!sluice.has_rules(&nodes[0], "sluice"));
 
     sluice.assign(&nodes[0], Some("sluice"));
     sluice.wait_for_rollout();
 }
 
 /// No new connection may fail during `work`, an open one must last, and changes must arrive after it.
-fn under_traffic(cluster: &Cluster, name: &str, work: impl FnOnce(&Workload)) {
+pub fn under_traffic(cluster: &Cluster, name: &str, work: impl FnOnce(&Workload)) {
     let (space, clients) = (cluster.namespace(name), &cluster.clients);
-    let web = space.deploy(&App::new("web").replicas(2));
+    let web = space.deploy(&App::new("web").replicas(2).service_type("NodePort"));
     clients.wait_to_reach(web.address, &web.wait_for_ready(2));
     let last = clients.all().iter().rfind(|client| !client.host_network);
     let mut connection = last.expect("a client").connection(web.address);
@@ -190,10 +228,10 @@ fn displace_kube_proxy(cluster: &Cluster, nodes: &[Node]) {
 #[track_caller]
 fn assert_served_by(cluster: &Cluster, nodes: &[Node], proxy: &str) {
     for node in nodes {
-        let has_table = |name: &&str| cluster.sluice().has_table(node, name);
+        let has_rules = |name: &&str| cluster.sluice().has_rules(node, name);
         let tables: Vec<_> = ["sluice", "kube-proxy"]
             .into_iter()
-            .filter(has_table)
+            .filter(has_rules)
             .collect();
         assert_eq!(tables, [proxy], "the tables on {}", node.name);
     }

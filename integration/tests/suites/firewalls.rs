@@ -16,6 +16,8 @@ use sluice_integration::{
 
 use crate::neighbours::load;
 
+pub use self::legacy::with_legacy_iptables;
+
 tests![
     a_drop_policy_passes_what_kube_proxy_passed_and_no_more,
     ipvs_mode_passes_every_connection_to_a_service,

@@ -28,6 +28,7 @@ mod cluster_ip;
 mod conflicts;
 mod conntrack;
 mod detectors;
+mod dry_run;
 mod evenness;
 mod events;
 mod faults;
@@ -70,6 +71,7 @@ fn main() -> ExitCode {
         conflicts::tests(),
         conntrack::tests(),
         detectors::tests(),
+        dry_run::all_tests(),
         evenness::tests(),
         events::tests(),
         faults::tests(),

@@ -11,7 +11,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use self::archive::Archive;
 use self::linux::Kernel;
@@ -28,6 +28,8 @@ const SELECTION: &[&str] = &[
     "churn::",
     "cluster_ip::",
     "conntrack::",
+    "dry_run::ipvs",
+    "dry_run::legacy",
     "invalid::",
     "life_cycle::",
     "policies::",
@@ -69,9 +71,20 @@ pub fn run(workspace: &Workspace, package: Option<&Path>, filter: Option<&str>) 
     // `nft` reads the names of protocols here.
     let protocols = "tcp 6 TCP\nudp 17 UDP\nsctp 132 SCTP\n";
     archive.add("etc/protocols", protocols.as_bytes())?;
+    add_extensions(&mut archive)?;
     add_modules(&mut archive, &kernel)?;
     archive.finish()?;
     machine.run(image.path())
+}
+
+/// iptables loads these as it needs them.
+fn add_extensions(archive: &mut Archive) -> Result<()> {
+    const FOLDER: &str = "/usr/lib/x86_64-linux-gnu/xtables";
+    for entry in fs::read_dir(FOLDER).with_context(|| format!("cannot read {FOLDER}"))? {
+        let path = entry?.path();
+        archive.add(&path.to_string_lossy()[1..], &fs::read(&path)?)?;
+    }
+    Ok(())
 }
 
 fn add_modules(archive: &mut Archive, kernel: &Kernel) -> Result<()> {
@@ -94,7 +107,13 @@ fn arguments(listing: &str, filter: Option<&str>) -> Result<Vec<String>> {
     let names = listing.lines().filter_map(|l| l.strip_suffix(": test"));
     let (wanted, others): (Vec<_>, Vec<_>) = names.partition(is_wanted);
     ensure!(!wanted.is_empty(), "the filter matches no test");
-    let fixed = ["--test-threads=1", "--color=never", "--exact"].map(String::from);
+    let fixed = [
+        "--test-threads=1",
+        "--color=never",
+        "--include-ignored",
+        "--exact",
+    ]
+    .map(String::from);
     let skips = others.into_iter().map(|name| format!("--skip={name}"));
     Ok(fixed.into_iter().chain(skips).collect())
 }
@@ -105,7 +124,7 @@ mod tests {
 
     fn skipped(filter: Option<&str>) -> Result<Vec<String>> {
         let listing = "table::a: test\nhealth::b: test\nfaults::table::c: test\n";
-        Ok(arguments(listing, filter)?.split_off(3))
+        Ok(arguments(listing, filter)?.split_off(4))
     }
 
     #[test]

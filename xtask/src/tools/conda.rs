@@ -1,4 +1,4 @@
-//! etcd, Kubernetes, Helm and actionlint from conda-forge.
+//! etcd, Kubernetes, Helm, kind and actionlint from conda-forge.
 
 use std::fs;
 use std::io;
@@ -7,7 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::programs::{ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION};
+use super::programs::{
+    ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KIND_VERSION, KUBERNETES_VERSION,
+};
 use crate::process::{self, announce};
 
 /// Written last. An environment cannot be built aside and moved, since it records its own path.
@@ -25,7 +27,7 @@ pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
     announce(
         "Installing",
         &format!(
-            "Kubernetes {KUBERNETES_VERSION}, etcd {ETCD_VERSION}, Helm and actionlint from conda-forge"
+            "Kubernetes {KUBERNETES_VERSION}, etcd {ETCD_VERSION}, Helm, kind and actionlint from conda-forge"
         ),
     );
     if prefix.exists() {
@@ -42,6 +44,7 @@ pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
         .arg(format!("kubernetes-client={KUBERNETES_VERSION}"))
         .arg(format!("etcd={ETCD_VERSION}"))
         .arg(format!("kubernetes-helm={HELM_VERSION}"))
+        .arg(format!("kubernetes-kind={KIND_VERSION}"))
         .arg(format!("actionlint={ACTIONLINT_VERSION}"));
     // Progress must not end up in a benchmark's saved output.
     process::run(create.stdout(io::stderr()))?;

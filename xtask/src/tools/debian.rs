@@ -50,7 +50,9 @@ fn packages(programs: &[Program]) -> Vec<&'static str> {
         // curl only recommends the certificates that HTTPS needs.
         Source::Debian("curl") => vec!["curl", "ca-certificates"],
         Source::Debian(package) => vec![package],
-        Source::Etcd | Source::Kubernetes | Source::Helm | Source::Actionlint => Vec::new(),
+        Source::Etcd | Source::Kubernetes | Source::Helm | Source::Kind | Source::Actionlint => {
+            Vec::new()
+        }
     });
     packages.collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -1,10 +1,11 @@
 //! The programs that each command needs, and where they come from.
 
-use self::Source::{Actionlint, Debian, Etcd, Helm, Kubernetes};
+use self::Source::{Actionlint, Debian, Etcd, Helm, Kind, Kubernetes};
 
 pub const KUBERNETES_VERSION: &str = "1.34.3";
 pub const ETCD_VERSION: &str = "3.4.16";
 pub const HELM_VERSION: &str = "4.2.0";
+pub const KIND_VERSION: &str = "0.31.0";
 pub const ACTIONLINT_VERSION: &str = "1.7.12";
 
 /// A program's name or a file's absolute path, and where to get it.
@@ -18,7 +19,15 @@ pub enum Source {
     Etcd,
     Kubernetes,
     Helm,
+    Kind,
     Actionlint,
+}
+
+impl Program {
+    /// Whether one of the versions above is its own.
+    pub fn is_pinned(&self) -> bool {
+        !matches!(self.1, Debian(_))
+    }
 }
 
 /// What the agent and the plugin are built with. Every command needs it.
@@ -43,11 +52,14 @@ pub const TEST_BED: &[Program] = &[
 pub const GUEST: &[Program] = &[
     Program("etcd", Etcd),
     Program("kube-apiserver", Kubernetes),
+    Program("kube-proxy", Kubernetes),
     Program("cat", Debian("coreutils")),
     Program("conntrack", Debian("conntrack")),
     Program("cp", Debian("coreutils")),
     Program("depmod", Debian("kmod")),
+    Program("env", Debian("coreutils")),
     Program("ip", Debian("iproute2")),
+    Program("ipset", Debian("ipset")),
     Program("ln", Debian("coreutils")),
     Program("mkdir", Debian("coreutils")),
     Program("modprobe", Debian("kmod")),
@@ -58,6 +70,8 @@ pub const GUEST: &[Program] = &[
     Program("stty", Debian("coreutils")),
     Program("true", Debian("coreutils")),
     Program("unshare", Debian("util-linux")),
+    Program("xtables-legacy-multi", Debian("iptables")),
+    Program("xtables-nft-multi", Debian("iptables")),
 ];
 
 /// The proxy to compare with, and what it runs.
@@ -74,6 +88,8 @@ pub const CLUSTER: &[Program] = &[
     Program("kubectl", Kubernetes),
     Program("nft", Debian("nftables")),
 ];
+
+pub const KIND: &[Program] = &[Program("kind", Kind)];
 
 /// What turns a test bed into a cluster that runs containers.
 pub const NODES: &[Program] = &[
@@ -109,3 +125,14 @@ pub const CHECKS: &[Program] = &[
 ];
 
 pub const CURL: Program = Program("curl", Debian("curl"));
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kinds_nodes_run_the_tested_kubernetes() {
+        let config = include_str!("../../../deploy/kind.yaml");
+        assert!(config.contains(&format!("kindest/node:v{KUBERNETES_VERSION}@sha256:")));
+    }
+}

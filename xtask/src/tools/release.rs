@@ -11,12 +11,14 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::programs::{
-    ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KUBERNETES_VERSION, Program, Source,
+    ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KIND_VERSION, KUBERNETES_VERSION, Program,
+    Source,
 };
 use crate::process::{self, announce};
 
 const ETCD: &str = "https://github.com/etcd-io/etcd/releases/download";
 const HELM: &str = "https://get.helm.sh";
+const KIND: &str = "https://github.com/kubernetes-sigs/kind/releases/download";
 const ACTIONLINT: &str = "https://github.com/rhysd/actionlint/releases/download";
 
 pub struct Releases {
@@ -74,6 +76,10 @@ impl Releases {
                 let url = format!("{HELM}/helm-v{HELM_VERSION}-linux-{architecture}.tar.gz");
                 let member = format!("linux-{architecture}/{name}");
                 self.extract(&url, &format!("{url}.sha256sum"), &member, &staging)?;
+            }
+            Source::Kind => {
+                let url = format!("{KIND}/v{KIND_VERSION}/{name}-linux-{architecture}");
+                self.download(&url, &format!("{url}.sha256sum"), &staged)?;
             }
             Source::Actionlint => {
                 let stem =

@@ -38,6 +38,7 @@ fn pod_update(text: &str) -> ServiceUpdate {
         (pod.running, pod.exits) = (
             false,
             vec![Exit {
+                has_run: true,
                 container,
                 code,
                 finished,

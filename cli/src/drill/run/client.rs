@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1 as core;
 use serde_json::{Value, json};
 
 use super::preflight::Target;
-use crate::cluster::pod::{Obstacle, Pod};
+use crate::cluster::pod::Pod;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::terminal::Progress;
@@ -17,9 +17,6 @@ const LONGEST_START: Duration = Duration::from_secs(180);
 
 /// Each is a term of the pod's affinity.
 const MOST_NODES: usize = 100;
-
-/// Besides those about the image, the reasons for waiting that do not pass by themselves.
-const HOPELESS: [&str; 2] = ["CreateContainerConfigError", "CrashLoopBackOff"];
 
 /// A pod's spec that passes the Pod Security level `restricted`, and any quota that wants limits.
 pub fn confined(container: &str, image: &str, args: &[&str]) -> Value {
@@ -90,18 +87,14 @@ pub async fn start(
 
 /// Gives up on pods that will not start, or that take too long.
 pub fn check_start(what: &str, pods: &[Pod], waited: Duration) -> Result<()> {
-    let trouble = |pod: &Pod| match &pod.obstacle {
-        Some(Obstacle::NotRunning { reason, .. }) if reason.contains("Image") => {
-            Some((true, format!("{reason}; --image names another image")))
-        }
-        Some(Obstacle::NotRunning { reason, .. }) => {
-            Some((pod.ended || HOPELESS.contains(&&**reason), reason.clone()))
-        }
-        Some(Obstacle::Condition(why)) => Some((pod.ended, why.clone())),
-        Some(Obstacle::Probe { .. }) => Some((false, "it is not ready".to_owned())),
-        None => pod.ended.then(|| (true, "it has ended".to_owned())),
-    };
-    let (hopeless, why) = pods.iter().filter_map(trouble).max().unwrap_or_default();
+    let (hopeless, mut why) = pods
+        .iter()
+        .filter_map(Pod::trouble)
+        .max()
+        .unwrap_or_default();
+    if why.contains("Image") {
+        why += "; --image names another image";
+    }
     if !hopeless && waited <= LONGEST_START {
         return Ok(());
     }

@@ -1,7 +1,5 @@
 //! Says what a drill will do, and asks.
 
-use std::io;
-
 use serde::Serialize;
 use sluice_proto::drill::{DIRECT_RATE, PERSISTENT_RATE};
 
@@ -12,7 +10,7 @@ use crate::drill::receipt::file::Files;
 use crate::drill::receipt::format::Subject;
 use crate::drill::record;
 use crate::drill::workload::{Workload, amount};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::summary::{count, duration};
 use crate::terminal::{self, Page, Report, Tone};
 
@@ -93,29 +91,18 @@ impl Prompt {
         Self { steps }
     }
 
-    /// False after a dry run. A refusal is an error, so that it passes no pipeline.
+    /// False after a dry run.
     pub async fn is_confirmed(&self, context: &Context, options: &Options) -> Result<bool> {
         if options.dry_run {
             return context.terminal.print(self).map(|()| false);
         }
-        terminal::note(Tone::Strong.on("The drill will:"));
-        for step in &self.steps {
-            terminal::note(format!("  {step}"));
+        terminal::note_steps("The drill will:", &self.steps);
+        if !options.yes {
+            let question =
+                "A rollout that drops the drill's requests drops your users' too. Begin?";
+            context.confirm(question).await?;
         }
-        if options.yes {
-            return Ok(true);
-        }
-        let ask = "A rollout that drops the drill's requests drops your users' too. Begin? [y/N]";
-        terminal::note(Tone::Warning.on(ask));
-        let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()?.ok());
-        let answer = async { Ok(answer.await.ok().flatten()) };
-        let answer = context.stop.or(answer).await?;
-        let why = match answer.map(|line| line.trim().to_lowercase()).as_deref() {
-            Some("y" | "yes") => return Ok(true),
-            Some(_) => "the answer was not yes",
-            None => "there was no answer; --yes begins without asking",
-        };
-        Err(Error::Unanswerable(format!("nothing was changed: {why}")))
+        Ok(true)
     }
 }
 

@@ -117,6 +117,7 @@ impl Story {
             ("lost", [node]) => timeline.hear(now, node, &News::Lost("no agent".into())),
             ("exit", [_, code, container @ ..]) => {
                 pod.exits.push(Exit {
+                    has_run: true,
                     container: container.first().map_or("app", |name| name).into(),
                     code: code.parse().unwrap(),
                     finished: Some(at(millis / 1000 * 1000)),

@@ -143,6 +143,23 @@ pub fn run_node_if_asked() {
     }
 }
 
+/// Clean-up pods mount it. On a machine without one, containerd would make it on the real disk.
+fn add_folder_for_modules() -> io::Result<()> {
+    if Path::new("/lib/modules").exists() {
+        return Ok(());
+    }
+    fs::create_dir_all("/run/lib/modules")?;
+    let lib = fs::canonicalize("/lib")?;
+    let layers = format!("lowerdir=/run/lib:{}", lib.display());
+    Ok(mount(
+        Some("overlay"),
+        &lib,
+        Some("overlay"),
+        MsFlags::empty(),
+        Some(&*layers),
+    )?)
+}
+
 fn become_node(cluster: &str, node: &str, kubelet_flags: &[String]) -> io::Result<Infallible> {
     let (none, plain) = (None::<&str>, MsFlags::empty());
     unshare(CloneFlags::CLONE_NEWNS)?;
@@ -150,6 +167,7 @@ fn become_node(cluster: &str, node: &str, kubelet_flags: &[String]) -> io::Resul
     for folder in ["/run", "/var/lib", "/var/log"] {
         mount(Some("tmpfs"), folder, Some("tmpfs"), plain, none)?;
     }
+    add_folder_for_modules()?;
     // The kubelet's writes go to copies.
     for name in KUBELET_SYSCTLS {
         let (real, copy) = (format!("/proc/sys/{name}"), name.replace('/', "."));

@@ -1,13 +1,22 @@
-//! The last release and this agent take a node from each other, as in a rolling update.
+//! One agent takes a node from another, as in a rolling update.
+
+use std::path::Path;
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 use sluice_integration::{
-    Bed, Family, Flow, Launch, Program, Protocol, Proxy, Service, Slice, Steady, plan,
+    Bed, Family, Flow, Launch, Program, Protocol, Proxy, Service, Slice, Steady, eventually, plan,
+    sandbox,
 };
+use sluice_proto::admin;
 
 use crate::affinity::pins;
 
-tests![an_upgrade_and_a_rollback_keep_every_connection_and_pin];
+tests![
+    an_upgrade_and_a_rollback_keep_every_connection_and_pin,
+    a_standby_names_what_it_would_remove,
+    settings_that_close_the_node_ports_stall_a_rollout,
+];
 
 const IN_STEP: &str = "in step with the cluster";
 
@@ -96,4 +105,59 @@ fn an_upgrade_and_a_rollback_keep_every_connection_and_pin() {
             steady.take().assert_no_failures();
         }
     }
+}
+
+fn on_node_port_addresses(cidrs: [String; 2], socket: &Path) -> Launch {
+    let launch = Launch::of(Program::Sluice).config(json!({"nodePortAddresses": cidrs}));
+    launch.flag(&format!("--probe-socket={}", socket.display()))
+}
+
+fn is_ready(bed: &Bed, socket: &Path) -> bool {
+    let probe = on_node_port_addresses(plan::LAN.cidrs(), socket).flag("--probe=ready");
+    bed.run_proxy(&bed.a, &probe).status.success()
+}
+
+fn a_standby_names_what_it_would_remove() {
+    let (bed, folder) = (Bed::without_proxies(), sandbox::directory());
+    let socket = folder.path().join("probe");
+    let second = bed.a.add_addresses("eth0", plan::PUBLIC.nth(9));
+    let everywhere = Launch::of(Program::Sluice).config(json!({"nodePortAddresses": ["all"]}));
+    bed.start_proxy(&bed.a, &everywhere);
+    bed.set_service(&Service::new("web").node_port_at(30_080));
+
+    let standby = bed.spawn_proxy(&bed.a, &on_node_port_addresses(plan::LAN.cidrs(), &socket));
+    let line = standby.wait_for_line(&["would remove", &format!("{}:30080/tcp", second.ips.v4)]);
+    assert!(!line.contains(&bed.a.ips.v4.to_string()), "{line}");
+    eventually("the standby to be ready", || is_ready(&bed, &socket));
+    let port = admin::standby_port(admin::PORT).expect("a port");
+    assert!(
+        standby
+            .get(port, "/v1/status")
+            .body
+            .contains("would remove")
+    );
+}
+
+fn settings_that_close_the_node_ports_stall_a_rollout() {
+    let (bed, folder) = (Bed::without_proxies(), sandbox::directory());
+    let socket = folder.path().join("probe");
+    let old = bed.start_proxy(&bed.a, &launch(Program::Sluice));
+    let backend = bed.a.pod("backend");
+    let web = bed.serve(&Service::new("web").node_port(), [backend.endpoint()]);
+
+    let new = bed.spawn_proxy(
+        &bed.a,
+        &on_node_port_addresses(plan::PUBLIC.cidrs(), &socket),
+    );
+    new.wait_for_line(&["will not take over", "nodePortAddresses"]);
+    assert!(!is_ready(&bed, &socket));
+    bed.outside
+        .assert_reaches(&web.node_port(&bed.a), &[&backend]);
+
+    // Without another agent it has to serve, and still holds up the next node.
+    old.kill();
+    new.wait_for_line(&[IN_STEP]);
+    assert!(!is_ready(&bed, &socket));
+    bed.a.add_addresses("eth0", plan::PUBLIC.nth(9));
+    eventually("the agent to be ready", || is_ready(&bed, &socket));
 }

@@ -77,7 +77,7 @@ fn the_check_fails_until_the_firewall_is_mended() {
 }
 
 /// kube-proxy with the legacy back end, which its image chooses on such a node.
-fn legacy_kube_proxy(folder: &std::path::Path) -> Launch {
+pub fn with_legacy_iptables(kube_proxy: Launch, folder: &std::path::Path) -> Launch {
     let program = sandbox::program("xtables-legacy-multi");
     for family in ["iptables", "ip6tables"] {
         for suffix in ["", "-save", "-restore"] {
@@ -85,8 +85,8 @@ fn legacy_kube_proxy(folder: &std::path::Path) -> Launch {
             std::os::unix::fs::symlink(&program, link).expect("create a link");
         }
     }
-    let path = format!("PATH={}:/usr/sbin:/sbin", folder.display());
-    in_mode(Program::KubeProxy, "iptables").under(&["env", &path])
+    let path = format!("PATH={}:/usr/sbin:/sbin:/bin", folder.display());
+    kube_proxy.under(&["env", &path])
 }
 
 fn the_node_stays_with_kube_proxy_until_the_firewall_is_mended() {
@@ -94,7 +94,7 @@ fn the_node_stays_with_kube_proxy_until_the_firewall_is_mended() {
     let folder = sandbox::directory();
     iptables(&bed.a, LEGACY, "-P FORWARD DROP");
     close_input(&bed.a, LEGACY);
-    let old = legacy_kube_proxy(folder.path());
+    let old = with_legacy_iptables(in_mode(Program::KubeProxy, "iptables"), folder.path());
     let kube_proxy = bed.start_proxy(&bed.a, &old);
     let services = Services::create(&bed);
     services.assert_served(&bed);

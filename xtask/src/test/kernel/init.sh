@@ -15,6 +15,9 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 mkdir -p /dev/shm /var/run
 ln -s /proc/self/fd/0 /dev/stdin
+for program in iptables ip6tables; do
+    for suffix in "" -save -restore; do ln -s xtables-nft-multi "/bin/$program$suffix"; done
+done
 echo /bin/modprobe >/proc/sys/kernel/modprobe
 depmod 2>/dev/null
 # Nothing asks for this one: on a node, the network plugin loads it.

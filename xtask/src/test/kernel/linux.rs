@@ -11,12 +11,13 @@ use crate::test::packages::{Packages, unpack};
 
 const KERNEL_NAMES: &str = r"^linux-image-6\.1\.0-[0-9]+-amd64$";
 
-/// Netfilter, bridges, veths and the lookup of sockets, and what they depend on.
+/// Netfilter, IPVS, bridges, veths, dummy links and the lookup of sockets, and what they depend on.
 const MODULE_PATHS: &[&str] = &[
     "/netfilter/",
     "/net/bridge/",
     "/net/802/",
     "/net/llc/",
+    "/dummy.ko",
     "/veth.ko",
     "/inet_diag.ko",
     "/tcp_diag.ko",

@@ -1,0 +1,223 @@
+//! What a migration prints: a preview, a line for each step of each node, and a summary.
+
+mod preview;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+pub use self::preview::Preview;
+use super::node::Proxy;
+use super::plan::{Move, Plan};
+use crate::summary::{count, remarks};
+use crate::terminal::{Page, Report, Tone};
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum Line<'a> {
+    Preview(&'a Preview),
+    Step {
+        node: &'a str,
+        #[serde(flatten)]
+        step: Step<'a>,
+    },
+    Summary(&'a Summary),
+}
+
+#[derive(Serialize)]
+#[serde(tag = "step", rename_all = "camelCase")]
+pub enum Step<'a> {
+    /// Before any change: why each path fails, if it does.
+    Checked {
+        paths: &'a BTreeMap<String, Option<String>>,
+    },
+    Unchecked {
+        reason: &'a str,
+    },
+    Started {
+        proxy: Proxy,
+    },
+    Stopped {
+        proxy: Proxy,
+    },
+    CleanedUp {
+        proxy: Proxy,
+    },
+    PuttingBack {
+        reason: &'a str,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(tag = "outcome", rename_all = "camelCase")]
+pub enum Outcome {
+    Moved,
+    AlreadyThere,
+    /// The run ended before its turn.
+    Waiting,
+    Interrupted,
+    Unchanged {
+        reason: String,
+    },
+    PutBack {
+        reason: String,
+    },
+    /// Putting it back failed too.
+    Unfinished {
+        reason: String,
+    },
+    /// kube-proxy serves it, and Sluice's tables may still be there.
+    NotCleanedUp,
+}
+
+impl Outcome {
+    pub fn lets_run_go_on(&self, to: Proxy) -> bool {
+        match self {
+            Self::Moved | Self::NotCleanedUp => true,
+            // One node's trouble must not keep the others on a Sluice that is broken.
+            Self::Unchanged { .. } => to == Proxy::KubeProxy,
+            _ => false,
+        }
+    }
+
+    fn describe(&self, to: Proxy) -> String {
+        match self {
+            Self::Moved => format!("moved to {to}"),
+            Self::AlreadyThere => format!("already on {to}"),
+            Self::Waiting => "not moved yet; run this again".to_owned(),
+            Self::Interrupted => "stopped between two steps, and served; run this again".to_owned(),
+            Self::Unchanged { reason } => format!("not moved: {reason}"),
+            Self::PutBack { reason } => format!("put back on {}: {reason}", to.other()),
+            Self::Unfinished { reason } => format!("LEFT HALFWAY: {reason}"),
+            Self::NotCleanedUp => {
+                "moved to kube-proxy without checks; to remove Sluice's tables, run \
+                this again with an --image that works"
+                    .to_owned()
+            }
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary {
+    to: Proxy,
+    nodes: BTreeMap<String, Outcome>,
+    /// The other proxy has no node left, and new nodes get this one.
+    pub concluded: bool,
+    inconclusive: Option<String>,
+}
+
+impl Summary {
+    pub fn new(plan: &Plan) -> Self {
+        let mut summary = Self {
+            to: plan.to,
+            nodes: BTreeMap::new(),
+            concluded: false,
+            inconclusive: plan.inconclusive.clone(),
+        };
+        for node in &plan.arrived {
+            summary.nodes.insert(node.clone(), Outcome::AlreadyThere);
+        }
+        summary.add_latecomers(plan);
+        summary
+    }
+
+    /// Adds the plan's nodes that have no outcome yet.
+    pub fn add_latecomers(&mut self, plan: &Plan) {
+        for it in &plan.moves {
+            self.nodes
+                .entry(it.node.name.clone())
+                .or_insert(Outcome::Waiting);
+        }
+        for (node, reason) in plan.stuck.iter().cloned() {
+            self.nodes
+                .entry(node)
+                .or_insert(Outcome::Unchanged { reason });
+        }
+    }
+
+    pub fn add(&mut self, batch: &[Move], outcomes: Vec<Outcome>) {
+        self.nodes
+            .extend(batch.iter().map(|it| it.node.name.clone()).zip(outcomes));
+    }
+
+    pub fn is_whole(&self) -> bool {
+        let has_arrived = |it: &Outcome| matches!(it, Outcome::Moved | Outcome::AlreadyThere);
+        self.nodes.values().all(has_arrived) && self.inconclusive.is_none()
+    }
+}
+
+impl Report for Line<'_> {
+    fn add_to(&self, page: &mut Page) {
+        match self {
+            Self::Preview(preview) => preview.add_to(page),
+            Self::Step { node, step } => step.add_to(node, page),
+            Self::Summary(summary) => summary.add_to(page),
+        }
+    }
+}
+
+impl Step<'_> {
+    fn add_to(&self, node: &str, page: &mut Page) {
+        let mut say = |tone: Tone, text: String| page.line(tone.on(format!("{node}: {text}")));
+        match self {
+            Self::Checked { paths } => {
+                let working = paths.values().filter(|failure| failure.is_none()).count();
+                say(
+                    Tone::Plain,
+                    format!(
+                        "connections work on {working} of {}",
+                        count(paths.len(), "path")
+                    ),
+                );
+                for (path, failure) in paths.iter().filter(|_| working > 0) {
+                    if let Some(why) = failure {
+                        say(Tone::Warning, format!("they already fail {path}: {why}"));
+                    }
+                }
+            }
+            Self::Unchecked { reason } => {
+                say(Tone::Warning, format!("going on without checks: {reason}"))
+            }
+            Self::Started { proxy } => say(
+                Tone::Plain,
+                format!("{proxy} has started, and has its rules"),
+            ),
+            Self::Stopped { proxy } => say(Tone::Plain, format!("{proxy} has stopped")),
+            Self::CleanedUp { proxy } => say(
+                Tone::Good,
+                format!("{proxy}'s rules are gone, and connections work"),
+            ),
+            Self::PuttingBack { reason } => say(
+                Tone::Bad,
+                format!("putting the node back, because {reason}"),
+            ),
+        }
+    }
+}
+
+impl Report for Summary {
+    fn add_to(&self, page: &mut Page) {
+        let outcomes = self
+            .nodes
+            .iter()
+            .map(|(node, it)| (&**node, it.describe(self.to)));
+        let heading = match self.is_whole() {
+            true => Tone::Good.on("Done:"),
+            false => Tone::Bad.on("Not done:"),
+        };
+        page.list(heading, &remarks(outcomes));
+        if let Some(why) = &self.inconclusive {
+            page.line(Tone::Warning.on(format!("New nodes still get kube-proxy: {why}.")));
+        }
+        if self.concluded {
+            page.line(format!("New nodes get {}.", self.to));
+        }
+        if self.concluded && self.to == Proxy::Sluice {
+            page.line(
+                "With kubeadm, set proxy.disabled in the ClusterConfiguration, or `kubeadm upgrade` starts kube-proxy again.",
+            );
+        }
+    }
+}
