@@ -72,6 +72,7 @@ pub fn list_kube_proxy() -> anyhow::Result<()> {
     let frontends = frontends::read(&mut socket, &own)?.into_iter();
     let mut found = KubeProxyRules {
         addresses: frontends.map(|it| (it.ip, it.port).into()).collect(),
+        in_ipvs_mode: frontends::is_in_ipvs_mode(),
         needed_by_calico: false,
     };
     for family in kernel::families() {

@@ -21,7 +21,7 @@ mod tests;
 use std::path::Path;
 use std::{fs, io};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use sluice_client::kubeconfig::server;
 use sluice_client::yaml;
 
@@ -94,15 +94,14 @@ impl Invocation {
     }
 
     /// The shortest file that gives these settings on another node, in another pod.
-    pub fn without_defaults(&self) -> Value {
+    pub fn without_defaults(&self) -> Map<String, Value> {
         let mut settings = json!(self.document);
         document::remove_defaults(&mut settings, &merge::derived_defaults(&self.document));
-        if let Value::Object(fields) = &mut settings {
-            fields.remove("clientConnection");
-            fields.remove("hostnameOverride");
-        }
-        settings["kind"] = document::KIND.into();
-        settings
+        let mut fields = settings.as_object().cloned().unwrap_or_default();
+        fields.remove("clientConnection");
+        fields.remove("hostnameOverride");
+        fields.insert("kind".to_owned(), document::KIND.into());
+        fields
     }
 
     /// The body of `/configz`.

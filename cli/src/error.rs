@@ -70,6 +70,9 @@ pub enum Error {
     /// The question has no answer in this cluster.
     #[error("{0}")]
     Unanswerable(String),
+    /// Something that the cluster should do has not happened in time.
+    #[error("{0}")]
+    Overdue(String),
     #[error("{0}")]
     Stopped(StopReason),
     #[error("cannot write the output: {0}")]

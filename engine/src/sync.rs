@@ -31,7 +31,7 @@ pub use audit::{Audit, Findings};
 use desired::Desired;
 use gate::Gate;
 pub use gate::NoPodCidr;
-pub use output::{Applied, CheckUpdate, Extent, Output, RelayUpdate, Synced};
+pub use output::{Applied, CheckUpdate, Extent, Output, Rehearsal, RelayUpdate, Synced};
 use standby::Standby;
 pub use state::{Counts, State};
 use turn::Turn;

@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 /// `sluice --dry-run=json`
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,8 +16,8 @@ pub struct DryRun {
     pub compared: usize,
     pub differences: Vec<Difference>,
     pub api_server: Option<String>,
-    /// A `KubeProxyConfiguration` without its defaults, as JSON.
-    pub config: String,
+    /// A `KubeProxyConfiguration` without its defaults.
+    pub config: Map<String, Value>,
     /// The settings that change how every frontend is served.
     pub settings: BTreeMap<String, String>,
 }
@@ -98,6 +99,7 @@ impl fmt::Display for Difference {
 pub struct KubeProxyRules {
     /// What they serve, whatever the protocol.
     pub addresses: Vec<SocketAddr>,
+    pub in_ipvs_mode: bool,
     /// Calico looks for kube-proxy's nftables table, which `kube-proxy --cleanup` would delete.
     pub needed_by_calico: bool,
 }

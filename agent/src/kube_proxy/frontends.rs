@@ -14,6 +14,7 @@ use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::{Concat, Name};
 
 use super::rules::{NAT, TABLE};
+use crate::kernel::addresses::{IPVS_INTERFACE, interface_index};
 use crate::kernel::iptables::{Tables, legacy_table};
 use crate::kernel::{self, Error, Socket};
 
@@ -31,12 +32,19 @@ pub fn read(socket: &mut Socket, addresses: &[IpAddr]) -> anyhow::Result<BTreeSe
             frontends.extend(iptables::frontends(&table, &own));
         }
     }
-    match fs::read_to_string("/proc/net/ip_vs") {
-        // The module is not loaded.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        listing => frontends.extend(ipvs::frontends(&listing.context("cannot read IPVS")?)),
+    if is_in_ipvs_mode() {
+        match fs::read_to_string("/proc/net/ip_vs") {
+            // The module is not loaded.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            listing => frontends.extend(ipvs::frontends(&listing.context("cannot read IPVS")?)),
+        }
     }
     Ok(frontends)
+}
+
+/// Otherwise any virtual servers are another program's, such as keepalived's.
+pub fn is_in_ipvs_mode() -> bool {
+    interface_index(IPVS_INTERFACE).is_some()
 }
 
 /// Every interface has such an address, and no endpoint could answer a client there.

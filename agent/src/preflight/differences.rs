@@ -7,6 +7,14 @@ use sluice_proto::admin::Omission;
 use sluice_proto::migrate::Difference;
 use sluice_proto::netlink::Protocol;
 
+const NO_ENDPOINT: &str = "Sluice finds no endpoint for it";
+const NO_SERVICE: &str = "no Service that Sluice serves has it";
+
+/// Whether it would also be seen if kube-proxy had yet to follow a change.
+pub fn may_pass(difference: &Difference) -> bool {
+    matches!(&*difference.reason, NO_ENDPOINT | NO_SERVICE)
+}
+
 /// kube-proxy has endpoints for each frontend in `served`.
 pub fn between(served: &BTreeSet<Frontend>, routing: &Routing) -> Vec<Difference> {
     let plan = Plan::of(routing);
@@ -86,7 +94,7 @@ impl<'a> Plan<'a> {
                 );
             }
             if !self.with_endpoints.contains(port) {
-                return lost(service, "Sluice finds no endpoint for it");
+                return lost(service, NO_ENDPOINT);
             }
             let loser = self.losers.get(&frontend)?;
             let reason = format!("Service {loser} asks for it too, and would get no traffic there");
@@ -107,11 +115,7 @@ impl<'a> Plan<'a> {
                 lost(service, "only TCP NodePorts answer on localhost")
             }
             Some(service) => lost(service, "NodePorts would not answer on this address"),
-            None => Some(difference(
-                None,
-                true,
-                "no Service that Sluice serves has it",
-            )),
+            None => Some(difference(None, true, NO_SERVICE)),
         }
     }
 }

@@ -8,16 +8,14 @@ use sluice_engine::problems::describe;
 use sluice_engine::routing::{DetectLocal, Frontend, Routing};
 use sluice_engine::table;
 use sluice_proto::migrate::{Difference, DryRun};
+use tracing::info;
 
 use super::routing::Slices;
 use super::{Finding, differences, neighbours};
 use crate::config::{Config, Invocation};
-use crate::kernel::addresses::IPVS_INTERFACE;
 use crate::kernel::{self, Socket};
 use crate::kube_proxy::frontends;
 
-/// How long kube-proxy gets to follow a change that the list has shown already.
-const LAG: Duration = Duration::from_secs(5);
 const POLL: Duration = Duration::from_secs(1);
 
 pub async fn run(invocation: &Invocation) -> DryRun {
@@ -28,13 +26,14 @@ pub async fn run(invocation: &Invocation) -> DryRun {
     let mut report = DryRun {
         findings: outcome.findings,
         api_server: outcome.api_server,
-        config: invocation.without_defaults().to_string(),
+        config: invocation.without_defaults(),
         settings: settings(config),
         ..DryRun::default()
     };
-    if kernel::addresses::interface_index(IPVS_INTERFACE).is_some() {
+    if frontends::is_in_ipvs_mode() {
         report.findings.push(Finding::warning(
-            "connections that IPVS carries end when its virtual servers are removed",
+            "`kube-proxy --cleanup` removes all virtual servers of IPVS, also those in excludeCIDRs, and \
+             ends the connections that they carry",
             "drain the node first, if its clients do not connect again by themselves",
         ));
     }
@@ -46,7 +45,7 @@ pub async fn run(invocation: &Invocation) -> DryRun {
         let finding = Finding::error(problem, describe(&*error));
         report.findings.push(finding);
     }
-    let compared = async { compare(served?, &routing).await };
+    let compared = async { compare(served?, &routing, config.sync_period).await };
     match compared.await {
         Ok(outcome) => (report.compared, report.differences) = outcome,
         Err(error) => {
@@ -72,17 +71,20 @@ fn rehearse(routing: &Routing) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns the number of frontends compared, and the differences.
+/// Returns the number of frontends compared, and the differences. kube-proxy gets `patience` to
+/// follow a change that the list has shown already.
 async fn compare(
     mut served: BTreeSet<Frontend>,
     routing: &Routing,
+    patience: Duration,
 ) -> anyhow::Result<(usize, Vec<Difference>)> {
-    let deadline = Instant::now() + LAG;
+    let deadline = Instant::now() + patience;
     loop {
         let found = differences::between(&served, routing);
-        if !found.iter().any(|difference| difference.lost) || Instant::now() >= deadline {
+        if !found.iter().any(differences::may_pass) || Instant::now() >= deadline {
             return Ok((served.len(), found));
         }
+        info!("waiting for kube-proxy, which may have yet to follow a change");
         tokio::time::sleep(POLL).await;
         let still_served = served_by_kube_proxy().await?;
         served.retain(|frontend| still_served.contains(frontend));

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use sluice_engine::sync::{Applied, CheckUpdate, Engine, Event, Extent, Output};
+use sluice_engine::sync::{Applied, CheckUpdate, Engine, Event, Extent, Output, Rehearsal};
 use tokio::sync::mpsc;
 
 use super::workers::Workers;
@@ -24,7 +24,7 @@ pub struct Outputs {
     pub workers: Workers,
     pub kube_proxy: Arc<Activity>,
     pub firewall: Firewall,
-    pub rehearsed: Sender<bool>,
+    pub rehearsed: Sender<Rehearsal>,
 }
 
 /// A turn comes whenever messages wait, or the engine's deadline has come.
@@ -94,12 +94,12 @@ impl Outputs {
             Output::Swept(suspects) => self.workers.clear_flows(suspects),
             Output::Audit(audit) => self.workers.audit(audit),
             Output::Relays(updates) => self.relay.update(updates),
-            Output::Rehearsed(passed) => {
+            Output::Rehearsed(rehearsal) => {
                 let rehearsed = self.rehearsed.clone();
                 // The writer may go only once this agent listens on localhost too.
                 self.relay.after_updates(move || {
                     // Nobody listens any more if the lock fell free before.
-                    let _ = rehearsed.send(passed);
+                    let _ = rehearsed.send(rehearsal);
                 });
             }
         }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use sluice_engine::sync::{CheckUpdate, Engine, Event, Settings};
+use sluice_engine::sync::{CheckUpdate, Engine, Event, Rehearsal, Settings};
 use tokio::sync::mpsc::UnboundedSender;
 use tracing::info;
 
@@ -118,7 +118,7 @@ pub async fn start(
 }
 
 /// A free lock is announced before any update, so that a lone agent never counts as standing by.
-async fn take_lock(queue: &Queue, rehearsals: Receiver<bool>) -> anyhow::Result<()> {
+async fn take_lock(queue: &Queue, rehearsals: Receiver<Rehearsal>) -> anyhow::Result<()> {
     const FAILURE: &str = "cannot make sure that no other agent runs on this node";
     if let Some(held) = Lock::try_acquire().context(FAILURE)? {
         LOCK.get_or_init(|| held);
@@ -137,20 +137,27 @@ async fn take_lock(queue: &Queue, rehearsals: Receiver<bool>) -> anyhow::Result<
 }
 
 /// Only a standby whose rehearsal has passed lets the writer know that it may go.
-fn await_lock(rehearsals: &Receiver<bool>) -> Result<Lock, kernel::Error> {
+fn await_lock(rehearsals: &Receiver<Rehearsal>) -> Result<Lock, kernel::Error> {
     const POLL: Duration = Duration::from_millis(250);
-    let mut has_failed = false;
+    /// Longer than the kubelet takes to restart the writer, and shorter than the table's lease.
+    const RESTART: Duration = Duration::from_secs(30);
+    let mut last = None;
+    let mut last_held = Instant::now();
     loop {
-        match rehearsals.recv_timeout(POLL) {
-            Ok(true) => return Lock::acquire(),
-            Ok(false) => has_failed = true,
+        last = rehearsals.recv_timeout(POLL).ok().or(last);
+        let patience = match last {
+            Some(Rehearsal::Passed) => return Lock::acquire(),
+            Some(Rehearsal::Failed) => Duration::MAX,
+            Some(Rehearsal::Declined) => RESTART,
             // It has no lists to rehearse with, and the table may be what blocks them.
-            Err(_) if !has_failed && Lock::seems_free() => {
-                if let Some(held) = Lock::try_acquire()? {
-                    return Ok(held);
-                }
-            }
-            Err(_) => {}
+            None => Duration::ZERO,
+        };
+        if !Lock::seems_free() {
+            last_held = Instant::now();
+        } else if last_held.elapsed() >= patience
+            && let Some(held) = Lock::try_acquire()?
+        {
+            return Ok(held);
         }
     }
 }

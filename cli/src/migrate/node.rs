@@ -77,6 +77,8 @@ pub struct Node {
     pub labels: BTreeMap<String, String>,
     pub record: Option<Record>,
     pub ready: bool,
+    /// Its kubelet has stopped reporting.
+    pub lost: bool,
     pub kubelet_version: String,
     pub internal_ips: Vec<IpAddr>,
 }
@@ -91,6 +93,9 @@ impl From<core::Node> for Node {
     fn from(node: core::Node) -> Self {
         let status = node.status.unwrap_or_default();
         let mut conditions = status.conditions.iter().flatten();
+        let readiness = conditions
+            .find(|it| it.type_ == "Ready")
+            .map(|it| &*it.status);
         let addresses = status.addresses.iter().flatten();
         let internal = addresses.filter(|address| address.type_ == "InternalIP");
         let annotations = node.metadata.annotations.unwrap_or_default();
@@ -100,7 +105,8 @@ impl From<core::Node> for Node {
             name: node.metadata.name.unwrap_or_default(),
             labels: node.metadata.labels.unwrap_or_default(),
             record: annotations.get(RECORD).map(read),
-            ready: conditions.any(|it| it.type_ == "Ready" && it.status == "True"),
+            ready: readiness == Some("True"),
+            lost: matches!(readiness, None | Some("Unknown")),
             internal_ips: internal.filter_map(|it| it.address.parse().ok()).collect(),
             kubelet_version: status.node_info.unwrap_or_default().kubelet_version,
         }

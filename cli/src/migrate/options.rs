@@ -28,7 +28,7 @@ pub struct Options {
     /// How many nodes move at a time, after the first
     #[arg(long, value_name = "COUNT", default_value = "3")]
     pub batch_size: NonZeroUsize,
-    /// Go on even if the dry run finds that traffic would be lost
+    /// Go on even if traffic would be lost, or if no pod's connections can be checked
     #[arg(long)]
     pub force: bool,
     /// Begin without asking

@@ -132,7 +132,8 @@ impl Plan {
             "kube-proxy's DaemonSet leaves it out".to_owned()
         } else if !placements.may_run(to, node) {
             format!("the nodeSelector or the affinity of {to}'s DaemonSet leaves it out")
-        } else if !node.ready {
+        } else if node.lost || (!node.ready && to == Proxy::Sluice) {
+            // On the way back, a node may be unready only because its CNI needs a proxy.
             "it is not ready".to_owned()
         } else {
             let node = node.clone();
@@ -191,6 +192,15 @@ impl Plan {
         } else if let Some(manager) = manager {
             Some(format!(
                 "{manager} manages Sluice's DaemonSet. Take {LABEL} out of its nodeSelector there, and run this again"
+            ))
+        } else if let Some(node) = survey
+            .nodes
+            .iter()
+            .find(|node| everywhere.admits(node) && !placements.concern(node))
+        {
+            let name = &node.name;
+            Some(format!(
+                "Sluice would also start on {name}, which kube-proxy leaves out. Give the chart kube-proxy's affinity"
             ))
         } else if !everywhere.covers(&placements.kube_proxy_at_most) {
             Some("Sluice's nodeSelector or affinity could leave a new node out".to_owned())

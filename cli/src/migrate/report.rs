@@ -80,6 +80,10 @@ impl Outcome {
         }
     }
 
+    fn has_arrived(&self) -> bool {
+        matches!(self, Self::Moved | Self::AlreadyThere)
+    }
+
     fn describe(&self, to: Proxy) -> String {
         match self {
             Self::Moved => format!("moved to {to}"),
@@ -91,7 +95,7 @@ impl Outcome {
             Self::Unfinished { reason } => format!("LEFT HALFWAY: {reason}"),
             Self::NotCleanedUp => {
                 "moved to kube-proxy without checks; to remove Sluice's tables, run \
-                this again with an --image that works"
+                this again, if need be with an --image that works"
                     .to_owned()
             }
         }
@@ -114,27 +118,29 @@ impl Summary {
             to: plan.to,
             nodes: BTreeMap::new(),
             concluded: false,
-            inconclusive: plan.inconclusive.clone(),
+            inconclusive: None,
         };
         for node in &plan.arrived {
             summary.nodes.insert(node.clone(), Outcome::AlreadyThere);
         }
-        summary.add_latecomers(plan);
+        summary.add_what_is_left(plan);
         summary
     }
 
-    /// Adds the plan's nodes that have no outcome yet.
-    pub fn add_latecomers(&mut self, plan: &Plan) {
-        for it in &plan.moves {
-            self.nodes
-                .entry(it.node.name.clone())
-                .or_insert(Outcome::Waiting);
+    /// Adds the plan's nodes, unless it is known why they have not arrived.
+    pub fn add_what_is_left(&mut self, plan: &Plan) {
+        let waiting = plan
+            .moves
+            .iter()
+            .map(|it| (it.node.name.clone(), Outcome::Waiting));
+        let stuck = plan.stuck.iter().cloned();
+        let stuck = stuck.map(|(node, reason)| (node, Outcome::Unchanged { reason }));
+        for (node, outcome) in waiting.chain(stuck) {
+            if self.nodes.get(&node).is_none_or(Outcome::has_arrived) {
+                self.nodes.insert(node, outcome);
+            }
         }
-        for (node, reason) in plan.stuck.iter().cloned() {
-            self.nodes
-                .entry(node)
-                .or_insert(Outcome::Unchanged { reason });
-        }
+        self.inconclusive = plan.inconclusive.clone();
     }
 
     pub fn add(&mut self, batch: &[Move], outcomes: Vec<Outcome>) {
@@ -143,8 +149,7 @@ impl Summary {
     }
 
     pub fn is_whole(&self) -> bool {
-        let has_arrived = |it: &Outcome| matches!(it, Outcome::Moved | Outcome::AlreadyThere);
-        self.nodes.values().all(has_arrived) && self.inconclusive.is_none()
+        self.nodes.values().all(Outcome::has_arrived) && self.inconclusive.is_none()
     }
 }
 

@@ -49,7 +49,7 @@ pub async fn run(context: &Context, options: &Options) -> Result<Verdict> {
         context,
         options,
         survey: &survey,
-        throwaway: Throwaway::new(context, &survey),
+        throwaway: Throwaway::new(context, &survey, plan.to),
     };
     let outcome = run.look_and_move(&plan).await;
     let removed = run.throwaway.remove_own().await;
@@ -79,7 +79,7 @@ impl Run<'_> {
         if options.dry_run {
             context.terminal.print(&preview)?;
             return Ok(Verdict::pass_if(
-                preview.is_safe(false) && plan.stuck.is_empty(),
+                preview.is_safe(false) && plan.stuck.is_empty() && plan.inconclusive.is_none(),
             ));
         }
         let steps = std::mem::take(&mut preview.steps);
@@ -154,13 +154,13 @@ impl Run<'_> {
                 return Ok(summary);
             }
         }
-        // Nodes may have joined meanwhile.
+        // Nodes may have joined meanwhile, and a manager may have undone the changes.
         let (_, now) = make_plan(self.context, self.options).await?;
-        match now.moves.is_empty() {
-            true => self.apply(&now.conclusion, claim).await?,
-            false => summary.add_latecomers(&now),
+        summary.add_what_is_left(&now);
+        if now.moves.is_empty() && !now.conclusion.is_empty() {
+            self.apply(&now.conclusion, claim).await?;
+            summary.concluded = true;
         }
-        summary.concluded = now.moves.is_empty() && !now.conclusion.is_empty();
         Ok(summary)
     }
 

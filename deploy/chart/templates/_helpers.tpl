@@ -65,10 +65,14 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end -}}
 
 {{/* `kubectl sluice migrate` changes the selector, and an upgrade must not undo that. */}}
+{{- define "sluice.migratedNodes" -}}
+{{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "sluice.fullname" .) -}}
+{{- dig "metadata" "annotations" "sluice/nodes" "" $installed -}}
+{{- end -}}
+
 {{- define "sluice.nodeSelector" -}}
 {{- $selector := merge (dict "kubernetes.io/os" "linux") (.Values.nodeSelector | default dict) -}}
-{{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace (include "sluice.fullname" .) -}}
-{{- $nodes := dig "metadata" "annotations" "sluice/nodes" "" $installed -}}
+{{- $nodes := include "sluice.migratedNodes" . -}}
 {{- if eq $nodes "all" -}}
   {{- $_ := unset $selector "service-proxy" -}}
 {{- else if eq $nodes "labelled" -}}

@@ -13,6 +13,10 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "sluice.labels" . | nindent 4 }}
+  {{- with include "sluice.migratedNodes" . }}
+  annotations:
+    sluice/nodes: {{ quote . }}
+  {{- end }}
 spec:
   selector:
     matchLabels:

@@ -80,7 +80,8 @@ impl Desired {
         self.report_node();
         if is_first && self.node_ports_closed {
             let removed = removals::unwanted(served.into_iter(), &self.routing);
-            self.has_closed_node_ports = !removed.is_empty();
+            self.has_closed_node_ports =
+                removals::include_closed_node_port(&removed, &self.routing);
         }
     }
 

@@ -23,8 +23,17 @@ pub enum Output {
     Swept(Suspects),
     /// To be run on another thread, and answered with its findings.
     Audit(Audit),
-    /// Whether the kernel would take this standby's table, so that it may take over.
-    Rehearsed(bool),
+    Rehearsed(Rehearsal),
+}
+
+/// Whether a standby may take over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rehearsal {
+    Passed,
+    /// The kernel would not take its table.
+    Failed,
+    /// It would close the NodePorts. That is still better than a table which no agent keeps.
+    Declined,
 }
 
 /// One attempt to bring a family's table up to date.

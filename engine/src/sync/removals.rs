@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
+use sluice_proto::admin::Omission;
 
 use crate::kernel::{Kernel, ReadError};
 use crate::routing::{Frontend, Routing};
@@ -22,6 +23,17 @@ pub fn served(kernel: &mut dyn Kernel, routing: &Routing) -> Result<Vec<Frontend
 
 pub fn unwanted(served: impl Iterator<Item = Frontend>, routing: &Routing) -> BTreeSet<Frontend> {
     served.filter(|it| routing.owner(*it).is_none()).collect()
+}
+
+/// Whether one of them is a NodePort that goes because `nodePortAddresses` matches no address.
+pub fn include_closed_node_port(removed: &BTreeSet<Frontend>, routing: &Routing) -> bool {
+    let port = |frontend: &Frontend| (frontend.family(), frontend.protocol, frontend.port);
+    let removed = BTreeSet::from_iter(removed.iter().map(port));
+    let is_closed = |(frontend, why): &(Frontend, Omission)| {
+        *why == Omission::NoNodePortAddress && removed.contains(&port(frontend))
+    };
+    let mut ports = routing.snapshots();
+    !removed.is_empty() && ports.any(|port| port.route.omitted.iter().any(is_closed))
 }
 
 /// `a, b and 98 more`

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::output::Output;
+use super::output::{Output, Rehearsal};
 use super::removals;
 use super::turn::Turn;
 use crate::kernel::ReadError;
@@ -62,7 +62,7 @@ impl Standby {
                 );
                 self.failures.set(&(), [message]);
                 turn.begin_waiting();
-                turn.emit(Output::Rehearsed(false));
+                turn.emit(Output::Rehearsed(Rehearsal::Failed));
                 Some(RETRY)
             }
         };
@@ -85,14 +85,20 @@ impl Standby {
             None if unwanted.is_empty() => unwanted,
             None => return Ok(Some(SECOND_LOOK)),
         };
-        let mismatches = turn.desired.routing.mismatches();
-        let closing = mismatches.into_iter().find(Mismatch::closes_node_ports);
-        let closing = closing.filter(|_| !removed.is_empty());
-        self.report(&removed, closing.as_ref().filter(|_| !turn.state.ready));
-        if closing.is_none() && !turn.state.ready {
+        let routing = &turn.desired.routing;
+        let declines = !turn.state.ready && removals::include_closed_node_port(&removed, routing);
+        let mismatch = routing
+            .mismatches()
+            .into_iter()
+            .find(Mismatch::closes_node_ports);
+        let refusal = mismatch.filter(|_| declines);
+        self.report(&removed, refusal.as_ref());
+        if refusal.is_some() {
+            turn.emit(Output::Rehearsed(Rehearsal::Declined));
+        } else if !turn.state.ready {
             turn.state.ready = true;
             turn.publish_relays();
-            turn.emit(Output::Rehearsed(true));
+            turn.emit(Output::Rehearsed(Rehearsal::Passed));
         }
         Ok((!removed.is_empty()).then_some(RETRY))
     }
@@ -108,7 +114,7 @@ impl Standby {
         if let Some(mismatch) = refusal {
             let fix = mismatch.fix();
             messages.push(format!(
-                "this agent will not take over, because {mismatch}: {fix}"
+                "this agent will not take over while another runs, because {mismatch}: {fix}"
             ));
         }
         self.removals.set(&(), messages);

@@ -158,6 +158,7 @@ pub fn a_path_that_breaks_puts_the_node_back(cluster: &Cluster) {
     );
     Scene::under_traffic(cluster, "migrate-firewall", |scene| {
         scene.migrate("--back --all", 0);
+        cluster.sluice().install(&["config.mode=nftables"]);
         scene.stop_traffic_to_node_port();
         cluster.nft(&nodes[0], &firewall);
         let summary = scene.migrate("--all", 1);

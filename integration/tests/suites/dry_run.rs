@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use libtest_mimic::Trial;
-use serde_json::{Value, json};
+use nix::sys::signal::Signal;
+use serde_json::json;
 use sluice_integration::{
     Bed, Endpoint, Family, Frontend, Ips, Launch, Program, Protocol, Service, Slice, Steady, plan,
     sandbox,
@@ -19,6 +20,7 @@ tests![
     legacy_iptables_is_compared_and_cleaned_up,
     node_ports_on_localhost_differ_or_are_lost,
     a_closed_load_balancer_ip_is_lost,
+    a_service_that_kube_proxy_has_yet_to_remove_is_no_loss,
     a_table_of_several_batches_is_rehearsed,
 ];
 
@@ -123,7 +125,7 @@ fn assert_compared(bed: &Bed, kube_proxy: &Launch, mode: &str) {
     bed.start_proxy(&bed.a, kube_proxy);
     let backend = Endpoint::at(bed.a.pod_cidr.nth(200));
     let web = bed.serve(&Service::new("web").exposed(), [backend]);
-    bed.set_service(&Service::new("without-endpoints").exposed());
+    bed.set_service(&Service::new("without-endpoints").node_port());
     let sluice = launch(Program::Sluice, mode);
 
     let same = dry_run(bed, sluice.clone(), 0);
@@ -132,7 +134,7 @@ fn assert_compared(bed: &Bed, kube_proxy: &Launch, mode: &str) {
     // The barrier's Service has a frontend in each family.
     assert_eq!(same.compared, frontends.into_iter().count() + 2);
     assert!(!bed.a.netns.nft("list tables").contains("sluice"));
-    let config: Value = serde_json::from_str(&same.config).expect("JSON");
+    let config = &same.config;
     assert_eq!(config["clusterCIDR"], plan::PODS.to_string());
     assert_eq!(
         config.get("clientConnection").or(config.get("logging")),
@@ -202,6 +204,28 @@ fn a_closed_load_balancer_ip_is_lost() {
         let start = format!("lost: {}/", target.address);
         assert!(lost.iter().any(|line| line.starts_with(&start)), "{lost:?}");
     }
+}
+
+fn a_service_that_kube_proxy_has_yet_to_remove_is_no_loss() {
+    let bed = Bed::without_proxies();
+    let kube_proxy = bed.start_proxy(&bed.a, &launch(Program::KubeProxy, "nftables"));
+    let web = bed.serve(
+        &Service::new("web"),
+        [Endpoint::at(bed.a.pod_cidr.nth(200))],
+    );
+    kube_proxy.signal(Signal::SIGSTOP);
+    bed.api.delete(&web.path());
+    let impatient = Launch::of(Program::Sluice).config(json!({"nftables": {"syncPeriod": "1s"}}));
+    assert_eq!(
+        dry_run(&bed, impatient, 1).differences.len(),
+        web.cluster_ip().into_iter().count()
+    );
+
+    let patient = bed.spawn_proxy(&bed.a, &Launch::of(Program::Sluice).flag("--dry-run"));
+    patient.wait_for_line(&["waiting for kube-proxy"]);
+    kube_proxy.signal(Signal::SIGCONT);
+    let finished = patient.wait();
+    assert!(finished.status.success(), "{finished:?}");
 }
 
 fn a_table_of_several_batches_is_rehearsed() {

@@ -57,7 +57,8 @@ pub fn check_manager(set: &DaemonSet) -> Result<(), String> {
     match manager(set) {
         None => Ok(()),
         Some(manager) => Err(format!(
-            "{manager} manages the DaemonSet {}, and would undo any change to it; {BY_HAND}",
+            "{manager} manages the DaemonSet {}, and would undo any change to it. If it no longer does, \
+             remove its marks. {BY_HAND}",
             set.name_any()
         )),
     }

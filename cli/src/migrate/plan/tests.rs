@@ -188,6 +188,32 @@ fn nodes_that_cannot_move_are_named_and_keep_kube_proxy_for_new_nodes() {
 }
 
 #[test]
+fn a_node_that_kube_proxy_leaves_out_never_gets_sluice() {
+    let kube_proxy = affinity("type", "NotIn", &["fargate"]);
+    let mut survey = survey("a b,type=fargate", kube_proxy, selector(LABEL, SLUICE));
+    let plan = Plan::new(&survey, Sluice, true).unwrap();
+    assert!(plan.stuck.is_empty() && plan.conclusion.is_empty());
+    assert!(
+        plan.inconclusive
+            .is_some_and(|why| why.contains("start on b"))
+    );
+    survey.sluice = survey.kube_proxy.clone();
+    assert_eq!(Plan::new(&survey, Sluice, true).unwrap().inconclusive, None);
+}
+
+#[test]
+fn an_unready_node_goes_back_unless_its_kubelet_is_lost() {
+    let mut survey = survey("lost unready", selector("absent", "true"), json!({}));
+    survey.nodes.iter_mut().for_each(|node| node.ready = false);
+    survey.nodes[0].lost = true;
+    let plan = Plan::new(&survey, KubeProxy, true).unwrap();
+    assert_eq!(
+        (&*plan.stuck[0].0, &*plan.moves[0].node.name),
+        ("lost", "unready")
+    );
+}
+
+#[test]
 fn clusters_that_would_undo_the_change_are_refused() {
     type Edit = fn(&mut Survey);
     fn mark(survey: &mut Survey, metadata: Value) {

@@ -59,18 +59,19 @@ impl Preview {
 
     /// `theirs` ran with kube-proxy's configuration, and the nodes' dry runs with the chart's.
     pub fn compare_settings(&mut self, theirs: Result<DryRun>) {
-        let Some(ours) = self.nodes.values().next() else {
-            return;
-        };
         let theirs = match theirs {
-            Ok(report) => report.settings,
+            Ok(report) => report,
             Err(error) => {
                 return self
                     .warnings
                     .push(format!("kube-proxy's settings are not compared: {error}"));
             }
         };
-        for (name, old) in theirs {
+        self.warn_of_hard_fail(&theirs.config);
+        let Some(ours) = self.nodes.values().next() else {
+            return;
+        };
+        for (name, old) in theirs.settings {
             if let Some(new) = ours.settings.get(&name).filter(|new| **new != old) {
                 self.warnings.push(format!(
                     "{name} is {old} for kube-proxy, and {new} in the chart"
@@ -87,7 +88,9 @@ impl Preview {
         else {
             return;
         };
-        let config = Value::from(self.shared_config());
+        let config = self.shared_config();
+        self.warn_of_hard_fail(&config);
+        let config = Value::from(config);
         let Image { repository, tag } = image;
         let mut values = vec![
             ("--set-string", format!("image.repository={repository}")),
@@ -106,11 +109,18 @@ impl Preview {
         self.helm_install = Some(line);
     }
 
+    fn warn_of_hard_fail(&mut self, of_kube_proxy: &Map<String, Value>) {
+        if of_kube_proxy.contains_key("bindAddressHardFail") {
+            let warning = "with bindAddressHardFail kube-proxy cannot start beside Sluice, so no \
+                           node could go back; switch it off first";
+            self.warnings.push(warning.to_owned());
+        }
+    }
+
     /// A flag may take a value from its node, which one file for all nodes cannot hold.
     fn shared_config(&mut self) -> Map<String, Value> {
-        let read = |report: &DryRun| serde_json::from_str(&report.config).unwrap_or_default();
-        let configs: Vec<Map<String, Value>> = self.nodes.values().map(read).collect();
-        let mut shared = configs.first().cloned().unwrap_or_default();
+        let configs = Vec::from_iter(self.nodes.values().map(|report| &report.config));
+        let mut shared = configs.first().copied().cloned().unwrap_or_default();
         shared.retain(|field, value| {
             let is_shared = configs
                 .iter()

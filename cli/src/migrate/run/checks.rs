@@ -18,17 +18,20 @@ use super::pods::{self, PORT, PROGRAM, Source};
 use super::throwaway::NAME;
 use super::{Run, wait};
 use crate::cluster::Cluster;
+use crate::cluster::exec::Output;
 use crate::cluster::pod::Pod;
-use crate::cluster::service::family;
+use crate::cluster::service::{Service, family};
 use crate::error::{Error, Result};
 use crate::migrate::node::Node;
+
+/// How the names of the paths that matter most begin.
+pub const FROM_A_POD: &str = "from a pod to a cluster IP";
 
 pub struct Checks {
     cluster: Cluster,
     node: Pods,
     peer: Option<Pods>,
     services: Vec<String>,
-    cluster_ips: Vec<SocketAddr>,
     paths: Vec<Path>,
 }
 
@@ -76,7 +79,6 @@ impl Checks {
             peer: started.next().transpose()?,
             cluster,
             services: Vec::new(),
-            cluster_ips: Vec::new(),
             paths: Vec::new(),
         };
         let local = ("on the node", checks.node.endpoint.clone());
@@ -85,43 +87,46 @@ impl Checks {
             .as_ref()
             .map(|it| ("on another node", it.endpoint.clone()));
         for (place, endpoint) in [Some(local), remote].into_iter().flatten() {
-            let spec = json!({
-                "type": "NodePort",
-                "ipFamilyPolicy": "PreferDualStack",
-                "selector": {NAME: endpoint.id.name},
-                "ports": [{"port": PORT}],
-            });
-            let service = run
-                .throwaway
-                .create(&checks.cluster, json!({"spec": spec}))
-                .await?;
+            let service = checks.expose(run, &endpoint, "NodePort").await?;
             checks.add_paths(&service, place, &endpoint, node);
         }
         Ok(checks)
     }
 
-    fn add_paths(&mut self, service: &core::Service, place: &str, endpoint: &Pod, node: &Node) {
+    async fn expose(&mut self, run: &Run<'_>, endpoint: &Pod, kind: &str) -> Result<core::Service> {
+        let spec = json!({
+            "type": kind,
+            "ipFamilyPolicy": "PreferDualStack",
+            "selector": {NAME: endpoint.id.name},
+            "ports": [{"port": PORT}],
+        });
+        let service: core::Service = run
+            .throwaway
+            .create(&self.cluster, json!({"spec": spec}))
+            .await?;
         self.services.push(service.name_any());
+        Ok(service)
+    }
+
+    /// Makes a Service that only a running kube-proxy can have in its rules, and gives its addresses.
+    pub async fn new_service(&mut self, run: &Run<'_>) -> Result<Vec<SocketAddr>> {
+        let endpoint = self.node.endpoint.clone();
+        let service = self.expose(run, &endpoint, "ClusterIP").await?;
+        Ok(served_addresses(&service, &endpoint))
+    }
+
+    fn add_paths(&mut self, service: &core::Service, place: &str, endpoint: &Pod, node: &Node) {
         let spec = service.spec.clone().unwrap_or_default();
         let node_port = spec
             .ports
             .iter()
             .flatten()
             .find_map(|port| port.node_port?.try_into().ok());
-        for ip in spec
-            .cluster_ips
-            .iter()
-            .flatten()
-            .filter_map(|ip| ip.parse::<IpAddr>().ok())
-        {
+        for address in served_addresses(service, endpoint) {
+            let ip = address.ip();
             let is_kin = |other: &&IpAddr| other.is_ipv4() == ip.is_ipv4();
-            if !endpoint.id.addresses.iter().any(|other| is_kin(&other)) {
-                continue;
-            }
-            let address = SocketAddr::new(ip, PORT);
-            self.cluster_ips.push(address);
             let mut clients = vec![
-                ("from a pod to a cluster IP", &self.node.endpoint, address),
+                (FROM_A_POD, &self.node.endpoint, address),
                 ("from the node to a cluster IP", &self.node.host, address),
             ];
             let entrance = node
@@ -167,15 +172,6 @@ impl Checks {
         self.ask(&self.node.host.id.name, "--list-kube-proxy").await
     }
 
-    /// These Services are new, so rules that kube-proxy left behind long ago lack them.
-    pub async fn is_served_by_kube_proxy(&self) -> Result<bool> {
-        let served = self.kube_proxy_rules().await?.addresses;
-        Ok(self
-            .cluster_ips
-            .iter()
-            .all(|address| served.contains(address)))
-    }
-
     pub async fn remove_sluices_tables(&self) -> Result<()> {
         let output = self.exec(&self.node.host.id.name, "--cleanup").await?;
         match output.succeeded {
@@ -189,9 +185,14 @@ impl Checks {
         serde_json::from_str(&output.stdout).map_err(|_| failure(flag, &output.stderr))
     }
 
-    async fn exec(&self, pod: &str, flag: &str) -> Result<crate::cluster::exec::Output> {
+    async fn exec(&self, pod: &str, flag: &str) -> Result<Output> {
         let exec = async || self.cluster.exec(pod, &[PROGRAM, flag]).await.map(Ok);
-        wait::until(&format!("a command in the pod {pod}"), exec).await
+        wait::within(
+            wait::SHORT_PATIENCE,
+            &format!("a command in the pod {pod}"),
+            exec,
+        )
+        .await
     }
 
     pub async fn remove(self) -> Result<()> {
@@ -205,6 +206,19 @@ impl Checks {
         }
         Ok(())
     }
+}
+
+/// The Service's cluster IPs in the families that the endpoint has.
+fn served_addresses(service: &core::Service, endpoint: &Pod) -> Vec<SocketAddr> {
+    let has_family = |ip: &IpAddr| {
+        endpoint
+            .id
+            .addresses
+            .iter()
+            .any(|it| it.is_ipv4() == ip.is_ipv4())
+    };
+    let ips = Service::from(service.clone()).cluster_ips.into_iter();
+    ips.filter(has_family).map(|ip| (ip, PORT).into()).collect()
 }
 
 fn failure(flag: &str, stderr: &str) -> Error {

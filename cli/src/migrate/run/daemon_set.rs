@@ -10,15 +10,13 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::pods::{self, Source};
-use super::{Run, policy, wait};
+use super::policy::{self, NODES, STRATEGY};
+use super::{Run, wait};
 use crate::cluster::pod::Pod;
 use crate::cluster::{Cluster, Kind, MANAGER};
 use crate::error::Result;
 use crate::migrate::node::Proxy;
 use crate::migrate::placement::Placement;
-
-/// The annotation that holds the update strategy while updates are paused.
-const STRATEGY: &str = "sluice/update-strategy";
 
 const REVISION: &str = "controller-revision-hash";
 
@@ -97,7 +95,7 @@ pub async fn place(run: &Run<'_>, proxy: Proxy, placement: &Placement) -> Result
     let mut annotations = json!({STRATEGY: strategy.to_string()});
     if proxy == Proxy::Sluice {
         policy::create(&cluster, &set).await?;
-        annotations[policy::NODES] = json!(if placement.selects_label() {
+        annotations[NODES] = json!(if placement.selects_label() {
             "labelled"
         } else {
             "all"

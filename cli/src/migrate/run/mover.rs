@@ -2,12 +2,13 @@
 //!
 //! Ctrl-C is heeded only between steps, so that no step is left without its check.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use k8s_openapi::api::core::v1 as core;
 
-use super::checks::{Checks, Results};
+use super::checks::{Checks, FROM_A_POD, Results};
 use super::claim::Claim;
 use super::wait::{self, why_not_ready};
 use super::{Run, daemon_set, pods};
@@ -36,7 +37,9 @@ pub struct Mover<'a> {
     /// Whether the old proxy is assigned to the node.
     has_old_proxy: bool,
     record: Record,
-    /// `None` on the way back, if no image of Sluice starts.
+    /// The paths that must work after each step.
+    expected: BTreeSet<String>,
+    /// `None` on the way back, if they cannot be made.
     checks: Option<Checks>,
     is_putting_back: bool,
 }
@@ -55,6 +58,7 @@ impl<'a> Mover<'a> {
             peer,
             has_old_proxy: it.has_old_proxy,
             record: it.node.record.clone().unwrap_or_default(),
+            expected: BTreeSet::new(),
             checks: None,
             is_putting_back: false,
         }
@@ -93,26 +97,51 @@ impl<'a> Mover<'a> {
         }
     }
 
-    /// Starts the checks, and finds out which paths work.
     async fn begin(&mut self, to: Proxy) -> Result<()> {
+        let outcome = self.start_checks().await;
+        match (outcome, to) {
+            (Ok(()), Proxy::Sluice) => {
+                // Not so on the way back: Sluice may be what has broken them.
+                self.expected.extend(self.record.worked.iter().cloned());
+                let has_pods_path = self
+                    .expected
+                    .iter()
+                    .any(|path| path.starts_with(FROM_A_POD));
+                if !has_pods_path && !self.run.options.force {
+                    let why = "no pod reaches a throwaway Service even now, so the steps cannot be \
+                               checked; --force goes on without that";
+                    return Err(Error::Unanswerable(why.to_owned()));
+                }
+                Ok(())
+            }
+            // Nothing about Sluice may stand in the way back.
+            (Err(error), Proxy::KubeProxy) if !matches!(error, Error::Stopped(_)) => {
+                self.checks = None;
+                self.say(Step::Unchecked {
+                    reason: &error.to_string(),
+                });
+                Ok(())
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Also finds out which paths work.
+    async fn start_checks(&mut self) -> Result<()> {
+        if !self.node.ready {
+            return Err(Error::Unanswerable("the node is not ready".to_owned()));
+        }
         let mut outcome = Err(Error::Unanswerable(
             "no image of Sluice is known".to_owned(),
         ));
         for source in daemon_set::sources(self.run).await? {
             outcome = Checks::start(self.run, &source, self.node, self.peer).await;
+            // That is what a pod gives whose image does not start.
             if !matches!(outcome, Err(Error::Unanswerable(_))) {
                 break;
             }
         }
-        match outcome {
-            Ok(checks) => self.checks = Some(checks),
-            // Nothing about Sluice may stand in the way back.
-            Err(Error::Unanswerable(reason)) if to == Proxy::KubeProxy => {
-                self.say(Step::Unchecked { reason: &reason });
-                return Ok(());
-            }
-            Err(error) => return Err(error),
-        }
+        self.checks = Some(outcome?);
         let all_work = |results: &Results| results.values().all(Option::is_none);
         let results = self
             .run
@@ -121,10 +150,6 @@ impl<'a> Mover<'a> {
             .or(self.try_until(FIRST_ANSWER, all_work))
             .await?;
         self.note_working(&results);
-        if to == Proxy::Sluice && self.record.worked.is_empty() {
-            let why = "no connection through a throwaway Service works even now, so no step could be checked";
-            return Err(Error::Unanswerable(why.to_owned()));
-        }
         self.say(Step::Checked { paths: &results });
         Ok(())
     }
@@ -182,7 +207,11 @@ impl<'a> Mover<'a> {
         .await
     }
 
-    async fn wait_until_serving(&self, proxy: Proxy) -> Result<()> {
+    async fn wait_until_serving(&mut self, proxy: Proxy) -> Result<()> {
+        let awaited = match (&mut self.checks, proxy) {
+            (Some(checks), Proxy::KubeProxy) => checks.new_service(self.run).await?,
+            _ => Vec::new(),
+        };
         let Some(set) = self.run.survey.daemon_set(proxy) else {
             return Err(Error::Unanswerable(format!("{proxy} is not installed")));
         };
@@ -198,7 +227,8 @@ impl<'a> Mover<'a> {
                 (Some(pod), _) if !pod.ready => why_not_ready(&cluster, &what, pod).await,
                 // kube-proxy is ready as soon as it runs.
                 (_, Some(checks)) if proxy == Proxy::KubeProxy => {
-                    let serves = checks.is_served_by_kube_proxy().await?;
+                    let served = checks.kube_proxy_rules().await?.addresses;
+                    let serves = awaited.iter().all(|address| served.contains(address));
                     Ok(serves
                         .then_some(())
                         .ok_or("it has not written its rules".to_owned()))
@@ -238,14 +268,15 @@ impl<'a> Mover<'a> {
             throwaway,
             ..
         } = self.run;
+        let rules = checks.kube_proxy_rules().await?;
         let mut said = String::new();
         // Beside Calico the agent removes the rules, and leaves the table that Calico looks for.
-        if !checks.kube_proxy_rules().await?.needed_by_calico {
+        if !rules.needed_by_calico {
             let set = survey
                 .kube_proxy
                 .as_ref()
                 .expect("no plan is made without it");
-            let pod = pods::kube_proxy_cleanup(set, &self.node.name);
+            let pod = pods::kube_proxy_cleanup(set, &self.node.name, rules.in_ipvs_mode);
             let cluster = context.cluster.within(KUBE_SYSTEM);
             said = wait::last_line(
                 &throwaway
@@ -273,12 +304,12 @@ impl<'a> Mover<'a> {
 
     /// Fails if a path that has worked no longer does.
     async fn check(&mut self) -> Result<()> {
-        let worked = &self.record.worked;
+        let expected = &self.expected;
         let broken = |results: &Results| {
             let failures = results
                 .iter()
                 .filter_map(|(path, why)| Some((path, why.as_ref()?)));
-            let broken = failures.filter(|(path, _)| worked.contains(*path));
+            let broken = failures.filter(|(path, _)| expected.contains(*path));
             broken
                 .map(|(path, why)| format!("{path}: {why}"))
                 .join("; ")
@@ -317,9 +348,8 @@ impl<'a> Mover<'a> {
 
     fn note_working(&mut self, results: &Results) {
         let working = results.iter().filter(|(_, failure)| failure.is_none());
-        self.record
-            .worked
-            .extend(working.map(|(path, _)| path.clone()));
+        self.expected.extend(working.map(|(path, _)| path.clone()));
+        self.record.worked.extend(self.expected.iter().cloned());
     }
 
     /// A reader that has gone is no reason to leave a node halfway. The summary reports it.

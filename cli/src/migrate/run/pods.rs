@@ -96,8 +96,9 @@ pub fn dry_run_as_kube_proxy(
     Ok(pod)
 }
 
-/// `kube-proxy --cleanup`. Without the node's modules it would skip IPVS, and say nothing.
-pub fn kube_proxy_cleanup(kube_proxy: &DaemonSet, node: &str) -> Value {
+/// `kube-proxy --cleanup`. With the node's modules it flushes all of IPVS, whoever uses it.
+/// Without them it skips IPVS, and says nothing.
+pub fn kube_proxy_cleanup(kube_proxy: &DaemonSet, node: &str, in_ipvs_mode: bool) -> Value {
     let mut pod = copy(kube_proxy, KUBE_PROXY, node);
     let container = &mut pod["spec"]["containers"][0];
     container["command"] = match container["command"].get(0) {
@@ -106,8 +107,10 @@ pub fn kube_proxy_cleanup(kube_proxy: &DaemonSet, node: &str) -> Value {
         None => Value::Null,
     };
     container["args"] = json!(["--cleanup"]);
-    let mut mounts = container["volumeMounts"].as_array().into_iter().flatten();
-    if !mounts.any(|mount| mount["mountPath"] == MODULES) {
+    if let Some(mounts) = container["volumeMounts"].as_array_mut() {
+        mounts.retain(|mount| mount["mountPath"] != MODULES);
+    }
+    if in_ipvs_mode {
         let mount = json!({"name": "node-modules", "mountPath": MODULES, "readOnly": true});
         push(&mut container["volumeMounts"], mount);
         let volume = json!({"name": "node-modules", "hostPath": {"path": MODULES}});
@@ -192,5 +195,57 @@ fn push(list: &mut Value, item: Value) {
     match list {
         Value::Array(items) => items.push(item),
         _ => *list = json!([item]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kube_proxy(command: Value) -> DaemonSet {
+        let mounts = json!([{"name": "lib-modules", "mountPath": MODULES}]);
+        let container = json!({"name": KUBE_PROXY, "command": command, "args": ["-v=2"], "volumeMounts": mounts});
+        let pod = json!({"containers": [container], "priorityClassName": "system-node-critical"});
+        serde_json::from_value(json!({"spec": {"selector": {}, "template": {"spec": pod}}}))
+            .unwrap()
+    }
+
+    #[test]
+    fn the_clean_up_has_the_modules_only_in_ipvs_mode() {
+        for (in_ipvs_mode, mounts) in [(true, 1), (false, 0)] {
+            let pod = kube_proxy_cleanup(&kube_proxy(json!(["sh", "-c"])), "a", in_ipvs_mode);
+            let container = &pod["spec"]["containers"][0];
+            assert_eq!(container["volumeMounts"].as_array().unwrap().len(), mounts);
+            assert_eq!(
+                json!([container["command"], container["args"]]),
+                json!([[KUBE_PROXY], ["--cleanup"]])
+            );
+            assert_eq!(pod["spec"]["priorityClassName"], Value::Null);
+        }
+    }
+
+    #[test]
+    fn the_dry_run_takes_kube_proxys_flags_unless_a_shell_hides_them() {
+        let source = Source {
+            image: "sluice:1".to_owned(),
+            policy: Value::Null,
+            secrets: Value::Null,
+        };
+        for (command, expected) in [
+            (
+                json!(["/bin/kube-proxy", "--config=x"]),
+                Some(json!([PROGRAM, "--config=x"])),
+            ),
+            (Value::Null, Some(json!([PROGRAM]))),
+            (json!(["sh", "-c", "exec kube-proxy"]), None),
+        ] {
+            let pod = dry_run_as_kube_proxy(&kube_proxy(command), &source, "a").ok();
+            let container = pod.map(|mut pod| pod["spec"]["containers"][0].take());
+            assert_eq!(
+                container.as_ref().map(|it| &it["command"]),
+                expected.as_ref()
+            );
+            assert!(container.is_none_or(|it| it["args"] == json!(["-v=2", "--dry-run=json"])));
+        }
     }
 }

@@ -14,6 +14,9 @@ use crate::cluster::{Cluster, Kind, MANAGER};
 use crate::error::Result;
 use crate::migrate::node::LABEL;
 
+/// The annotation that holds the update strategy while a migration has paused updates.
+pub const STRATEGY: &str = "sluice/update-strategy";
+
 /// The annotation that tells the chart whether Sluice runs on `all` nodes or on the `labelled`.
 pub const NODES: &str = "sluice/nodes";
 
@@ -26,11 +29,17 @@ pub async fn create(cluster: &Cluster, set: &DaemonSet) -> Result<()> {
         metadata["ownerReferences"] = json!([{"apiVersion": version, "kind": "ClusterRole", "name": name, "uid": role.uid()}]);
     }
     let rule = json!({"apiGroups": ["apps"], "apiVersions": ["v1"], "resources": ["daemonsets"], "resourceNames": [name], "operations": ["UPDATE"]});
-    let has_annotation =
-        format!("has(object.metadata.annotations) && '{NODES}' in object.metadata.annotations");
-    let selector = "object.spec.template.spec.nodeSelector";
+    let has_annotation = format!(
+        "has(oldObject.metadata.annotations) && '{NODES}' in oldObject.metadata.annotations"
+    );
+    let selects_label = |object| {
+        let selector = format!("{object}.spec.template.spec.nodeSelector");
+        format!("(has({selector}) && '{LABEL}' in {selector})")
+    };
+    let is_migrating =
+        format!("has(object.metadata.annotations) && '{STRATEGY}' in object.metadata.annotations");
     let validation = json!({
-        "expression": format!("(object.metadata.annotations['{NODES}'] == 'labelled') == (has({selector}) && '{LABEL}' in {selector})"),
+        "expression": format!("{} == {} || ({is_migrating})", selects_label("oldObject"), selects_label("object")),
         "message": format!(
             "this would undo the nodeSelector that `kubectl sluice migrate` has set, and could leave nodes without \
              a proxy. Use `helm upgrade` with the old values, or remove the annotation {NODES} first"

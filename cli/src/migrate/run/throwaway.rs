@@ -1,5 +1,7 @@
 //! The pods and Services that a run makes. A label finds them again, also after a crash.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
@@ -11,6 +13,7 @@ use crate::cluster::pod::Pod;
 use crate::cluster::{Cluster, Kind, MANAGER, random_name};
 use crate::context::Context;
 use crate::error::Result;
+use crate::migrate::node::Proxy;
 use crate::migrate::survey::{KUBE_SYSTEM, Survey};
 
 /// The label whose value is the run's ID.
@@ -22,15 +25,21 @@ pub const NAME: &str = "sluice/migration-object";
 pub struct Throwaway<'a> {
     context: &'a Context,
     id: String,
+    /// For a pod of the checks to start.
+    patience: Duration,
     namespaces: Vec<String>,
 }
 
 impl<'a> Throwaway<'a> {
-    pub fn new(context: &'a Context, survey: &Survey) -> Self {
+    pub fn new(context: &'a Context, survey: &Survey, to: Proxy) -> Self {
         let namespaces = [KUBE_SYSTEM.to_owned(), survey.namespace()];
         Self {
             context,
             id: random_name("run"),
+            patience: match to {
+                Proxy::Sluice => wait::PATIENCE,
+                Proxy::KubeProxy => wait::SHORT_PATIENCE,
+            },
             namespaces: namespaces.into_iter().dedup().collect(),
         }
     }
@@ -55,7 +64,7 @@ impl<'a> Throwaway<'a> {
         let outcome = self
             .context
             .stop
-            .or(wait_for(cluster, what, &name, is_up))
+            .or(wait_for(cluster, self.patience, what, &name, is_up))
             .await;
         if outcome.is_err() {
             cluster.delete::<core::Pod>(&name).await?;
@@ -69,7 +78,7 @@ impl<'a> Throwaway<'a> {
         let has_run = |pod: &Pod| pod.exits.iter().any(|exit| exit.has_run);
         let log = async {
             cluster
-                .log(&wait_for(cluster, what, &name, has_run).await?)
+                .log(&wait_for(cluster, wait::PATIENCE, what, &name, has_run).await?)
                 .await
         };
         let log = log.await;
@@ -108,11 +117,12 @@ impl<'a> Throwaway<'a> {
 
 async fn wait_for(
     cluster: &Cluster,
+    patience: Duration,
     what: &str,
     name: &str,
     is_there: fn(&Pod) -> bool,
 ) -> Result<Pod> {
-    wait::until(what, async || {
+    wait::within(patience, what, async || {
         let pod = Pod::from(cluster.get::<core::Pod>(name).await?);
         match is_there(&pod) {
             true => Ok(Ok(pod)),

@@ -7,7 +7,11 @@ use crate::cluster::pod::Pod;
 use crate::error::{Error, Result};
 
 /// For a pod to start, which includes the pull of its image, and for a controller to act.
-const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+/// For what may not hold up a node that needs kube-proxy.
+pub const SHORT_PATIENCE: Duration = Duration::from_secs(45);
+
 const POLL: Duration = Duration::from_millis(250);
 
 /// One look's result: the awaited value, or what is so instead.
@@ -15,7 +19,15 @@ pub type Seen<T> = std::result::Result<T, String>;
 
 /// Looks until the value is there. A failed request is no reason to give up, since a move can
 /// break a connection. Any other error ends the wait.
-pub async fn until<T>(what: &str, mut look: impl AsyncFnMut() -> Result<Seen<T>>) -> Result<T> {
+pub async fn until<T>(what: &str, look: impl AsyncFnMut() -> Result<Seen<T>>) -> Result<T> {
+    within(PATIENCE, what, look).await
+}
+
+pub async fn within<T>(
+    patience: Duration,
+    what: &str,
+    mut look: impl AsyncFnMut() -> Result<Seen<T>>,
+) -> Result<T> {
     let began = Instant::now();
     loop {
         let instead = match look().await {
@@ -24,9 +36,9 @@ pub async fn until<T>(what: &str, mut look: impl AsyncFnMut() -> Result<Seen<T>>
             Err(error) if may_pass(&error) => error.to_string(),
             Err(error) => return Err(error),
         };
-        if began.elapsed() > PATIENCE {
-            let why = format!("waited {PATIENCE:?} for {what}: {instead}");
-            return Err(Error::Unanswerable(why));
+        if began.elapsed() > patience {
+            let why = format!("waited {patience:?} for {what}: {instead}");
+            return Err(Error::Overdue(why));
         }
         tokio::time::sleep(POLL + began.elapsed() / 20).await;
     }

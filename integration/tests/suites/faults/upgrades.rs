@@ -1,12 +1,13 @@
 //! One agent takes a node from another, as in a rolling update.
 
 use std::path::Path;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 use sluice_integration::{
     Bed, Family, Flow, Launch, Program, Protocol, Proxy, Service, Slice, Steady, eventually, plan,
-    sandbox,
+    sandbox, wait_within,
 };
 use sluice_proto::admin;
 
@@ -154,9 +155,16 @@ fn settings_that_close_the_node_ports_stall_a_rollout() {
     bed.outside
         .assert_reaches(&web.node_port(&bed.a), &[&backend]);
 
-    // Without another agent it has to serve, and still holds up the next node.
     old.kill();
-    new.wait_for_line(&[IN_STEP]);
+    let restarted = bed.start_proxy(&bed.a, &launch(Program::Sluice));
+    restarted.wait_for_line(&[IN_STEP]);
+
+    // With no other agent for good it has to serve, and still holds up the next node.
+    restarted.kill();
+    wait_within(Duration::from_secs(90), "the standby to serve", || {
+        let log = new.log();
+        log.contains(IN_STEP).then_some(()).ok_or(log)
+    });
     assert!(!is_ready(&bed, &socket));
     bed.a.add_addresses("eth0", plan::PUBLIC.nth(9));
     eventually("the agent to be ready", || is_ready(&bed, &socket));
