@@ -169,16 +169,7 @@ impl Cluster {
 
     /// An object that does not exist counts as deleted.
     pub async fn delete<K: Kind>(&self, name: &str) -> Result<()> {
-        self.delete_within::<K>(name, None).await
-    }
-
-    /// The same, with another grace period than the object's own.
-    pub async fn delete_within<K: Kind>(&self, name: &str, seconds: Option<u32>) -> Result<()> {
-        let parameters = DeleteParams {
-            grace_period_seconds: seconds,
-            ..DeleteParams::default()
-        };
-        let delete = |request: Request| request.delete(name, &parameters);
+        let delete = |request: Request| request.delete(name, &DeleteParams::default());
         let outcome = self.send::<K, IgnoredAny>("delete", self.scope::<K>(), delete);
         match outcome.await {
             Err(error) if error.is_status(404) => Ok(()),

@@ -33,8 +33,19 @@ impl Provider {
 
     pub fn nft(&self, node: &str, script: &str) -> String {
         match self {
-            Self::Sandboxed(sandboxed) => sandboxed.nft(node, script),
+            Self::Sandboxed(sandboxed) => sandboxed.machine(node).node.netns.nft(script),
             Self::Kind(_) => Kind::exec(node, &["nft", script]),
+        }
+    }
+
+    /// Runs containerd's client on a node.
+    pub fn ctr(&self, node: &str, words: &[&str]) {
+        match self {
+            Self::Sandboxed(sandboxed) => sandboxed.machine(node).ctr(words),
+            Self::Kind(_) => drop(Kind::exec(
+                node,
+                &[&["ctr", "--namespace=k8s.io"], words].concat(),
+            )),
         }
     }
 

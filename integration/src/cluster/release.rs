@@ -159,6 +159,19 @@ impl Release<'_> {
         Metrics::parse(&tunnel.get("/metrics"))
     }
 
+    /// Cuts an agent's hand-over short. The kubelet does not shorten a grace period that has begun.
+    pub fn interrupt(&self, agent: &Pod) {
+        let pod = self.api.get(&format!(
+            "/api/v1/namespaces/{}/pods/{}",
+            Self::NAMESPACE,
+            agent.name
+        ));
+        let id = text(&pod["status"]["containerStatuses"][0]["containerID"]);
+        let id = id.trim_start_matches("containerd://");
+        self.provider
+            .ctr(&agent.node, &["tasks", "kill", "--signal=SIGINT", id]);
+    }
+
     /// Labels a node: `sluice` for Sluice, no label for kube-proxy, anything else for neither.
     pub fn assign(&self, node: &Node, proxy: Option<&str>) {
         let patch = json!({"metadata": {"labels": {LABEL: proxy}}});

@@ -90,9 +90,9 @@ impl Sandboxed {
         format!("https://{}:{}", ControlPlane::NAME, ControlPlane::PORT)
     }
 
-    pub fn nft(&self, name: &str, script: &str) -> String {
+    pub fn machine(&self, name: &str) -> &Machine {
         let machine = self.nodes.iter().find(|machine| machine.node.name == name);
-        machine.expect("a known node").node.netns.nft(script)
+        machine.expect("a known node")
     }
 
     pub fn start_controllers(&self) {

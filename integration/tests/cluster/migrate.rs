@@ -219,24 +219,18 @@ pub fn going_back_needs_no_working_agent_and_no_running_kube_proxy(cluster: &Clu
             Release::KUBE_PROXY,
             &json!({"spec": {"template": {"spec": nowhere}}}),
         );
+        let working = sluice.agents();
         // An image without the agent, on all nodes at once, and no selector.
         let broken = "image.repository=localhost/test-app,image.tag=suite,handOverSeconds=0";
         sluice.install(&[broken, "rollout.maxUnavailable=100%", "nodeSelector=null"]);
-        for agent in sluice
-            .agents()
-            .iter()
-            .filter(|pod| pod.image == Release::IMAGE)
-        {
-            let delete = [
-                "delete",
-                "pod",
-                "--now",
-                "--ignore-not-found",
-                "-n",
-                Release::NAMESPACE,
-                &agent.name,
-            ];
-            cluster.kubectl.run(&delete);
+        for agent in working {
+            patiently("the agent to be told to stop", || {
+                let mut agents = sluice.agents().into_iter();
+                agents
+                    .find(|it| it.name == agent.name && it.terminating)
+                    .ok_or("not yet")
+            });
+            sluice.interrupt(&agent);
         }
         patiently("every agent to be broken", || {
             let agents = sluice.agents();

@@ -105,7 +105,8 @@ pub fn an_upgrade_without_a_surge_fails_no_request(cluster: &Cluster) {
         sluice.wait_for_rollout();
         sluice.install(&["handOverSeconds=0,rollout.maxUnavailable=1,image.tag=second"]);
         patiently("the new image on every node", || {
-            let agents = sluice.agents();
+            let mut agents = sluice.agents();
+            agents.retain(|agent| agent.running || !agent.terminating);
             assert!(agents.len() <= cluster.nodes.len(), "{agents:?}");
             let new = agents
                 .iter()
@@ -173,16 +174,8 @@ pub fn the_script_removes_rules_that_nobody_took_over(cluster: &Cluster) {
         let mut agents = sluice.agents().into_iter();
         agents.find(|agent| agent.terminating).ok_or("none")
     });
-    // Cuts its wait for another proxy short.
-    let delete = [
-        "delete",
-        "pod",
-        "--now",
-        "-n",
-        Release::NAMESPACE,
-        &leaving.name,
-    ];
-    cluster.kubectl.run(&delete);
+    sluice.interrupt(&leaving);
+    wait_for_count("agents", cluster.nodes.len() - 1, || sluice.agents());
     assert!(sluice.has_rules(&nodes[0], "sluice"));
 
     let cleaned = sluice.clean_up("sluice", nodes);

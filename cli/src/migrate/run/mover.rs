@@ -24,9 +24,6 @@ const FIRST_ANSWER: Duration = Duration::from_secs(15);
 /// How long a path that has worked may fail, before it counts as broken.
 const OUTAGE: Duration = Duration::from_secs(5);
 
-/// An agent that cannot see kube-proxy's rules, as with legacy iptables, would wait a minute.
-const HAND_OVER: Duration = Duration::from_secs(10);
-
 const PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Mover<'a> {
@@ -240,19 +237,12 @@ impl<'a> Mover<'a> {
     }
 
     async fn wait_until_gone(&self, proxy: Proxy) -> Result<()> {
-        let Some(set) = self.run.survey.daemon_set(proxy) else {
-            return Ok(());
-        };
-        let (cluster, began) = (daemon_set::cluster_of(self.run, set), Instant::now());
-        wait::until(&format!("{proxy} to stop"), async || {
+        // An agent that cannot see kube-proxy's rules, as with legacy iptables, uses all of it.
+        let set = self.run.survey.daemon_set(proxy).map(pods::template);
+        let grace = set.and_then(|it| it["spec"]["terminationGracePeriodSeconds"].as_u64());
+        let patience = wait::PATIENCE + Duration::from_secs(grace.unwrap_or(0));
+        wait::within(patience, &format!("{proxy} to stop"), async || {
             let pods = daemon_set::pods_on(self.run, proxy, &self.node.name).await?;
-            if proxy == Proxy::Sluice && self.checks.is_some() && began.elapsed() > HAND_OVER {
-                for pod in pods.iter().filter(|pod| pod.deleting) {
-                    cluster
-                        .delete_within::<core::Pod>(&pod.id.name, Some(1))
-                        .await?;
-                }
-            }
             Ok(pods
                 .is_empty()
                 .then_some(())

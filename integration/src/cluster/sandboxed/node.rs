@@ -69,11 +69,14 @@ impl Machine {
             UnixStream::connect(&socket)
         });
         for archive in archives {
-            let mut ctr = sandbox::command(&sandbox::program("ctr"));
-            ctr.arg("--address").arg(&socket);
-            ctr.args(["--namespace=k8s.io", "images", "import"]);
-            run(ctr.arg(archive));
+            self.ctr(&["images", "import", &archive.to_string_lossy()]);
         }
+    }
+
+    pub fn ctr(&self, words: &[&str]) {
+        let mut ctr = sandbox::command(&sandbox::program("ctr"));
+        ctr.arg("--address").arg(self.directory.path().join(SOCKET));
+        run(ctr.arg("--namespace=k8s.io").args(words));
     }
 }
 
