@@ -16,19 +16,24 @@ pub struct Placement {
     selector: BTreeMap<String, String>,
     /// A node must meet one of them, unless there are none.
     terms: Vec<Term>,
+    /// The affinity says more than the terms, so it cannot go with them.
+    has_other_affinity: bool,
 }
 
 impl Placement {
     pub fn of(set: &DaemonSet) -> Self {
         let pod = set.spec.as_ref().and_then(|it| it.template.spec.as_ref());
-        let affinity = pod.and_then(|pod| pod.affinity.as_ref()?.node_affinity.clone());
-        let required =
-            affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+        let mut affinity = pod.and_then(|it| it.affinity.clone()).unwrap_or_default();
+        let mut of_nodes = affinity.node_affinity.take().unwrap_or_default();
+        let required = of_nodes
+            .required_during_scheduling_ignored_during_execution
+            .take();
         Self {
             selector: pod
                 .and_then(|it| it.node_selector.clone())
                 .unwrap_or_default(),
             terms: required.unwrap_or_default().node_selector_terms,
+            has_other_affinity: (affinity, of_nodes) != Default::default(),
         }
     }
 
@@ -97,7 +102,9 @@ impl Placement {
         let keys = old.selector.keys().chain(self.selector.keys());
         let entry = |key: &String| (key.clone(), json!(self.selector.get(key)));
         let mut patch = json!({"nodeSelector": Map::from_iter(keys.map(entry))});
-        if self.terms != old.terms {
+        if self.terms.is_empty() && !self.has_other_affinity {
+            patch["affinity"] = Value::Null;
+        } else if self.terms != old.terms {
             let required =
                 (!self.terms.is_empty()).then(|| json!({"nodeSelectorTerms": self.terms}));
             patch["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
@@ -139,7 +146,11 @@ impl Placement {
         if terms.contains(&Term::default()) {
             terms.clear();
         }
-        Self { selector, terms }
+        Self {
+            selector,
+            terms,
+            ..*self
+        }
     }
 }
 

@@ -12,6 +12,9 @@ use super::plan::{Move, Plan};
 use crate::summary::{count, remarks};
 use crate::terminal::{Page, Report, Tone};
 
+/// For each path of the checks, why it failed, if it did.
+pub type Results = BTreeMap<String, Option<String>>;
+
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum Line<'a> {
@@ -27,9 +30,9 @@ pub enum Line<'a> {
 #[derive(Serialize)]
 #[serde(tag = "step", rename_all = "camelCase")]
 pub enum Step<'a> {
-    /// Before any change: why each path fails, if it does.
+    /// Before any change.
     Checked {
-        paths: &'a BTreeMap<String, Option<String>>,
+        paths: &'a Results,
     },
     Unchecked {
         reason: &'a str,
@@ -42,6 +45,7 @@ pub enum Step<'a> {
     },
     CleanedUp {
         proxy: Proxy,
+        paths: &'a Results,
     },
     PuttingBack {
         reason: &'a str,
@@ -168,15 +172,9 @@ impl Step<'_> {
         let mut say = |tone: Tone, text: String| page.line(tone.on(format!("{node}: {text}")));
         match self {
             Self::Checked { paths } => {
-                let working = paths.values().filter(|failure| failure.is_none()).count();
-                say(
-                    Tone::Plain,
-                    format!(
-                        "connections work on {working} of {}",
-                        count(paths.len(), "path")
-                    ),
-                );
-                for (path, failure) in paths.iter().filter(|_| working > 0) {
+                say(Tone::Plain, describe(paths));
+                let any_works = paths.values().any(Option::is_none);
+                for (path, failure) in paths.iter().filter(|_| any_works) {
                     if let Some(why) = failure {
                         say(Tone::Warning, format!("they already fail {path}: {why}"));
                     }
@@ -190,9 +188,9 @@ impl Step<'_> {
                 format!("{proxy} has started, and has its rules"),
             ),
             Self::Stopped { proxy } => say(Tone::Plain, format!("{proxy} has stopped")),
-            Self::CleanedUp { proxy } => say(
+            Self::CleanedUp { proxy, paths } => say(
                 Tone::Good,
-                format!("{proxy}'s rules are gone, and connections work"),
+                format!("{proxy}'s rules are gone; {}", describe(paths)),
             ),
             Self::PuttingBack { reason } => say(
                 Tone::Bad,
@@ -200,6 +198,14 @@ impl Step<'_> {
             ),
         }
     }
+}
+
+fn describe(paths: &Results) -> String {
+    let working = paths.values().filter(|failure| failure.is_none()).count();
+    format!(
+        "connections work on {working} of {}",
+        count(paths.len(), "path")
+    )
 }
 
 impl Report for Summary {

@@ -152,18 +152,19 @@ fn from_any_start_and_after_any_interruption_every_node_keeps_a_proxy_and_arrive
 
 #[test]
 fn there_and_back_leaves_kube_proxy_as_it_was() {
-    let original = affinity("type", "NotIn", &["fargate"]);
-    let mut survey = survey("a b", original.clone(), selector(LABEL, SLUICE));
-    migrate(&mut survey, Sluice, usize::MAX);
-    assert!(
-        Plan::new(&survey, Sluice, true)
-            .unwrap()
-            .describe(&survey, 3)
-            .is_empty()
-    );
-    migrate(&mut survey, KubeProxy, usize::MAX);
-    let placement = Placement::of(survey.kube_proxy.as_ref().unwrap());
-    assert_eq!(placement, Placement::of(&daemon_set(original)));
+    let apart = json!({"affinity": {"podAntiAffinity": {}}});
+    for mut original in [json!({}), apart, affinity("type", "NotIn", &["fargate"])] {
+        original["nodeSelector"] = json!({});
+        let mut survey = survey("a b", original.clone(), selector(LABEL, SLUICE));
+        migrate(&mut survey, Sluice, usize::MAX);
+        let again = Plan::new(&survey, Sluice, true).unwrap();
+        assert!(again.describe(&survey, 3).is_empty());
+        migrate(&mut survey, KubeProxy, usize::MAX);
+        let restored = json!(survey.kube_proxy)
+            .to_string()
+            .replace(r#""nodeAffinity":{},"#, "");
+        assert_eq!(restored, json!(daemon_set(original)).to_string());
+    }
 }
 
 #[test]

@@ -3,7 +3,6 @@
 //! One Service has its endpoint on the node, and one on a peer. Each is tried from a pod of the
 //! node, from the node itself, and at the node's NodePort from the peer.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use futures_util::future::{join_all, try_join_all};
@@ -23,6 +22,7 @@ use crate::cluster::pod::Pod;
 use crate::cluster::service::{Service, family};
 use crate::error::{Error, Result};
 use crate::migrate::node::Node;
+use crate::migrate::report::Results;
 
 /// How the names of the paths that matter most begin.
 pub const FROM_A_POD: &str = "from a pod to a cluster IP";
@@ -47,9 +47,6 @@ struct Path {
     client: String,
     address: SocketAddr,
 }
-
-/// For each path, why it failed, if it did.
-pub type Results = BTreeMap<String, Option<String>>;
 
 impl Checks {
     pub async fn start(

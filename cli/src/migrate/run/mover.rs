@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 use k8s_openapi::api::core::v1 as core;
 
-use super::checks::{Checks, FROM_A_POD, Results};
+use super::checks::{Checks, FROM_A_POD};
 use super::claim::Claim;
 use super::wait::{self, why_not_ready};
 use super::{Run, daemon_set, pods};
 use crate::error::{Error, Result};
 use crate::migrate::node::{Assignment, Node, Proxy, Record};
 use crate::migrate::plan::Move;
-use crate::migrate::report::{Line, Outcome, Step};
+use crate::migrate::report::{Line, Outcome, Results, Step};
 use crate::migrate::survey::KUBE_SYSTEM;
 
 /// For a new Service to reach the node. A path that has not worked by then is not checked.
@@ -139,16 +139,30 @@ impl<'a> Mover<'a> {
             }
         }
         self.checks = Some(outcome?);
+        // Without a proxy that works, waiting would only put off the one that does.
+        let patience = match self.has_ready_proxy().await? {
+            true => FIRST_ANSWER,
+            false => Duration::ZERO,
+        };
         let all_work = |results: &Results| results.values().all(Option::is_none);
         let results = self
             .run
             .context
             .stop
-            .or(self.try_until(FIRST_ANSWER, all_work))
+            .or(self.try_until(patience, all_work))
             .await?;
         self.note_working(&results);
         self.say(Step::Checked { paths: &results });
         Ok(())
+    }
+
+    async fn has_ready_proxy(&self) -> Result<bool> {
+        let pods_of = |proxy| daemon_set::pods_on(self.run, proxy, &self.node.name);
+        let pods = [
+            pods_of(Proxy::Sluice).await?,
+            pods_of(Proxy::KubeProxy).await?,
+        ];
+        Ok(pods.iter().flatten().any(|pod| pod.ready))
     }
 
     async fn take_steps(&mut self, to: Proxy) -> Result<()> {
@@ -181,9 +195,9 @@ impl<'a> Mover<'a> {
             Proxy::Sluice => checks.remove_sluices_tables().await?,
             Proxy::KubeProxy => self.remove_kube_proxys_rules(checks).await?,
         }
-        self.check().await?;
+        let paths = &self.check().await?;
         self.assign(Assignment::Only(to), None).await?;
-        self.say(Step::CleanedUp { proxy: from });
+        self.say(Step::CleanedUp { proxy: from, paths });
         Ok(())
     }
 
@@ -288,12 +302,12 @@ impl<'a> Mover<'a> {
     async fn check_unless_putting_back(&mut self) -> Result<()> {
         match self.is_putting_back {
             true => Ok(()),
-            false => self.check().await,
+            false => self.check().await.map(drop),
         }
     }
 
     /// Fails if a path that has worked no longer does.
-    async fn check(&mut self) -> Result<()> {
+    async fn check(&mut self) -> Result<Results> {
         let expected = &self.expected;
         let broken = |results: &Results| {
             let failures = results
@@ -310,7 +324,7 @@ impl<'a> Mover<'a> {
         let broken = broken(&results);
         self.note_working(&results);
         match broken.is_empty() {
-            true => Ok(()),
+            true => Ok(results),
             false => Err(Error::Unanswerable(format!(
                 "connections no longer work {broken}"
             ))),
@@ -327,7 +341,7 @@ impl<'a> Mover<'a> {
         };
         let began = Instant::now();
         loop {
-            let is_last = began.elapsed() > patience;
+            let is_last = began.elapsed() >= patience;
             let results = checks.try_paths().await?;
             if is_last || is_good(&results) {
                 return Ok(results);
