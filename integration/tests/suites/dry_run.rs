@@ -39,6 +39,8 @@ fn launch(program: Program, mode: &str) -> Launch {
     Launch::of(program).config(json!({
         "mode": mode,
         "iptables": {"minSyncPeriod": "1ms", "localhostNodePorts": false},
+        // In a fresh guest these sysctls do not exist yet, which would end kube-proxy.
+        "conntrack": {"tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
         "ipvs": {"minSyncPeriod": "1ms"},
     }))
 }
@@ -148,19 +150,29 @@ fn assert_compared(bed: &Bed, kube_proxy: &Launch, mode: &str) {
 
 /// Takes the steps of `kubectl sluice migrate`.
 fn replace_under_traffic(bed: &Bed, mode: &str, clean_up: impl FnOnce()) {
-    let [client, backend] = bed.a.pods(["client", "backend"]);
-    let web = bed.serve(&Service::new("steady"), [backend.endpoint()]);
+    let [client, first, second] = bed.a.pods(["client", "first", "second"]);
+    let web = bed.serve(
+        &Service::new("steady"),
+        [first.endpoint(), second.endpoint()],
+    );
     let traffic = Steady::start(&client, &web.cluster_ip().protocol(Protocol::Tcp));
+    let target = web.cluster_ip().target(Family::V4, Protocol::Tcp);
+    let mut open = Vec::from_iter((0..32).map(|_| client.flow(target)));
+    let mut all_answer = || open.iter_mut().all(|it| it.ask().backend().is_some());
+    assert!(all_answer());
     let old = bed.proxy(&bed.a);
     let agent = bed.spawn_proxy(&bed.a, &launch(Program::Sluice, mode));
     agent.wait_for_line(&["in step with the cluster"]);
     traffic.wait_for_more(20);
     old.terminate();
     assert_ne!(served_by_kube_proxy(bed), BTreeSet::new());
+    assert!(all_answer());
     clean_up();
     assert_eq!(served_by_kube_proxy(bed), BTreeSet::new());
     traffic.wait_for_more(20);
     traffic.take().assert_no_failures();
+    // IPVS takes its connections' entries with it, so each is drawn anew.
+    assert_eq!(all_answer(), mode != "ipvs");
 }
 
 fn node_ports_on_localhost_differ_or_are_lost() {
