@@ -60,6 +60,7 @@ pub enum Outcome {
     /// The run ended before its turn.
     Waiting,
     Interrupted,
+    TakenOver,
     Unchanged {
         reason: String,
     },
@@ -94,6 +95,7 @@ impl Outcome {
             Self::AlreadyThere => format!("already on {to}"),
             Self::Waiting => "not moved yet; run this again".to_owned(),
             Self::Interrupted => "stopped between two steps, and served; run this again".to_owned(),
+            Self::TakenOver => "left to a later run, which has taken over".to_owned(),
             Self::Unchanged { reason } => format!("not moved: {reason}"),
             Self::PutBack { reason } => format!("put back on {}: {reason}", to.other()),
             Self::Unfinished { reason } => format!("LEFT HALFWAY: {reason}"),

@@ -7,6 +7,7 @@ mod look;
 mod mover;
 mod pods;
 mod policy;
+mod proxies;
 mod throwaway;
 mod wait;
 
@@ -65,6 +66,11 @@ async fn make_plan(context: &Context, options: &Options) -> Result<(Survey, Plan
 }
 
 impl Run<'_> {
+    fn kube_proxy(&self) -> &DaemonSet {
+        let set = self.survey.kube_proxy.as_ref();
+        set.expect("no plan is made without it")
+    }
+
     async fn look_and_move(&self, plan: &Plan) -> Result<Verdict> {
         let Self {
             context, options, ..
@@ -78,6 +84,9 @@ impl Run<'_> {
         }
         if options.dry_run {
             context.terminal.print(&preview)?;
+            if preview.steps.is_empty() {
+                terminal::note("Nothing would change.");
+            }
             return Ok(Verdict::pass_if(
                 preview.is_safe(false) && plan.stuck.is_empty() && plan.inconclusive.is_none(),
             ));

@@ -91,6 +91,8 @@ const MIGRATION: &[Test] = &named![migrate: there_and_back_fails_no_request];
 /// These take minutes each. They count as ignored, and `cargo xtask cluster` includes them.
 const LENGTHY_MIGRATIONS: &[Test] = &named![migrate:
     a_run_goes_on_after_an_interruption_at_each_step,
+    a_later_run_takes_over_from_an_earlier_one,
+    going_back_without_checks_leaves_the_clean_up_to_a_later_run,
     an_image_that_cannot_be_pulled_changes_nothing,
     a_path_that_breaks_puts_the_node_back,
     a_loss_stops_the_run_and_is_named,

@@ -128,6 +128,34 @@ pub fn a_run_goes_on_after_an_interruption_at_each_step(cluster: &Cluster) {
     });
 }
 
+pub fn a_later_run_takes_over_from_an_earlier_one(cluster: &Cluster) {
+    let node = &cluster.nodes[..1];
+    Scene::under_traffic(cluster, "migrate-twice", |scene| {
+        let flags = format!("--node {}", node[0].name);
+        let earlier = scene.plugin.start(&format!("migrate --yes --back {flags}"));
+        while earlier.next("step")["step"] != "started" {}
+        earlier.signal(Signal::SIGSTOP);
+        scene.migrate(&flags, 0);
+        earlier.signal(Signal::SIGCONT);
+        let summary = earlier.finish(1);
+        assert_eq!(summary["nodes"][&node[0].name]["outcome"], "takenOver");
+        scene.assert_served_by(node, "sluice");
+    });
+}
+
+pub fn going_back_without_checks_leaves_the_clean_up_to_a_later_run(cluster: &Cluster) {
+    let node = &cluster.nodes[..1];
+    Scene::under_traffic(cluster, "migrate-unchecked", |scene| {
+        let flags = format!("--back --node {}", node[0].name);
+        let summary = scene.migrate(&format!("{flags} --image localhost/sluice:absent"), 1);
+        assert_eq!(summary["nodes"][&node[0].name]["outcome"], "notCleanedUp");
+        assert!(cluster.sluice().has_rules(&node[0], "kube-proxy"));
+        scene.migrate(&flags, 0);
+        scene.assert_served_by(node, "kube-proxy");
+        scene.migrate("--all", 0);
+    });
+}
+
 pub fn an_image_that_cannot_be_pulled_changes_nothing(cluster: &Cluster) {
     let (sluice, nodes) = (cluster.sluice(), &cluster.nodes);
     Scene::under_traffic(cluster, "migrate-no-image", |scene| {

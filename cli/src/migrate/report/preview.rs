@@ -1,6 +1,7 @@
 //! What the dry runs have found, and what the migration would do.
 
 use std::collections::BTreeMap;
+use std::iter;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -10,7 +11,7 @@ use crate::error::Result;
 use crate::migrate::node::{LABEL, Proxy, SLUICE};
 use crate::migrate::options::Image;
 use crate::migrate::plan::Plan;
-use crate::summary::{count, remarks};
+use crate::summary::{Group, Remark, count, remarks};
 use crate::terminal::{Page, Report, Tone};
 
 #[derive(Debug, Serialize)]
@@ -135,22 +136,23 @@ impl Preview {
         shared
     }
 
-    fn add_findings(&self, page: &mut Page, heading: &str, tone: Tone, severity: Severity) {
-        let mut lines = Vec::new();
-        for (node, report) in &self.nodes {
+    fn findings(&self, severity: Severity) -> Vec<Group<Remark>> {
+        self.by_node(|report| {
             let findings = report.findings.iter().filter(|it| it.severity == severity);
-            lines.extend(findings.map(|finding| (&**node, finding.to_string())));
-        }
-        page.list(tone.on(heading), &remarks(lines.into_iter()));
+            findings.map(ToString::to_string).collect()
+        })
     }
 
-    fn add_differences(&self, page: &mut Page, heading: &str, tone: Tone, lost: bool) {
-        let mut lines = Vec::new();
-        for (node, report) in &self.nodes {
+    fn differences(&self, lost: bool) -> Vec<Group<Remark>> {
+        self.by_node(|report| {
             let differences = report.differences.iter().filter(|it| it.lost == lost);
-            lines.extend(differences.map(|difference| (&**node, difference.to_string())));
-        }
-        page.list(tone.on(heading), &remarks(lines.into_iter()));
+            differences.map(ToString::to_string).collect()
+        })
+    }
+
+    fn by_node(&self, lines: impl Fn(&DryRun) -> Vec<String>) -> Vec<Group<Remark>> {
+        let nodes = self.nodes.iter();
+        remarks(nodes.flat_map(|(node, report)| iter::repeat(&**node).zip(lines(report))))
     }
 
     fn add_verdict(&self, page: &mut Page) {
@@ -179,15 +181,17 @@ impl Report for Preview {
             let reasons = reasons.iter().map(|(node, why)| (&**node, why));
             page.list(Tone::Bad.on(heading), &remarks(reasons));
         }
-        self.add_findings(page, "Errors:", Tone::Bad, Severity::Error);
-        self.add_differences(
-            page,
-            "Served by kube-proxy, and not by Sluice:",
-            Tone::Bad,
-            true,
+        page.list(Tone::Bad.on("Errors:"), &self.findings(Severity::Error));
+        let lost = Tone::Bad.on("Served by kube-proxy, and not by Sluice:");
+        page.list(lost, &self.differences(true));
+        page.list(
+            Tone::Warning.on("Served differently:"),
+            &self.differences(false),
         );
-        self.add_differences(page, "Served differently:", Tone::Warning, false);
-        self.add_findings(page, "Warnings:", Tone::Warning, Severity::Warning);
+        page.list(
+            Tone::Warning.on("Warnings:"),
+            &self.findings(Severity::Warning),
+        );
         page.list(Tone::Warning.on("On all nodes:"), &self.warnings);
         self.add_verdict(page);
         page.list(

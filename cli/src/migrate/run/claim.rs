@@ -40,7 +40,7 @@ impl<'a> Claim<'a> {
         Ok(())
     }
 
-    async fn is_held(&self) -> Result<bool> {
+    pub async fn is_held(&self) -> Result<bool> {
         let set: DaemonSet = self.cluster.get(KUBE_PROXY).await?;
         Ok(set.annotations().get(RUN).is_some_and(|id| id == self.id))
     }

@@ -92,7 +92,13 @@ pub async fn place(run: &Run<'_>, proxy: Proxy, placement: &Placement) -> Result
         return Ok(());
     }
     let strategy = json!(set.spec.as_ref().map(|spec| &spec.update_strategy));
-    let mut annotations = json!({STRATEGY: strategy.to_string()});
+    // Another run may have paused the updates already.
+    let strategy = set
+        .annotations()
+        .get(STRATEGY)
+        .cloned()
+        .unwrap_or(strategy.to_string());
+    let mut annotations = json!({STRATEGY: strategy});
     if proxy == Proxy::Sluice {
         policy::create(&cluster, &set).await?;
         annotations[NODES] = json!(if placement.selects_label() {
@@ -130,9 +136,7 @@ async fn resume_updates(cluster: &Cluster, set: &DaemonSet) -> Result<()> {
             let now: DaemonSet = cluster.get(&name).await?;
             let is_seen =
                 now.status.and_then(|it| it.observed_generation) >= set.metadata.generation;
-            Ok(is_seen
-                .then_some(())
-                .ok_or("it has not seen the change".to_owned()))
+            Ok(wait::seen(is_seen, "it has not seen the change"))
         },
     )
     .await?;

@@ -4,7 +4,7 @@ use futures_util::{StreamExt, stream};
 use sluice_proto::migrate::DryRun;
 
 use super::pods::{self, Source};
-use super::{Run, daemon_set};
+use super::{Run, daemon_set, throwaway, wait};
 use crate::error::{Error, Result};
 use crate::migrate::plan::{Move, Plan};
 use crate::migrate::report::Preview;
@@ -67,12 +67,8 @@ async fn as_installed(run: &Run<'_>, source: &Source, node: &str) -> Result<DryR
 }
 
 async fn as_kube_proxy(run: &Run<'_>, source: &Source, node: &str) -> Result<DryRun> {
-    let kube_proxy = run
-        .survey
-        .kube_proxy
-        .as_ref()
-        .expect("no plan is made without it");
-    let pod = pods::dry_run_as_kube_proxy(kube_proxy, source, node).map_err(Error::Unanswerable)?;
+    let pod =
+        pods::dry_run_as_kube_proxy(run.kube_proxy(), source, node).map_err(Error::Unanswerable)?;
     dry_run(run, KUBE_SYSTEM, source, pod).await
 }
 
@@ -84,10 +80,12 @@ async fn dry_run(
 ) -> Result<DryRun> {
     let cluster = run.context.cluster.within(namespace);
     let what = format!("the dry run, from {},", source.image);
-    let log = run.throwaway.complete(&cluster, &what, pod).await?;
+    let name = run.throwaway.create_pod(&cluster, pod).await?;
+    let log = throwaway::log_at_the_end(&cluster, &what, &name);
+    let log = run.context.stop.or(log).await?;
     let report = log.lines().find_map(|line| serde_json::from_str(line).ok());
     report.ok_or_else(|| {
-        let words = super::wait::last_line(&log);
+        let words = wait::last_line(&log);
         Error::Unanswerable(format!("{what} gave no report{words}"))
     })
 }

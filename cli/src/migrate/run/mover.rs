@@ -10,13 +10,12 @@ use k8s_openapi::api::core::v1 as core;
 
 use super::checks::{Checks, FROM_A_POD};
 use super::claim::Claim;
-use super::wait::{self, why_not_ready};
-use super::{Run, daemon_set, pods};
+use super::proxies::Proxies;
+use super::{Run, daemon_set, wait};
 use crate::error::{Error, Result};
 use crate::migrate::node::{Assignment, Node, Proxy, Record};
 use crate::migrate::plan::Move;
 use crate::migrate::report::{Line, Outcome, Results, Step};
-use crate::migrate::survey::KUBE_SYSTEM;
 
 /// For a new Service to reach the node. A path that has not worked by then is not checked.
 const FIRST_ANSWER: Duration = Duration::from_secs(15);
@@ -31,6 +30,7 @@ pub struct Mover<'a> {
     claim: &'a Claim<'a>,
     node: &'a Node,
     peer: Option<&'a Node>,
+    proxies: Proxies<'a>,
     /// Whether the old proxy is assigned to the node.
     has_old_proxy: bool,
     record: Record,
@@ -53,6 +53,10 @@ impl<'a> Mover<'a> {
             claim,
             node: &it.node,
             peer,
+            proxies: Proxies {
+                run,
+                node: &it.node.name,
+            },
             has_old_proxy: it.has_old_proxy,
             record: it.node.record.clone().unwrap_or_default(),
             expected: BTreeSet::new(),
@@ -83,6 +87,10 @@ impl<'a> Mover<'a> {
             Err(Error::Stopped(_)) => return Outcome::Interrupted,
             Err(error) => error.to_string(),
         };
+        // That run has removed the checks' pods, which may be all that has failed.
+        if self.claim.is_held().await.is_ok_and(|is_held| !is_held) {
+            return Outcome::TakenOver;
+        }
         self.say(Step::PuttingBack { reason: &reason });
         self.is_putting_back = true;
         self.has_old_proxy = true;
@@ -140,7 +148,7 @@ impl<'a> Mover<'a> {
         }
         self.checks = Some(outcome?);
         // Without a proxy that works, waiting would only put off the one that does.
-        let patience = match self.has_ready_proxy().await? {
+        let patience = match self.proxies.is_any_ready().await? {
             true => FIRST_ANSWER,
             false => Duration::ZERO,
         };
@@ -156,15 +164,6 @@ impl<'a> Mover<'a> {
         Ok(())
     }
 
-    async fn has_ready_proxy(&self) -> Result<bool> {
-        let pods_of = |proxy| daemon_set::pods_on(self.run, proxy, &self.node.name);
-        let pods = [
-            pods_of(Proxy::Sluice).await?,
-            pods_of(Proxy::KubeProxy).await?,
-        ];
-        Ok(pods.iter().flatten().any(|pod| pod.ready))
-    }
-
     async fn take_steps(&mut self, to: Proxy) -> Result<()> {
         let from = to.other();
         self.heed_stop()?;
@@ -174,27 +173,26 @@ impl<'a> Mover<'a> {
             Assignment::Only(to)
         };
         self.assign(first, Some(&self.record)).await?;
-        self.wait_until_serving(to).await?;
+        self.proxies
+            .wait_until_serving(to, self.checks.as_mut())
+            .await?;
         self.check_unless_putting_back().await?;
         self.say(Step::Started { proxy: to });
 
         self.heed_stop()?;
         self.assign(Assignment::Only(to), Some(&self.record))
             .await?;
-        self.wait_until_gone(from).await?;
+        self.proxies.wait_until_gone(from).await?;
         self.check_unless_putting_back().await?;
         self.say(Step::Stopped { proxy: from });
 
         self.heed_stop()?;
         let Some(checks) = &self.checks else {
-            // The record stays, so that a run with a working image finishes.
+            // The record stays, so that a later run finishes.
             return Ok(());
         };
         self.claim.check().await?;
-        match from {
-            Proxy::Sluice => checks.remove_sluices_tables().await?,
-            Proxy::KubeProxy => self.remove_kube_proxys_rules(checks).await?,
-        }
+        self.proxies.remove_rules(from, checks).await?;
         let paths = &self.check().await?;
         self.assign(Assignment::Only(to), None).await?;
         self.say(Step::CleanedUp { proxy: from, paths });
@@ -214,86 +212,6 @@ impl<'a> Mover<'a> {
             self.claim.check().await?;
             cluster.patch::<core::Node>(&self.node.name, &patch).await?;
             Ok(Ok(()))
-        })
-        .await
-    }
-
-    async fn wait_until_serving(&mut self, proxy: Proxy) -> Result<()> {
-        let awaited = match (&mut self.checks, proxy) {
-            (Some(checks), Proxy::KubeProxy) => checks.new_service(self.run).await?,
-            _ => Vec::new(),
-        };
-        let Some(set) = self.run.survey.daemon_set(proxy) else {
-            return Err(Error::Unanswerable(format!("{proxy} is not installed")));
-        };
-        let (what, cluster) = (proxy.to_string(), daemon_set::cluster_of(self.run, set));
-        wait::until(&what, async || {
-            let pods = daemon_set::pods_on(self.run, proxy, &self.node.name).await?;
-            // Beside one that is ending, an agent would be ready without having written.
-            if pods.iter().any(|pod| pod.deleting) {
-                return Ok(Err("an earlier pod is still ending".to_owned()));
-            }
-            match (pods.iter().max_by_key(|pod| pod.ready), &self.checks) {
-                (None, _) => Ok(Err("its DaemonSet has made no pod for the node".to_owned())),
-                (Some(pod), _) if !pod.ready => why_not_ready(&cluster, &what, pod).await,
-                // kube-proxy is ready as soon as it runs.
-                (_, Some(checks)) if proxy == Proxy::KubeProxy => {
-                    let served = checks.kube_proxy_rules().await?.addresses;
-                    let serves = awaited.iter().all(|address| served.contains(address));
-                    Ok(serves
-                        .then_some(())
-                        .ok_or("it has not written its rules".to_owned()))
-                }
-                _ => Ok(Ok(())),
-            }
-        })
-        .await
-    }
-
-    async fn wait_until_gone(&self, proxy: Proxy) -> Result<()> {
-        // An agent that cannot see kube-proxy's rules, as with legacy iptables, uses all of it.
-        let set = self.run.survey.daemon_set(proxy).map(pods::template);
-        let grace = set.and_then(|it| it["spec"]["terminationGracePeriodSeconds"].as_u64());
-        let patience = wait::PATIENCE + Duration::from_secs(grace.unwrap_or(0));
-        wait::within(patience, &format!("{proxy} to stop"), async || {
-            let pods = daemon_set::pods_on(self.run, proxy, &self.node.name).await?;
-            Ok(pods
-                .is_empty()
-                .then_some(())
-                .ok_or("its pod is still there".to_owned()))
-        })
-        .await
-    }
-
-    async fn remove_kube_proxys_rules(&self, checks: &Checks) -> Result<()> {
-        let Run {
-            context,
-            survey,
-            throwaway,
-            ..
-        } = self.run;
-        let rules = checks.kube_proxy_rules().await?;
-        let mut said = String::new();
-        // Beside Calico the agent removes the rules, and leaves the table that Calico looks for.
-        if !rules.needed_by_calico {
-            let set = survey
-                .kube_proxy
-                .as_ref()
-                .expect("no plan is made without it");
-            let pod = pods::kube_proxy_cleanup(set, &self.node.name, rules.in_ipvs_mode);
-            let cluster = context.cluster.within(KUBE_SYSTEM);
-            said = wait::last_line(
-                &throwaway
-                    .complete(&cluster, "kube-proxy --cleanup", pod)
-                    .await?,
-            );
-        }
-        // Its exit code says little: it fails for a mode that was never used, and skips one silently.
-        wait::until("kube-proxy's rules to go", async || {
-            let left = checks.kube_proxy_rules().await?.addresses.len();
-            Ok((left == 0)
-                .then_some(())
-                .ok_or(format!("they still serve {left} frontends{said}")))
         })
         .await
     }

@@ -57,9 +57,14 @@ impl<'a> Throwaway<'a> {
         cluster.create(&object).await
     }
 
+    /// Returns its name.
+    pub async fn create_pod(&self, cluster: &Cluster, pod: Value) -> Result<String> {
+        Ok(self.create::<core::Pod>(cluster, pod).await?.name_any())
+    }
+
     /// Returns the pod once it runs. One that does not start is deleted.
     pub async fn start(&self, cluster: &Cluster, what: &str, pod: Value) -> Result<Pod> {
-        let name = self.create::<core::Pod>(cluster, pod).await?.name_any();
+        let name = self.create_pod(cluster, pod).await?;
         let is_up = |pod: &Pod| pod.ready && !pod.id.addresses.is_empty();
         let outcome = self
             .context
@@ -70,20 +75,6 @@ impl<'a> Throwaway<'a> {
             cluster.delete::<core::Pod>(&name).await?;
         }
         outcome
-    }
-
-    /// Runs a pod to its end, deletes it, and returns its log.
-    pub async fn complete(&self, cluster: &Cluster, what: &str, pod: Value) -> Result<String> {
-        let name = self.create::<core::Pod>(cluster, pod).await?.name_any();
-        let has_run = |pod: &Pod| pod.exits.iter().any(|exit| exit.has_run);
-        let log = async {
-            cluster
-                .log(&wait_for(cluster, wait::PATIENCE, what, &name, has_run).await?)
-                .await
-        };
-        let log = log.await;
-        cluster.delete::<core::Pod>(&name).await?;
-        log
     }
 
     pub async fn remove_own(&self) -> Result<()> {
@@ -113,6 +104,15 @@ impl<'a> Throwaway<'a> {
         }
         Ok(())
     }
+}
+
+/// Waits for a pod to end, and deletes it.
+pub async fn log_at_the_end(cluster: &Cluster, what: &str, name: &str) -> Result<String> {
+    let has_run = |pod: &Pod| pod.exits.iter().any(|exit| exit.has_run);
+    let pod = wait_for(cluster, wait::PATIENCE, what, name, has_run).await?;
+    let log = cluster.log(&pod).await?;
+    cluster.delete::<core::Pod>(name).await?;
+    Ok(log)
 }
 
 async fn wait_for(

@@ -17,6 +17,10 @@ const POLL: Duration = Duration::from_millis(250);
 /// One look's result: the awaited value, or what is so instead.
 pub type Seen<T> = std::result::Result<T, String>;
 
+pub fn seen(holds: bool, instead: &str) -> Seen<()> {
+    holds.then_some(()).ok_or_else(|| instead.to_owned())
+}
+
 /// Looks until the value is there. A failed request is no reason to give up, since a move can
 /// break a connection. Any other error ends the wait.
 pub async fn until<T>(what: &str, look: impl AsyncFnMut() -> Result<Seen<T>>) -> Result<T> {
