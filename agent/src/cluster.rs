@@ -12,6 +12,10 @@ mod watch;
 
 use std::sync::Arc;
 
+use sluice_engine::routing::{Node, ObjectName, Service, ServiceCidr, Slice};
+use sluice_engine::watch::Warning;
+use tokio::sync::mpsc;
+
 pub use client::{Client, Error, read_whole};
 pub use convert::{Resource, read};
 pub use dialled::resolve;
@@ -19,10 +23,15 @@ pub use dialled::resolve;
 use crate::config::Config;
 use crate::observe::Metrics;
 use crate::queue::Queue;
-use sluice_engine::routing::{Node, Service, ServiceCidr, Slice};
 
 /// Starts tasks that no answer of the API server ends: one for each kind, so that an event polls no other.
-pub fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Metrics>) {
+pub fn follow(
+    client: Client,
+    config: Arc<Config>,
+    queue: Queue,
+    metrics: Arc<Metrics>,
+    warnings: mpsc::Sender<(ObjectName, Warning)>,
+) {
     metrics.include(&client.requests);
     tokio::spawn(dialled::follow(client.clone(), queue.clone()));
     let context = watch::Context {
@@ -30,6 +39,7 @@ pub fn follow(client: Client, config: Arc<Config>, queue: Queue, metrics: Arc<Me
         config,
         queue,
         metrics,
+        warnings,
     };
     tokio::spawn(watch::follow::<Slice>(context.clone()));
     tokio::spawn(watch::follow::<Service>(context.clone()));

@@ -8,6 +8,7 @@ pub mod lock;
 mod monitor;
 mod netfilter;
 pub mod new_flows;
+pub mod packets;
 pub mod peers;
 mod read;
 mod socket;

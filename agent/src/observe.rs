@@ -11,6 +11,7 @@ pub mod logging;
 mod metrics;
 mod registry;
 mod requests;
+mod suspensions;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,12 +24,14 @@ pub use health::Health;
 pub use journal::Journal;
 pub use metrics::Metrics;
 pub use requests::Requests;
+pub use suspensions::Suspensions;
 
 #[derive(Clone)]
 pub struct Observer {
     pub metrics: Arc<Metrics>,
     pub health: Arc<Health>,
     pub journal: Arc<Journal>,
+    pub suspensions: Arc<Suspensions>,
     pub board: Arc<Board>,
 }
 
@@ -40,6 +43,7 @@ impl Observer {
             metrics: Arc::new(Metrics::new(health.clone(), board.clone())),
             health,
             journal: Arc::default(),
+            suspensions: Arc::default(),
             board,
         }
     }

@@ -1,6 +1,7 @@
 //! Starts the agent's threads, wires them together, and stops. Nothing here decides a route.
 
 mod apply;
+mod failover;
 mod hand_over;
 mod start;
 mod workers;
@@ -13,11 +14,10 @@ use std::time::Duration;
 use anyhow::Context;
 use sluice_engine::problems::describe;
 use sluice_engine::routing::Update;
-use sluice_engine::sync::CheckUpdate;
 use sluice_proto::netlink::Family;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use self::hand_over::{Successor, await_successor};
@@ -27,7 +27,7 @@ use crate::config::{Config, Invocation};
 use crate::observe::{Observer, logging};
 use crate::process::{self, runtime};
 use crate::queue::Message;
-use crate::serve::relay::{Orders, Relay};
+use crate::serve::relay::Relay;
 use crate::serve::{self, Sources, probe};
 use crate::{firewall, kernel, preflight};
 
@@ -74,13 +74,23 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
     let (checks, check_updates) = mpsc::unbounded_channel();
     let (relay, orders) = Relay::new();
     let agent = start::start(config.clone(), checks, relay).await?;
-    start_servers(invocation, &agent, client.clone(), check_updates, orders)?;
+    let (warner, warnings) = mpsc::channel(serve::EVENT_BACKLOG);
+    let sources = Sources {
+        observer: agent.observer.clone(),
+        queue: agent.queue.clone(),
+        checks: check_updates,
+        relay: orders,
+        warnings,
+        configz: invocation.configz(),
+    };
+    start_servers(&agent, client.clone(), sources)?;
     let queue = &agent.queue;
     cluster::follow(
         client,
         config,
         queue.clone(),
         agent.observer.metrics.clone(),
+        warner,
     );
 
     let report_addresses = async |all| queue.update(Update::Addresses(all), None).await;
@@ -135,24 +145,11 @@ async fn file_changed(invocation: &Invocation) -> anyhow::Result<()> {
 }
 
 /// Starts the thread that answers, which no commit ever holds up.
-fn start_servers(
-    invocation: &Invocation,
-    agent: &Agent,
-    client: Client,
-    checks: UnboundedReceiver<Vec<CheckUpdate>>,
-    relay: Orders,
-) -> anyhow::Result<()> {
+fn start_servers(agent: &Agent, client: Client, sources: Sources) -> anyhow::Result<()> {
     let config = agent.config.clone();
     let observer = agent.observer.clone();
     let ports = agent.ports.clone();
     let probes = listen_for_probes(&config)?;
-    let sources = Sources {
-        observer: observer.clone(),
-        queue: agent.queue.clone(),
-        checks,
-        relay,
-        configz: invocation.configz(),
-    };
     let serve = async move || {
         if let Some(listener) = probes {
             let listener = UnixListener::from_std(listener)?;

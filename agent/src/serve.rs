@@ -14,9 +14,12 @@ mod routes;
 use std::sync::Arc;
 
 use anyhow::Context;
+use sluice_engine::routing::ObjectName;
 use sluice_engine::sync::CheckUpdate;
+use sluice_engine::watch::Warning;
 use tokio::sync::mpsc;
 
+pub use events::BACKLOG as EVENT_BACKLOG;
 pub use http::SERVER_NAME;
 pub use port::{Port, SharedPorts};
 
@@ -31,6 +34,8 @@ pub struct Sources {
     pub queue: Queue,
     pub checks: mpsc::UnboundedReceiver<Vec<CheckUpdate>>,
     pub relay: relay::Orders,
+    /// About Services' annotations.
+    pub warnings: mpsc::Receiver<(ObjectName, Warning)>,
     pub configz: serde_json::Value,
 }
 
@@ -44,6 +49,7 @@ pub async fn all(
     let observer = sources.observer;
     let health = &observer.health;
     let events = events::Recorder::start(client.clone(), config.clone(), health.clone());
+    tokio::spawn(events.clone().record_warnings(sources.warnings));
     let servers = http::Servers::new(observer.board.clone(), events);
     tokio::spawn(checks::serve(
         servers.clone(),

@@ -133,6 +133,8 @@ impl History {
             News::Following(offset) => node.offset = Some(*offset),
             News::Lost(why) => node.doubt = Some(why.clone()),
             News::Gap(gap) => note_gap(&gap.to_string()),
+            // A history says how the API's changes spread. A suspension can end at any time.
+            News::Entry(entry, _) if entry.suspension.is_some() => {}
             News::Entry(entry, offset) => {
                 if entry.applied.is_none() {
                     note_gap("its kernel rejected a change");

@@ -16,6 +16,7 @@ mod migrate;
 mod options;
 mod stop;
 mod summary;
+mod suspensions;
 mod terminal;
 
 use std::process::ExitCode;

@@ -114,6 +114,7 @@ pub fn reason(reason: Reason) -> &'static str {
         Reason::OtherZone => "hinted for another zone",
         Reason::OtherNode => "hinted for another node",
         Reason::NotLocal => "Local policy",
+        Reason::Suspended => "suspended by failover",
         Reason::Removed => "no longer listed",
         Reason::Unknown => "for a reason that this plugin does not know",
     }

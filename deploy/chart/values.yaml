@@ -14,6 +14,10 @@ apiServer: ""
 # a whole file, with its `kind`, it must say how to recognise pods: by `clusterCIDR`, or a `detectLocalMode`.
 config: {}
 
+# What to do about endpoints that die before the API knows: enabled, observe or disabled.
+# A Service's annotation `sluice/failover` overrides it.
+failover: disabled
+
 # More flags for the agent. Beside a configuration file only a few count, such as `-v=4`.
 extraArgs: []
 

@@ -350,3 +350,22 @@ tests:
         values: 0+60x20
     alert_rule_test:
       - {eval_time: 20m, alertname: SluiceUpstreamSlow, exp_alerts: []}
+
+  - name: An endpoint stays dead, and another is withdrawn in time
+    interval: 1m
+    input_series:
+      - series: 'sluice_failover_suspended_endpoints{proxy="sluice", node="a", mode="enabled"}'
+        values: 1x4 0 1x15
+      - series: 'sluice_failover_suspended_endpoints{proxy="sluice", node="b", mode="enabled"}'
+        values: 1x20
+      - series: 'sluice_failover_suspended_endpoints{proxy="sluice", node="a", mode="observe"}'
+        values: 40 40 0x18
+    alert_rule_test:
+      - {eval_time: 9m, alertname: SluiceEndpointSuspended, exp_alerts: []}
+      - eval_time: 11m
+        alertname: SluiceEndpointSuspended
+        exp_alerts:
+          - exp_labels: {severity: warning, mode: enabled}
+            exp_annotations:
+              summary: An endpoint is ready by the API's account, and dead for some node (failover mode enabled).
+              runbook: docs/runbook.md#sluiceendpointsuspended

@@ -37,6 +37,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 pub struct Dump {
     pub family: Family,
     pub deleted: u64,
+    /// The established connections among those.
+    pub established: u64,
     pub took: Duration,
 }
 
@@ -95,23 +97,28 @@ impl Cleaner {
         let began = conntrack.now();
         let with_deferred = self.has_deferred() && self.deferred_until <= began;
         let mut frontends = std::mem::take(&mut self.suspects.urgent);
+        let mut dead = HashSet::new();
         if with_deferred {
+            dead = std::mem::take(&mut self.suspects.dead);
             frontends.extend(std::mem::take(&mut self.suspects.deferred));
             frontends.extend(std::mem::take(&mut self.failed));
         }
         let had_failed = !self.failed.is_empty();
 
         let mut dumps = Vec::new();
-        for filter in suspects::filters(&frontends) {
+        for filter in suspects::filters(&frontends, &dead) {
             let dumped = conntrack.now();
-            let cleared = clear(conntrack, filter, &frontends, ask);
+            let (cleared, established) = clear(conntrack, filter, &frontends, &dead, ask);
             dumps.push(Dump {
                 family: filter.family,
                 deleted: cleared.deleted,
+                established,
                 took: conntrack.now() - dumped,
             });
             self.note_failures(cleared, filter, &frontends);
         }
+        dead.retain(|(frontend, _)| self.failed.contains(frontend));
+        self.suspects.dead.extend(dead);
         if self.failed.is_empty() {
             self.problems.set(&(), []);
         }
@@ -145,28 +152,35 @@ impl Cleaner {
     }
 }
 
+/// Also returns how many established connections were stale.
 fn clear(
     conntrack: &mut dyn Conntrack,
     filter: Filter,
     frontends: &HashSet<Frontend>,
+    dead: &HashSet<(Frontend, Target)>,
     ask: &mut dyn FnMut(Frontend, Target) -> Verdict,
-) -> Cleared {
+) -> (Cleared, u64) {
+    let mut established = 0;
     let mut verdicts = HashMap::new();
     let mut is_stale = |flow: &Flow<'_>| {
         let frontend = Frontend::of(flow);
-        if stale::is_established(flow) || !frontends.contains(&frontend) {
+        let target = flow.reply_source.into();
+        let is_established = stale::is_established(flow);
+        let is_spared = is_established && (flow.closed || !dead.contains(&(frontend, target)));
+        if is_spared || !frontends.contains(&frontend) {
             return false;
         }
-        let target = flow.reply_source.into();
         let known = verdicts.entry((frontend, target));
-        known
+        let is_stale = known
             .or_insert_with(|| ask(frontend, target))
-            .is_stale(flow)
+            .is_stale(flow);
+        established += u64::from(is_stale && is_established);
+        is_stale
     };
     let cleared = conntrack.delete(filter, &mut is_stale);
     debug!(
         "cleared {} stale {} flows of {}",
         cleared.deleted, filter.protocol, filter.family
     );
-    cleared
+    (cleared, established)
 }

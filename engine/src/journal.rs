@@ -6,6 +6,7 @@ use std::time::Instant;
 use sluice_proto::admin::Reason;
 
 use crate::event::Origin;
+use crate::failover::Suspension;
 use crate::routing::{ObjectName, Policy, PortChange, PortId, Routing, Target};
 
 pub const MOST_MOVES: usize = 100;
@@ -34,11 +35,14 @@ pub struct Entry {
     pub set_aside: bool,
     pub moves: Vec<Move>,
     pub omitted_moves: usize,
+    /// The one that begins or ends with this entry.
+    pub suspension: Option<Box<Suspension>>,
 }
 
 impl Entry {
-    /// `changes` are those of one Service, and there is at least one.
+    /// `changes` are those of `service`.
     pub fn new(
+        service: ObjectName,
         changes: &[PortChange],
         routing: &Routing,
         origin: Option<Origin>,
@@ -63,7 +67,7 @@ impl Entry {
         }
         moves.shrink_to_fit();
         Self {
-            service: changes[0].port.service.clone(),
+            service,
             origin,
             received,
             wrote,
@@ -71,6 +75,7 @@ impl Entry {
             set_aside: false,
             moves,
             omitted_moves,
+            suspension: None,
         }
     }
 }
@@ -105,7 +110,7 @@ mod tests {
         routing.apply(put_service("web", service("10.96.0.1")));
         routing.apply(put_slice("s", slice("web", before)));
         let changes = routing.apply(put_slice("s", slice("web", after)));
-        Entry::new(&changes, &routing, None, Instant::now(), true)
+        Entry::new(name("web"), &changes, &routing, None, Instant::now(), true)
     }
 
     #[test]

@@ -12,6 +12,7 @@
 )]
 
 pub mod event;
+pub mod failover;
 pub mod firewall;
 pub mod flows;
 pub mod journal;

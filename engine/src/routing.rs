@@ -23,16 +23,17 @@ use std::net::IpAddr;
 
 use itertools::Itertools;
 use sluice_proto::admin::Reason;
-use sluice_proto::netlink::Family;
+use sluice_proto::netlink::{Family, Protocol};
 
 use claims::{Claimant, Claims};
+pub use endpoints::Endpoints;
 pub use host::{
-    Addresses, DetectLocal, Detector, Marking, Mode, NodePortAddresses, Settings, Shape,
+    Addresses, DetectLocal, Detector, Marking, Mode, NodePortAddresses, Resets, Settings, Shape,
 };
 pub use mismatch::Mismatch;
 pub use objects::{
-    Change, Endpoint, Hint, Location, Node, ObjectName, Policy, PortName, Service, ServiceCidr,
-    ServicePort, Slice, State, Update,
+    Change, Endpoint, Failover, Hint, Location, Node, ObjectName, Policy, PortName, Service,
+    ServiceCidr, ServicePort, Slice, State, Update,
 };
 use ports::Ports;
 pub use ports::Snapshot;
@@ -62,6 +63,8 @@ pub struct Routing {
     /// The last that was known. It outlives the Node, and fills in what a new one lacks so far.
     node: Node,
     interfaces: Vec<IpAddr>,
+    /// What the kernel is known to be able to do.
+    resets: Option<Resets>,
 
     shapes: Vec<Shape>,
     addresses: Vec<Addresses>,
@@ -81,6 +84,7 @@ impl Routing {
             node: Node::default(),
             listed_node: None,
             interfaces: Vec::new(),
+            resets: None,
             shapes: Vec::new(),
             addresses: Vec::new(),
             claims: Claims::default(),
@@ -133,12 +137,38 @@ impl Routing {
         self.publish()
     }
 
+    /// Takes an endpoint out of a port's pools, or puts it back.
+    pub fn set_suspended(
+        &mut self,
+        id: &PortId,
+        target: Target,
+        suspended: bool,
+    ) -> Vec<PortChange> {
+        self.ports.set_suspended(id, target, suspended);
+        self.publish()
+    }
+
+    /// From now on, the shapes have failover's rules whenever a Service uses it.
+    pub fn allow_failover(&mut self, resets: Resets) {
+        self.resets = Some(resets);
+        self.follow_failover();
+    }
+
+    fn follow_failover(&mut self) {
+        let is_used = self.ports.sizes().ports_with_failover > 0;
+        for shape in &mut self.shapes {
+            shape.failover = self.resets.filter(|_| is_used);
+        }
+    }
+
     fn publish(&mut self) -> Vec<PortChange> {
-        self.ports.publish(|id| {
+        let changes = self.ports.publish(|id| {
             let service = self.services.get(&id.service)?;
             let claimant = Claimant::find(id, service, &self.addresses)?;
             Some(self.claims.route(&claimant, &self.reserved))
-        })
+        });
+        self.follow_failover();
+        changes
     }
 
     /// Every port, as if it were new.
@@ -200,9 +230,24 @@ impl Routing {
         Some((id, route, exposure))
     }
 
-    pub fn is_serving(&self, id: &PortId, target: Target) -> bool {
+    pub fn route(&self, id: &PortId) -> Option<&Route> {
+        self.ports.route(id)
+    }
+
+    pub fn endpoints(&self, id: &PortId) -> Option<&Endpoints> {
+        self.ports.endpoints(id)
+    }
+
+    pub fn membership(&self, id: &PortId, target: Target) -> Membership {
         let endpoints = self.ports.endpoints(id);
-        endpoints.is_some_and(|all| all.is_serving(target))
+        endpoints
+            .map(|all| all.membership(target))
+            .unwrap_or_default()
+    }
+
+    /// Whether one of the node's interfaces has this address.
+    pub fn is_own(&self, ip: IpAddr) -> bool {
+        self.interfaces.contains(&ip)
     }
 
     pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
@@ -217,6 +262,12 @@ impl Routing {
         let claimants = service.flat_map(|service| Claimant::all(name, service, &self.addresses));
         claimants
             .filter_map(|claimant| Some((claimant.id.clone(), self.ports.route(&claimant.id)?)))
+    }
+
+    /// The TCP ports of the same Service and family.
+    pub fn tcp_ports_beside<'a>(&'a self, port: &'a PortId) -> impl Iterator<Item = PortId> {
+        let ports = self.routes_of(&port.service).map(|(id, _)| id);
+        ports.filter(|id| id.family == port.family && id.name.protocol == Protocol::Tcp)
     }
 
     pub fn frontends_of<'a>(&'a self, name: &'a ObjectName) -> impl Iterator<Item = Frontend> {

@@ -5,8 +5,10 @@
 
 mod agent;
 mod cluster;
+mod failover;
 mod histories;
 mod machine;
 mod model;
+mod network;
 mod scenarios;
 mod world;

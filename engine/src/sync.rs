@@ -7,6 +7,7 @@ mod audit;
 mod audits;
 mod batches;
 mod desired;
+mod failing_over;
 mod gate;
 mod lease;
 mod lockout;
@@ -29,15 +30,19 @@ use std::time::{Duration, Instant};
 
 pub use audit::{Audit, Findings};
 use desired::Desired;
+use failing_over::FailingOver;
 use gate::Gate;
 pub use gate::NoPodCidr;
-pub use output::{Applied, CheckUpdate, Extent, Output, Rehearsal, RelayUpdate, Synced};
+pub use output::{
+    Applied, CheckUpdate, Extent, FailoverOrder, Output, Rehearsal, RelayUpdate, Synced,
+};
 use standby::Standby;
 pub use state::{Counts, State};
 use turn::Turn;
 use writer::Writer;
 
 use crate::event::{Origin, Stamp};
+use crate::failover::{Notice, Probe, Reply, Suspension};
 use crate::flows::Suspects;
 use crate::kernel::{Alarm, Kernel, ReadError};
 use crate::problems::Board;
@@ -52,7 +57,6 @@ pub struct Settings {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "nearly all are updates")]
 pub enum Event {
     /// Only a watch event has an origin and a stamp.
     Update(Update, Option<(Origin, Stamp)>),
@@ -66,6 +70,8 @@ pub enum Event {
     PinsLeft(HashSet<ObjectName>),
     /// The frontends whose stale flows could not be deleted so far.
     FlowsLeft(HashSet<Frontend>),
+    Notice(Notice),
+    Probed(Probe, Reply),
 }
 
 /// A reason why the agent cannot go on.
@@ -87,6 +93,7 @@ pub struct Engine {
     desired: Desired,
     gate: Gate,
     role: Role,
+    failover: FailingOver,
     state: State,
     pins_left: HashSet<ObjectName>,
     flows_left: HashSet<Frontend>,
@@ -101,6 +108,7 @@ impl Engine {
             gate: Gate::new(&settings.routing),
             desired: Desired::new(settings.node_name, settings.routing, &board),
             role: Role::Standby(Standby::new(&board, now)),
+            failover: FailingOver::new(&board),
             state: State {
                 serving,
                 standing_by: true,
@@ -133,7 +141,11 @@ impl Engine {
             output,
         };
         match (&mut self.role, is_open) {
-            (Role::Writer(writer), true) => writer.sync(&mut turn),
+            (Role::Writer(writer), true) => {
+                let retries = self.failover.decide(writer, &mut turn);
+                writer.sync(&mut turn);
+                failing_over::retry(retries, &mut turn);
+            }
             (Role::Writer(writer), false) => writer.wait_for_lists(&mut turn),
             (Role::Standby(standby), true) => standby.rehearse_if_due(&mut turn),
             (Role::Standby(_), false) => {}
@@ -146,7 +158,10 @@ impl Engine {
     /// When the next turn is due, if no event comes before.
     pub fn deadline(&self) -> Option<Instant> {
         let of_role = match (&self.role, self.gate.is_open()) {
-            (Role::Writer(writer), true) => writer.deadline(),
+            (Role::Writer(writer), true) => {
+                let both = [writer.deadline(), self.failover.deadline()];
+                both.into_iter().flatten().min()
+            }
             (Role::Writer(writer), false) => writer.deadline_while_waiting(),
             (Role::Standby(standby), true) => standby.due(),
             (Role::Standby(_), false) => None,
@@ -160,6 +175,11 @@ impl Engine {
 
     pub fn routing(&self) -> &Routing {
         &self.desired.routing
+    }
+
+    /// The newest first, and not all of a great many.
+    pub fn suspensions_of(&self, service: &ObjectName) -> Vec<Suspension> {
+        self.failover.tracker.suspensions(Some(service))
     }
 
     /// Whether the kernel has caught up with one Service, or with all.
@@ -189,6 +209,8 @@ impl Engine {
                 let taken = kernel.now();
                 self.gate.note(&update);
                 let effect = self.desired.apply(update);
+                let tracker = &mut self.failover.tracker;
+                tracker.note(&effect.changes, &self.desired.routing, taken);
                 if let Role::Writer(writer) = role {
                     writer.plan(&effect, source, &self.desired.routing, taken);
                 }
@@ -210,10 +232,20 @@ impl Engine {
                 for frontend in self.routing().frontends_of(&service) {
                     suspects.note_gone(frontend);
                 }
-                output(Output::Swept(suspects));
+                output(Output::Suspects(suspects));
             }
             (Event::PinsLeft(services), _) => self.pins_left = services,
             (Event::FlowsLeft(frontends), _) => self.flows_left = frontends,
+            (Event::Notice(notice), _) => {
+                let routing = &self.desired.routing;
+                self.failover.tracker.hear(notice, routing, kernel.now());
+            }
+            (Event::Probed(probe, reply), _) => {
+                let routing = &self.desired.routing;
+                self.failover
+                    .tracker
+                    .take_reply(probe, reply, routing, kernel.now());
+            }
         }
         Ok(())
     }

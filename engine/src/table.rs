@@ -33,6 +33,7 @@ pub use lease::renewal;
 use port::Port;
 pub use rehearsal::{in_parts, sample};
 pub use resync::Leftovers;
+pub use rules::{LOG_GROUP, note_as_retried};
 use sets::SetId;
 
 use crate::routing::{PortChange, PortId, Shape};

@@ -23,7 +23,7 @@ use fastrand::Rng;
 use tracing::{debug, info, warn};
 
 pub use compare::Comparison;
-pub use messages::{Cause, Kind, Output, Reading, Request};
+pub use messages::{Cause, Kind, Output, Reading, Request, Warning};
 pub use objects::List;
 
 use crate::event::{Origin, Stamp};
@@ -165,8 +165,16 @@ impl<T> Watcher<T> {
     }
 
     pub fn take_item(&mut self, list: &mut List<T>, reading: Reading<T>, encoded: &[u8]) {
-        self.objects.note_problems(self.kind.name, &reading);
+        self.note_problems(&reading);
         list.add(reading, encoded);
+    }
+
+    fn note_problems(&mut self, reading: &Reading<T>) {
+        let is_news = self.objects.note_problems(self.kind.name, reading);
+        if is_news && let Some(warning) = reading.warning.clone() {
+            self.outputs
+                .push_back(Output::Warning(reading.name.clone(), warning));
+        }
     }
 
     pub fn take_list(&mut self, list: List<T>, version: String, now: Instant) {
@@ -251,7 +259,7 @@ impl<T> Watcher<T> {
 
     /// An object was added or modified.
     pub fn take_object(&mut self, reading: Reading<T>, encoded: Bytes, mut stamp: Stamp) {
-        self.objects.note_problems(self.kind.name, &reading);
+        self.note_problems(&reading);
         // Otherwise the last version that made sense stays in force.
         if let Ok(object) = reading.object {
             stamp.trigger = reading.trigger.filter(|_| object.is_some());

@@ -26,7 +26,7 @@ use std::env;
 use std::path::PathBuf;
 
 pub use self::app::App;
-pub use self::client::{Client, Clients, Connection, Traffic};
+pub use self::client::{Background, Client, Clients, Connection, Traffic};
 use self::kind::Kind;
 pub use self::kubectl::{Kubectl, Tunnel};
 pub use self::namespace::{Namespace, Workload};

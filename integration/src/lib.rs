@@ -30,5 +30,5 @@ pub use bed::{Bed, Launch, Node, Pod, Program, Proxy};
 pub use metrics::{Metrics, Sample};
 pub use network::{Family, Host, Ips, Subnet, plan};
 pub use process::{Finished, Process};
-pub use traffic::{Flow, Frontend, Outcome, Protocol, Steady, Target};
+pub use traffic::{Flow, Frontend, Load, Outcome, Protocol, Steady, Target};
 pub use wait::{eventually, eventually_eq, wait_for, wait_within};

@@ -5,6 +5,7 @@
 
 mod assertions;
 mod flow;
+mod load;
 mod sctp;
 mod server;
 mod steady;
@@ -12,6 +13,7 @@ mod stray;
 mod target;
 
 pub use flow::{Answer, Flow, Outcome};
+pub use load::{Attempt, Load};
 pub use server::Server;
 pub use steady::{Steady, Tally};
 pub use stray::Tap;

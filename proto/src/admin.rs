@@ -49,6 +49,9 @@ pub struct Status {
     pub repairs: BTreeMap<String, u64>,
     /// At most 100.
     pub problems: Vec<Problem>,
+    /// The newest 100.
+    #[serde(default)]
+    pub suspensions: Vec<Suspension>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,6 +81,50 @@ pub struct Problem {
     pub message: String,
 }
 
+/// On a Service: `enabled`, `observe` or `disabled`.
+pub const FAILOVER_ANNOTATION: &str = "sluice/failover";
+
+/// An endpoint that failover has found dead on this node, before the API says so.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Suspension {
+    /// `namespace/name`
+    pub service: String,
+    #[serde(flatten)]
+    pub port: Port,
+    pub address: SocketAddr,
+    pub evidence: Evidence,
+    /// By the node's clock.
+    pub since: Timestamp,
+    /// Only in the journal's entry that ends it.
+    pub until: Option<Timestamp>,
+    /// The Service only observes, so the endpoint keeps its traffic.
+    pub observed: bool,
+}
+
+/// What the node's probe found, after a client had failed at the same endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Evidence {
+    /// A TCP reset, or ICMP's "port unreachable".
+    Refused,
+    /// There is no route to its address.
+    Unreachable,
+    Silent,
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Refused => "it refused a probe",
+            Self::Unreachable => "a probe found no route to it",
+            Self::Silent => "it did not answer a probe",
+            Self::Unknown => "the agent's log says why",
+        })
+    }
+}
+
 /// `GET /v1/services/NAMESPACE/NAME`
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -86,6 +133,9 @@ pub struct ServiceRouting {
     pub applied: bool,
     /// One for each port and family. Empty if the agent does not serve the Service.
     pub ports: Vec<PortRouting>,
+    /// The newest 100.
+    #[serde(default)]
+    pub suspensions: Vec<Suspension>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -239,6 +289,8 @@ pub enum Reason {
     OtherNode,
     /// The policy is Local, and it is not on this node.
     NotLocal,
+    /// Failover has found it dead.
+    Suspended,
     /// No slice lists it any more.
     Removed,
     #[serde(other)]
@@ -333,7 +385,7 @@ pub struct Entry {
     pub sequence: u64,
     /// `namespace/name`
     pub service: String,
-    /// `None` for a change that came with a list, or from the node's addresses.
+    /// `None` for a change that came with a list, from the node's addresses or from failover.
     pub object: Option<Object>,
     /// By the node's clock.
     pub received: Timestamp,
@@ -346,6 +398,9 @@ pub struct Entry {
     /// At most 100.
     pub moves: Vec<Move>,
     pub omitted_moves: usize,
+    /// The suspension that begins or ends with this entry.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspension: Option<Box<Suspension>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use netlink_bindings::conntrack::{ConntrackAttrs, IterableTupleAttrs, PushConntr
 use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 
+use self::status::SEEN_REPLY;
 use crate::netlink::{ACK, DUMP, Data, Error, Family, Protocol, Request};
 
 /// `NFNL_SUBSYS_CTNETLINK`, and `enum cntl_msg_types` within it.
@@ -23,8 +24,17 @@ const TUPLE_ORIG: u16 = 1;
 const TIME_WAIT: u8 = 7;
 const CLOSE: u8 = 8;
 
-/// `IPS_SEEN_REPLY`.
-const SEEN_REPLY: u32 = 1 << 1;
+/// `enum ip_conntrack_status`.
+pub mod status {
+    pub const SEEN_REPLY: u32 = 1 << 1;
+    /// For TCP, the handshake is complete.
+    pub const ASSURED: u32 = 1 << 2;
+    /// The entry is in the table, so this is not the flow's first packet.
+    pub const CONFIRMED: u32 = 1 << 3;
+    pub const DNAT: u32 = 1 << 5;
+    /// The entry has been deleted.
+    pub const DYING: u32 = 1 << 9;
+}
 
 /// Narrows a dump inside the kernel. An older kernel may send more than was asked for.
 ///
@@ -62,6 +72,26 @@ impl Filter {
             .push_reply_flags(0);
         Request::new(GET, DUMP, self.family, attributes)
     }
+}
+
+/// Asks for the entry that has these addresses in either direction. It fails with `ENOENT` if none has.
+pub fn get(protocol: Protocol, source: SocketAddr, destination: SocketAddr) -> Request {
+    let mut attributes = Vec::new();
+    let tuple = PushConntrackAttrs::new(&mut attributes).nested_tuple_orig();
+    let ips = match source.ip() {
+        IpAddr::V4(ip) => tuple.nested_tuple_ip().push_ip_v4_src(ip),
+        IpAddr::V6(ip) => tuple.nested_tuple_ip().push_ip_v6_src(ip),
+    };
+    let ips = match destination.ip() {
+        IpAddr::V4(ip) => ips.push_ip_v4_dst(ip),
+        IpAddr::V6(ip) => ips.push_ip_v6_dst(ip),
+    };
+    ips.end_nested()
+        .nested_tuple_proto()
+        .push_proto_num(protocol as u8)
+        .push_proto_src_port(source.port())
+        .push_proto_dst_port(destination.port());
+    Request::new(GET, ACK, Family::of(source.ip()), attributes)
 }
 
 /// A conntrack entry.

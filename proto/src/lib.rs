@@ -18,6 +18,8 @@ pub mod nflog;
 #[cfg(target_os = "linux")]
 pub mod nftables;
 #[cfg(target_os = "linux")]
+pub mod packet;
+#[cfg(target_os = "linux")]
 pub mod peers;
 #[cfg(target_os = "linux")]
 pub mod unix;

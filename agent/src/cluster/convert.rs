@@ -16,7 +16,7 @@ use bytes::Bytes;
 use ipnet::IpNet;
 use prost::Message;
 use sluice_engine::routing::{Change, ObjectName, PortName, Update};
-use sluice_engine::watch::Reading;
+use sluice_engine::watch::{Reading, Warning};
 use sluice_proto::kubernetes::{Error, Object, ObjectMeta, decode};
 use sluice_proto::netlink::Protocol;
 
@@ -61,7 +61,11 @@ pub fn read<T: Resource>(bytes: Bytes, config: &Config) -> Result<Reading<T>, Er
         trigger: trigger_time(&meta),
         version: meta.resource_version,
         object,
-        remarks: remarks.0,
+        remarks: remarks.all,
+        warning: remarks.event.map(|note| Warning {
+            uid: meta.uid,
+            note,
+        }),
     })
 }
 
@@ -73,16 +77,25 @@ fn trigger_time(meta: &ObjectMeta) -> Option<SystemTime> {
 
 /// What was left out of one object, and why.
 #[derive(Debug, Default)]
-pub struct Remarks(Vec<String>);
+pub struct Remarks {
+    all: Vec<String>,
+    /// The one that also becomes an Event.
+    event: Option<String>,
+}
 
 impl Remarks {
     /// One object must not flood the log.
     const MOST: usize = 5;
 
     fn add(&mut self, remark: String) {
-        if self.0.len() < Self::MOST {
-            self.0.push(remark);
+        if self.all.len() < Self::MOST {
+            self.all.push(remark);
         }
+    }
+
+    fn add_event(&mut self, remark: String) {
+        self.all.push(remark.clone());
+        self.event = Some(remark);
     }
 
     fn check<T>(&mut self, field: &str, text: &str, value: Option<T>, kind: &str) -> Option<T> {

@@ -9,8 +9,9 @@ use futures_util::future::{Fuse, FutureExt};
 use sluice_engine::event::Stamp;
 use sluice_engine::problems::describe;
 use sluice_engine::routing::ObjectName;
-use sluice_engine::watch::{Cause, Kind, List, Output, Reading, Request, Watcher};
+use sluice_engine::watch::{Cause, Kind, List, Output, Reading, Request, Warning, Watcher};
 use sluice_proto::kubernetes::{self, Object, WatchDecoder, WatchEvent};
+use tokio::sync::mpsc;
 use tokio::time::sleep_until;
 use tracing::warn;
 
@@ -27,6 +28,7 @@ pub struct Context {
     pub config: Arc<Config>,
     pub queue: Queue,
     pub metrics: Arc<Metrics>,
+    pub warnings: mpsc::Sender<(ObjectName, Warning)>,
 }
 
 struct Follower<T> {
@@ -172,6 +174,10 @@ impl<T: Resource> Follower<T> {
                     let update = T::UPDATE(change);
                     self.context.metrics.compatible.queued(&update);
                     self.context.queue.update(update, event).await;
+                }
+                // Events are a courtesy, and the log has it too.
+                Output::Warning(name, warning) => {
+                    drop(self.context.warnings.try_send((name, warning)))
                 }
                 Output::Current => self.feed.heard(),
                 Output::Failed => self.feed.failed(),

@@ -56,6 +56,7 @@ pub fn check(
         sync_period: sync_period(document)?,
         node_hints: gate(NODE_HINTS_GATE),
         external_ips: gate(EXTERNAL_IPS_GATE),
+        failover: arguments.failover,
         conntrack: conntrack(&document.conntrack)?,
         oom_score_adj: match document.oom_score_adj {
             score @ -1000..=1000 => score,

@@ -10,6 +10,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use http::Uri;
 use itertools::Itertools;
 use serde_json::Value;
+use sluice_engine::routing::Failover;
 
 use super::duration::GoDuration;
 use super::flags::{self, Flag, Kind};
@@ -64,6 +65,7 @@ pub struct Arguments {
     pub config: Option<PathBuf>,
     pub master: Option<Uri>,
     pub masquerade_priority: i32,
+    pub failover: Failover,
     pub admin_address: Option<SocketAddr>,
     pub probe_socket: Option<PathBuf>,
     pub hand_over: Duration,
@@ -105,6 +107,7 @@ impl Arguments {
             config: path(&matches, "config"),
             master: master.cloned().flatten(),
             masquerade_priority: *matches.get_one("masquerade-priority").unwrap_or(&99),
+            failover: matches.get_one("failover").copied().unwrap_or_default(),
             admin_address: *matches
                 .get_one("admin-bind-address")
                 .unwrap_or(&Some(ADMIN)),
@@ -230,6 +233,12 @@ fn command() -> Command {
                 .value_name("N")
                 .allow_negative_numbers(true)
                 .value_parser(value_parser!(i32).range(MASQUERADE_PRIORITIES)),
+        )
+        .arg(
+            option("failover", "enabled, observe or disabled, for Services without the annotation sluice/failover.\n\
+                Applies beside --config too [default: disabled]")
+                .value_name("MODE")
+                .value_parser(|text: &str| Failover::named(text).ok_or("give enabled, observe or disabled")),
         )
         .next_help_heading("Logs, health and metrics")
         .args(table(flags::REPORTING))

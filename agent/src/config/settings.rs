@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::Uri;
-use sluice_engine::routing::{DetectLocal, Mode, NodePortAddresses, Settings};
+use sluice_engine::routing::{DetectLocal, Failover, Mode, NodePortAddresses, Settings};
 use sluice_proto::netlink::Family;
 
 use super::document::Conntrack;
@@ -41,6 +41,8 @@ pub struct Config {
     pub node_hints: bool,
     /// The feature gate `AllowServiceExternalIPs`.
     pub external_ips: bool,
+    /// For Services without the annotation.
+    pub failover: Failover,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
     pub logging: Logging,

@@ -58,6 +58,7 @@ fn defaults() -> Config {
         sync_period: Duration::from_secs(30),
         node_hints: true,
         external_ips: true,
+        failover: Default::default(),
         conntrack: Conntrack {
             max_per_core: 32768,
             min: 131_072,

@@ -1,11 +1,13 @@
 //! Lists and deletes conntrack entries.
 
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use rustix::io::Errno;
+use sluice_engine::failover::Notice;
 use sluice_engine::kernel::{self, Cleared, Conntrack as _, ReadError};
 use sluice_engine::routing::Frontend;
-use sluice_proto::conntrack::{Filter, Flow};
+use sluice_proto::conntrack::{self, Filter, Flow};
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::{Error, Socket};
@@ -35,6 +37,39 @@ impl Conntrack {
         };
         let cleared = Self::open()?.delete(filter, &mut |_| false);
         cleared.dump_error.map_or(Ok(()), Err)
+    }
+
+    /// Reads the entry that has this source and destination in either direction, if there is one.
+    pub fn find<T>(
+        &mut self,
+        protocol: Protocol,
+        (source, destination): (SocketAddr, SocketAddr),
+        read: impl Fn(&Flow<'_>) -> T,
+    ) -> Result<Option<T>, Error> {
+        let mut found = None;
+        let outcome = self
+            .reader
+            .ask(&conntrack::get(protocol, source, destination), |data| {
+                found = Flow::read(data)?.as_ref().map(&read);
+                Ok(())
+            });
+        match outcome {
+            Ok(_) | Err(Error::Failed(Errno::NOENT)) => Ok(found),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// It reads the entry again, because the endpoint may have answered since the notice.
+    pub fn delete_if_stuck(&mut self, notice: &Notice) -> Result<(), Error> {
+        let Some(Frontend { ip, protocol, port }) = notice.frontend else {
+            return Ok(());
+        };
+        let deletion = |flow: &Flow<'_>| notice.is_stuck(flow).then(|| flow.delete());
+        let tuple = (notice.client, SocketAddr::new(ip, port));
+        if let Some(request) = self.find(protocol, tuple, deletion)?.flatten() {
+            self.writer.ask(&request, |_| Ok(()))?;
+        }
+        Ok(())
     }
 
     pub fn list(&mut self, family: Family, mut each: impl FnMut(&Flow<'_>)) -> Result<(), Error> {

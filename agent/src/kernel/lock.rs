@@ -83,7 +83,7 @@ impl Lock {
 
 impl Socket {
     /// Returns whether the group was free.
-    fn bind_group(&mut self, group: u16) -> Result<bool, Error> {
+    pub(super) fn bind_group(&mut self, group: u16) -> Result<bool, Error> {
         match self.ask(&nflog::bind(group), |_| Ok(())) {
             Ok(_) => Ok(true),
             Err(Error::Denied) => Ok(false),

@@ -160,6 +160,7 @@ mod tests {
             set_aside: false,
             moves: Vec::new(),
             omitted_moves: 0,
+            suspension: None,
         }
     }
 

@@ -6,8 +6,9 @@ use std::time::{Instant, SystemTime};
 use prometheus::IntCounter;
 use prometheus::process_collector::ProcessCollector;
 use sluice_engine::event::Sample;
+use sluice_engine::failover;
 use sluice_engine::problems::{Board, ProblemKind};
-use sluice_engine::routing::Sizes;
+use sluice_engine::routing::{Failover, Sizes};
 use sluice_engine::sync::State;
 
 use super::compatible::{self, Compatible};
@@ -25,6 +26,7 @@ pub struct Metrics {
     pub compatible: Compatible,
     pub feeds: Feeds,
     pub pins_swept: IntCounter,
+    pub connections_reset: IntCounter,
     latency: Latency,
     events_without_effect: IntCounter,
 }
@@ -45,6 +47,10 @@ impl Metrics {
             pins_swept: registry.counter(
                 "sluice_pins_swept_total",
                 "Affinity pins deleted because their endpoint left.",
+            ),
+            connections_reset: registry.counter(
+                "sluice_failover_resets_total",
+                "Open connections that were ended, because their endpoint was withdrawn and silent.",
             ),
             health,
             board,
@@ -78,6 +84,7 @@ impl Metrics {
         let copies = Registry::default();
         copy_counts(&copies, &state);
         copy_sizes(&copies, &state.sizes);
+        copy_failover(&copies, &state.failover);
         compatible::copy_state(&copies, &state);
         self.feeds.copy_ages(&copies);
         for kind in ProblemKind::ALL {
@@ -114,6 +121,38 @@ fn copy_counts(copies: &Registry, State { counts, .. }: &State) {
         let help = "Times that the table was found wrong and mended.";
         let of_cause = copies.with("cause", cause);
         of_cause.counter("sluice_repairs_total", help).inc_by(total);
+    }
+}
+
+fn copy_failover(copies: &Registry, counts: &failover::Counts) {
+    let help = "Probes that the node has sent to endpoints.";
+    copies
+        .counter("sluice_failover_probes_total", help)
+        .inc_by(counts.probes);
+    for (mode, counts) in [
+        (Failover::Enabled, counts.enabled),
+        (Failover::Observe, counts.observe),
+    ] {
+        let of_mode = copies.with("mode", mode.name());
+        let help = "Connections and flows that failed at one endpoint, and were let try another.";
+        of_mode
+            .counter("sluice_failover_retries_total", help)
+            .inc_by(counts.retries);
+        let help = "Endpoints that are suspended, once for each port and family.";
+        of_mode
+            .gauge("sluice_failover_suspended_endpoints", help)
+            .set(counts.suspended);
+        for (evidence, total) in [
+            ("refused", counts.refused),
+            ("unreachable", counts.unreachable),
+            ("silent", counts.silent),
+        ] {
+            let help = "Times that an endpoint was found dead before the API said so.";
+            let of_evidence = of_mode.with("evidence", evidence);
+            of_evidence
+                .counter("sluice_failover_suspensions_total", help)
+                .inc_by(total);
+        }
     }
 }
 

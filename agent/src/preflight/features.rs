@@ -48,5 +48,6 @@ fn shape(family: Family, config: &Config) -> Shape {
         masquerade_priority: config.masquerade_priority,
         service_cidrs: vec![everything],
         marking: config.routing(Vec::new()).marking(),
+        failover: None,
     }
 }

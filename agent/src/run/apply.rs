@@ -7,6 +7,7 @@ use std::sync::mpsc::Sender;
 use sluice_engine::sync::{Applied, CheckUpdate, Engine, Event, Extent, Output, Rehearsal};
 use tokio::sync::mpsc;
 
+use super::failover::Failover;
 use super::workers::Workers;
 use crate::firewall::Firewall;
 use crate::kernel::Netfilter;
@@ -22,6 +23,7 @@ pub struct Outputs {
     pub checks: mpsc::UnboundedSender<Vec<CheckUpdate>>,
     pub relay: Relay,
     pub workers: Workers,
+    pub failover: Failover,
     pub kube_proxy: Arc<Activity>,
     pub firewall: Firewall,
     pub rehearsed: Sender<Rehearsal>,
@@ -91,7 +93,9 @@ impl Outputs {
                 }
             }
             Output::Applied(applied) => self.follow_up(applied),
-            Output::Swept(suspects) => self.workers.clear_flows(suspects),
+            Output::Suspects(suspects) => self.workers.clear_flows(suspects),
+            Output::Failover(order) => self.failover.send(order),
+            Output::Suspensions(newest) => self.observer.suspensions.set(newest),
             Output::Audit(audit) => self.workers.audit(audit),
             Output::Relays(updates) => self.relay.update(updates),
             Output::Rehearsed(rehearsal) => {

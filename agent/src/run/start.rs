@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tracing::info;
 
 use super::apply::{self, Outputs};
+use super::failover::Failover;
 use super::workers::Workers;
 use crate::config::Config;
 use crate::firewall::Firewall;
@@ -97,6 +98,7 @@ pub async fn start(
         checks,
         relay: relay.clone(),
         workers: Workers::start(sweeper, &queue, &observer)?,
+        failover: Failover::new(queue.clone(), observer.board.clone()),
         kube_proxy: kube_proxy.clone(),
         firewall,
         rehearsed,

@@ -135,7 +135,9 @@ impl Worker {
                 continue;
             }
             for dump in cleaner.pass(&mut conntrack, &mut ask) {
-                self.observer.metrics.compatible.cleared(&dump);
+                let metrics = &self.observer.metrics;
+                metrics.compatible.cleared(&dump);
+                metrics.connections_reset.inc_by(dump.established);
             }
             if reported != *cleaner.failed() {
                 reported.clone_from(cleaner.failed());

@@ -1,4 +1,4 @@
-//! Kubernetes Events, with kube-proxy's reasons. They are a courtesy: the log has it all too.
+//! Kubernetes Events, with kube-proxy's reasons where it has any. They are a courtesy: the log has it all too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use sluice_engine::problems::describe;
 use sluice_engine::routing::ObjectName;
+use sluice_engine::watch::Warning;
 use tokio::sync::mpsc;
 use tracing::debug;
 
@@ -15,7 +16,7 @@ use crate::cluster::{Client, Error};
 use crate::config::Config;
 use crate::observe::Health;
 
-const BACKLOG: usize = 64;
+pub const BACKLOG: usize = 64;
 const ATTEMPTS: u32 = 12;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
@@ -29,6 +30,8 @@ pub enum Subject {
 #[derive(Debug)]
 struct Event {
     subject: Subject,
+    /// `kubectl describe` shows a Service's Event only if it has this.
+    uid: Option<String>,
     kind: &'static str,
     reason: &'static str,
     action: &'static str,
@@ -52,6 +55,7 @@ impl Recorder {
         let recorder = Self(sender);
         recorder.record(Event {
             subject: Subject::Node,
+            uid: None,
             kind: "Normal",
             reason: "Starting",
             action: "StartKubeProxy",
@@ -64,12 +68,27 @@ impl Recorder {
     pub fn warn(&self, subject: Subject, reason: &'static str, note: String) {
         self.record(Event {
             subject,
+            uid: None,
             kind: "Warning",
             reason,
             action: "Listen",
             note,
             time: Timestamp::now(),
         });
+    }
+
+    pub async fn record_warnings(self, mut warnings: mpsc::Receiver<(ObjectName, Warning)>) {
+        while let Some((service, Warning { uid, note })) = warnings.recv().await {
+            self.record(Event {
+                subject: Subject::Service(service),
+                uid: Some(uid),
+                kind: "Warning",
+                reason: "InvalidAnnotation",
+                action: "Sync",
+                note,
+                time: Timestamp::now(),
+            });
+        }
     }
 
     fn record(&self, event: Event) {
@@ -127,7 +146,7 @@ impl Event {
             // `kubectl describe node` looks for the name as the UID.
             Subject::Node => json!({ "kind": "Node", "name": name, "uid": name }),
             Subject::Service(_) => {
-                json!({ "kind": "Service", "namespace": namespace, "name": name })
+                json!({ "kind": "Service", "namespace": namespace, "name": name, "uid": self.uid })
             }
         };
         // Names and instances are limited to 253 and 128 bytes.

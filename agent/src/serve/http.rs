@@ -1,7 +1,6 @@
 //! Small HTTP servers that nobody can tie up.
 
 mod connections;
-mod descriptors;
 mod listener;
 
 use std::convert::Infallible;
@@ -21,10 +20,10 @@ use tokio::sync::Mutex;
 use tracing::info;
 
 pub use connections::Connections;
-pub use descriptors::{Descriptors, Place, Shares, Use};
 pub use listener::Listener;
 
 use super::events::{Recorder, Subject};
+use crate::descriptors::{self, Place, Shares, Use};
 use sluice_engine::problems::Board;
 use sluice_engine::problems::{ProblemKind, Problems, describe};
 
@@ -107,7 +106,6 @@ pub struct Servers {
     events: Recorder,
     /// Over the metrics port and all health checks.
     connections: Arc<Mutex<Connections>>,
-    pub descriptors: Descriptors,
 }
 
 impl Servers {
@@ -117,7 +115,6 @@ impl Servers {
             board,
             events,
             connections: Arc::new(Mutex::new(connections)),
-            descriptors: Descriptors::default(),
         }
     }
 
@@ -132,7 +129,7 @@ impl Servers {
     /// The same for a Service's health check, which also waits for a descriptor to spare.
     pub async fn serve_check(self, site: Site, handler: impl Handler) -> BindError {
         let bind = || -> io::Result<(Place, Listener)> {
-            let place = self.descriptors.take(Use::CheckPort)?;
+            let place = descriptors::take(Use::CheckPort)?;
             Ok((place, Listener::bind(site.address, site.dual_stack)?))
         };
         match self.bind_patiently(&site, bind).await {

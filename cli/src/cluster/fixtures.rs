@@ -95,3 +95,16 @@ pub fn endpoints(text: &str) -> Vec<api::Endpoint> {
     };
     from_value(items(text).map(endpoint).collect()).unwrap()
 }
+
+/// Pod `number` has refused a probe.
+pub fn suspension(number: &str, millis: i64) -> api::Suspension {
+    api::Suspension {
+        service: "shop/web".into(),
+        port: port(),
+        address: address(number),
+        evidence: api::Evidence::Refused,
+        since: crate::clock::at(millis),
+        until: None,
+        observed: false,
+    }
+}

@@ -2,7 +2,7 @@
 
 use itertools::{Itertools, chain};
 use serde::Serialize;
-use sluice_proto::admin::{Problem, Status};
+use sluice_proto::admin::{Problem, Status, Suspension};
 
 use crate::clock::Offset;
 use crate::context::Context;
@@ -11,6 +11,7 @@ use crate::fleet::admin::Admin;
 use crate::fleet::health::{Health, data_age};
 use crate::fleet::{self, Node};
 use crate::summary::{Group, Remark, Spread, count, duration, estimate, group};
+use crate::suspensions;
 use crate::terminal::{Page, Report, Span, Tone};
 
 #[derive(Debug, clap::Args)]
@@ -139,6 +140,11 @@ impl Row {
         own.map(|problem| (&*self.node, Remark::from(&problem.message)))
     }
 
+    fn suspensions(&self) -> impl Iterator<Item = (&str, &Suspension)> {
+        let all = self.agent.iter().flat_map(|agent| &agent.suspensions);
+        all.map(|suspension| (&*self.node, suspension))
+    }
+
     fn p99(&self) -> Option<f64> {
         Some(self.agent.as_ref()?.latency?.p99_seconds)
     }
@@ -181,6 +187,8 @@ impl Report for Overview {
             Tone::Warning.on("New agents that are standing by:"),
             &of_standbys,
         );
+        let suspended = suspensions::merge(self.nodes.iter().flat_map(Row::suspensions));
+        suspensions::add_to(page, &suspended);
     }
 }
 
@@ -210,6 +218,7 @@ mod tests {
 
     use super::*;
     use crate::clock::at;
+    use crate::cluster::fixtures::suspension;
     use crate::fleet::health::status;
 
     fn row(number: u32) -> Row {
@@ -255,6 +264,27 @@ mod tests {
               n302: nothing listens
               n303: the agent is out of touch with the API server, so its data is stale
         "#]].assert_eq(&Overview { nodes, all: false }.page().to_string());
+    }
+
+    #[test]
+    fn suspensions_are_merged_and_keep_their_first_time() {
+        let observed = Suspension {
+            observed: true,
+            ..suspension("3", 0)
+        };
+        let mut nodes = vec![row(1), row(2)];
+        nodes[0].agent.as_mut().unwrap().suspensions = vec![suspension("1", 4000), observed];
+        nodes[1].agent.as_mut().unwrap().suspensions =
+            vec![suspension("1", 2000), suspension("2", 3000)];
+        let page = Overview { nodes, all: false }.page().to_string();
+        expect![[r#"
+            Suspended by failover:
+              10.1.0.2:8080/TCP of shop/web, on n002 since 00:00:03 UTC: it refused a probe
+              10.1.0.1:8080/TCP of shop/web, on n001, n002 since 00:00:02 UTC: it refused a probe
+
+            Failover only observes, and would suspend:
+              10.1.0.3:8080/TCP of shop/web, on n001 since 00:00:00 UTC: it refused a probe"#]]
+        .assert_eq(&page.lines().skip(6).join("\n"));
     }
 
     #[test]

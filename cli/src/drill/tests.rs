@@ -488,3 +488,25 @@ fn text_from_the_cluster_stays_text() {
         assert!(!text.contains(['\u{202e}', '\u{1b}']));
     }
 }
+
+#[test]
+fn requests_that_failover_saved_are_counted_and_shorten_no_delay() {
+    let requests = "
+        1000 short 1 accepted 1001
+        5060 short 2 accepted 5075 tried=1
+        5070 short 2 accepted 5085 tried=1
+        5080 short 2 accepted 5081";
+    let saved = receipt("1, 2", &[ABRUPT, "5061 node a 1 Suspended", requests]);
+    assert!(saved.passed);
+    assert_eq!(saved.saved_by_failover, Some(2));
+    assert_eq!(saved.operations[1].pod.as_deref(), Some("uid-2"));
+    let text = saved.page().to_string();
+    assert!(text.contains("Saved by failover"), "{text}");
+    assert!(text.contains("The preStop delay is still needed"), "{text}");
+
+    // An attempt is also drawn anew when the API withdraws its endpoint.
+    let without = receipt("1, 2", &[ABRUPT, requests]);
+    assert_eq!(without.saved_by_failover, None);
+    assert_eq!(saved.advice.gap_seconds, without.advice.gap_seconds);
+    assert!(saved.advice.shutdown.is_some());
+}

@@ -109,6 +109,17 @@ groups:
           summary: A Service is not routed as it is written ({{ $labels.kind }}).
           runbook: docs/runbook.md#sluiceobjectproblem
 
+      # The API withdraws a dead endpoint within minutes. The mean bridges a suspension's renewal.
+      - alert: SluiceEndpointSuspended
+        expr: |
+          max by (mode) (avg_over_time(sluice_failover_suspended_endpoints{proxy="sluice"}[5m])) > 0.5
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: An endpoint is ready by the API's account, and dead for some node (failover mode {{ $labels.mode }}).
+          runbook: docs/runbook.md#sluiceendpointsuspended
+
       # The mean, because the controller manager's buckets are a factor of ten apart.
       - alert: SluiceUpstreamSlow
         expr: |

@@ -91,6 +91,9 @@ spec:
             {{- with .Values.handOverSeconds }}
             - --hand-over={{ int . }}s
             {{- end }}
+            {{- if has .Values.failover (list "enabled" "observe") }}
+            - --failover={{ .Values.failover }}
+            {{- end }}
           {{- with .Values.extraArgs }}
           args:
             {{- toYaml . | nindent 12 }}

@@ -20,7 +20,7 @@ impl Verdict {
         let Some((port, route, exposure)) = routing.route_of(frontend) else {
             return Self::NoFrontend;
         };
-        if routing.is_serving(port, target) {
+        if routing.membership(port, target).serving {
             Self::Serving(route.guard(exposure).map(<[_]>::to_vec))
         } else {
             Self::NotServing

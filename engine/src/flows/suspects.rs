@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use sluice_proto::conntrack::Filter;
 use sluice_proto::netlink::Protocol;
 
-use crate::routing::{Frontend, PortChange};
+use crate::routing::{Frontend, PortChange, Target};
 
 #[derive(Clone, Debug, Default)]
 pub struct Suspects {
@@ -14,6 +14,9 @@ pub struct Suspects {
     /// Those of TCP and SCTP that have lost an endpoint, or are gone. Only attempts to connect
     /// are at stake, and those are repeated after seconds.
     pub(super) deferred: HashSet<Frontend>,
+    /// Endpoints that are known to be gone, so that even their established connections are stale.
+    /// Their frontends are deferred.
+    pub(super) dead: HashSet<(Frontend, Target)>,
 }
 
 impl Suspects {
@@ -42,9 +45,15 @@ impl Suspects {
         };
     }
 
+    pub fn note_dead(&mut self, frontend: Frontend, target: Target) {
+        self.deferred.insert(frontend);
+        self.dead.insert((frontend, target));
+    }
+
     pub fn merge(&mut self, other: Self) {
         self.urgent.extend(other.urgent);
         self.deferred.extend(other.deferred);
+        self.dead.extend(other.dead);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -53,7 +62,8 @@ impl Suspects {
 }
 
 /// The dumps that cover these frontends: one for each family and protocol, those of UDP first.
-pub fn filters(frontends: &HashSet<Frontend>) -> Vec<Filter> {
+pub fn filters(frontends: &HashSet<Frontend>, dead: &HashSet<(Frontend, Target)>) -> Vec<Filter> {
+    let with_dead: HashSet<_> = dead.iter().map(|(frontend, _)| frontend).collect();
     let mut filters = BTreeMap::new();
     for frontend in frontends {
         let is_udp = frontend.protocol == Protocol::Udp;
@@ -64,6 +74,7 @@ pub fn filters(frontends: &HashSet<Frontend>) -> Vec<Filter> {
             port: Some(frontend.port),
             unreplied_only: !is_udp,
         });
+        filter.unreplied_only &= !with_dead.contains(frontend);
         if filter.port != Some(frontend.port) {
             filter.port = None;
         }

@@ -9,7 +9,9 @@ use sluice_proto::netlink::{Family, Protocol};
 
 use super::host::{Addresses, of_family};
 use super::reserved::{Reserved, is_special};
-use super::{Exposure, Frontend, ObjectName, Policy, PortId, Route, Service, ServicePort};
+use super::{
+    Exposure, Failover, Frontend, ObjectName, Policy, PortId, Route, Service, ServicePort,
+};
 
 /// The least claim wins. Nothing in it depends on the node, or on the order of events.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -240,6 +242,11 @@ impl Claims {
             external_policy: claimant.service.external_policy,
             affinity: claimant.service.affinity,
             health_check_port: claimant.service.health_check_port,
+            failover: match claimant.id.name.protocol {
+                Protocol::Tcp | Protocol::Udp => claimant.service.failover,
+                // Its endpoints cannot be probed without an association.
+                Protocol::Sctp => Failover::Disabled,
+            },
             source_ranges: claimant.source_ranges(),
         }
     }

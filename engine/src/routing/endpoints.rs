@@ -19,6 +19,8 @@ pub struct Listing {
     location: Location,
     node_hint: Hint,
     zone_hint: Hint,
+    /// Failover's word. All listings of an endpoint have the same.
+    suspended: bool,
 }
 
 impl Listing {
@@ -32,7 +34,12 @@ impl Listing {
                 Some(zones) if zone.is_some_and(|zone| zones.contains(zone)) => Hint::Us,
                 Some(_) => Hint::Others,
             },
+            suspended: false,
         }
+    }
+
+    fn is_usable(self) -> bool {
+        matches!(self.state, State::Ready | State::Draining)
     }
 }
 
@@ -48,14 +55,18 @@ enum Choice {
     HintedForNode,
     HintedForZone,
     Ready,
-    /// The last resort: a pod that still serves is better than a refusal.
+    /// A pod that still serves is better than a refusal.
     Draining,
+    /// The last resort, so that failover never empties a pool.
+    Suspended(State),
 }
 
 impl Choice {
     fn takes(self, listing: Listing) -> bool {
         let ready = listing.state == State::Ready;
         match self {
+            Self::Suspended(state) => listing.state == state,
+            _ if listing.suspended => false,
             Self::HintedForNode => ready && listing.node_hint == Hint::Us,
             Self::HintedForZone => ready && listing.zone_hint == Hint::Us,
             Self::Ready => ready,
@@ -73,6 +84,7 @@ impl Selection {
             (State::Serving | State::Unready, _) => Reason::NotReady,
             (State::Stopped, _) => Reason::Stopped,
             _ if pool == Policy::Local && listing.location != Location::Here => Reason::NotLocal,
+            _ if listing.suspended => Reason::Suspended,
             (State::Draining, _) => Reason::Terminating,
             _ if self.cluster == Choice::HintedForNode => Reason::OtherNode,
             _ => Reason::OtherZone,
@@ -80,10 +92,13 @@ impl Selection {
     }
 
     pub fn membership(self, listing: Listing) -> Membership {
+        let in_cluster_pool = self.cluster.takes(listing);
+        let serves = !matches!(listing.state, State::Unready | State::Stopped);
         Membership {
-            in_cluster_pool: self.cluster.takes(listing),
+            in_cluster_pool,
             in_local_pool: listing.location == Location::Here && self.local.takes(listing),
-            serving: !matches!(listing.state, State::Unready | State::Stopped),
+            serving: serves && (in_cluster_pool || !listing.suspended),
+            suspended: listing.suspended,
         }
     }
 }
@@ -96,8 +111,46 @@ pub struct Tally {
     pub unusable: i32,
     /// Local, and ready or draining.
     pub local: i32,
+    cluster_pool: Usable,
+    local_pool: Usable,
     node_hints: Hints,
     zone_hints: Hints,
+}
+
+/// Counts of the endpoints that a pool can choose from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Usable {
+    ready: i32,
+    draining: i32,
+    suspended_ready: i32,
+    suspended_draining: i32,
+}
+
+impl Usable {
+    fn count(&mut self, listing: Listing, by: i32) {
+        match (listing.state, listing.suspended) {
+            (State::Ready, false) => self.ready += by,
+            (State::Ready, true) => self.suspended_ready += by,
+            (_, false) => self.draining += by,
+            (_, true) => self.suspended_draining += by,
+        }
+    }
+
+    fn choice(self) -> Choice {
+        match self {
+            Self { ready: 1.., .. } => Choice::Ready,
+            Self { draining: 1.., .. } => Choice::Draining,
+            Self {
+                suspended_ready: 1..,
+                ..
+            } => Choice::Suspended(State::Ready),
+            Self {
+                suspended_draining: 1..,
+                ..
+            } => Choice::Suspended(State::Draining),
+            _ => Choice::Draining,
+        }
+    }
 }
 
 /// Counts of ready endpoints, by their hints of one kind.
@@ -108,11 +161,11 @@ struct Hints {
 }
 
 impl Hints {
-    fn count(&mut self, hint: Hint, by: i32) {
+    fn count(&mut self, hint: Hint, suspended: bool, by: i32) {
         match hint {
-            Hint::Us => self.us += by,
+            Hint::Us if !suspended => self.us += by,
             Hint::Absent => self.absent += by,
-            Hint::Others => {}
+            Hint::Us | Hint::Others => {}
         }
     }
 
@@ -161,6 +214,7 @@ pub struct Endpoints {
 
 impl Endpoints {
     pub fn add(&mut self, target: Target, listing: Listing) {
+        self.set_suspended(target, false);
         let before = self.winner(target);
         let place = self
             .listings
@@ -174,11 +228,37 @@ impl Endpoints {
     }
 
     pub fn remove(&mut self, target: Target, listing: Listing) {
+        self.set_suspended(target, false);
         let before = self.winner(target);
         if let Ok(place) = self.listings.binary_search(&(target, listing)) {
             Arc::make_mut(&mut self.listings).remove(place);
         }
         self.recount(target, before, self.winner(target));
+    }
+
+    /// A suspension lasts only until a slice says anything new of the endpoint.
+    pub fn set_suspended(&mut self, target: Target, suspended: bool) {
+        let before = self.winner(target);
+        if before.is_none_or(|listing| listing.suspended == suspended || !listing.is_usable()) {
+            return;
+        }
+        let first = self.listings.len() - self.from(target).len();
+        let listings = Arc::make_mut(&mut self.listings)[first..].iter_mut();
+        for (_, listing) in listings.take_while(|(other, _)| *other == target) {
+            listing.suspended = suspended;
+        }
+        self.recount(target, before, self.winner(target));
+    }
+
+    /// The endpoints that are ready or draining, and not suspended.
+    pub fn usable(&self) -> impl Iterator<Item = (Target, Location)> {
+        let winners = self.listings.iter().dedup_by(|a, b| a.0 == b.0);
+        let usable = winners.filter(|(_, listing)| listing.is_usable() && !listing.suspended);
+        usable.map(|&(target, listing)| (target, listing.location))
+    }
+
+    pub fn location(&self, target: Target) -> Option<Location> {
+        Some(self.winner(target)?.location)
     }
 
     /// Makes room for a slice's endpoints, and gives back what a larger Service once took.
@@ -197,20 +277,20 @@ impl Endpoints {
     }
 
     pub fn local_ready_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.local_ready.iter().map(|target| target.ip)
+        let is_in_pool = |target: &&Target| self.membership(**target).in_local_pool;
+        self.local_ready
+            .iter()
+            .filter(is_in_pool)
+            .map(|target| target.ip)
     }
 
     pub fn selection(&self) -> Selection {
-        let cluster = match self.tally {
-            Tally { ready: 0, .. } => Choice::Draining,
-            Tally { node_hints, .. } if node_hints.apply() => Choice::HintedForNode,
-            Tally { zone_hints, .. } if zone_hints.apply() => Choice::HintedForZone,
-            _ => Choice::Ready,
+        let cluster = match self.tally.cluster_pool.choice() {
+            Choice::Ready if self.tally.node_hints.apply() => Choice::HintedForNode,
+            Choice::Ready if self.tally.zone_hints.apply() => Choice::HintedForZone,
+            choice => choice,
         };
-        let local = match self.local_ready.is_empty() {
-            true => Choice::Draining,
-            false => Choice::Ready,
-        };
+        let local = self.tally.local_pool.choice();
         Selection { cluster, local }
     }
 
@@ -219,10 +299,9 @@ impl Endpoints {
         self.winner(target).map_or(Reason::Removed, reason)
     }
 
-    pub fn is_serving(&self, target: Target) -> bool {
+    pub fn membership(&self, target: Target) -> Membership {
         let membership = |listing| self.selection().membership(listing);
-        self.winner(target)
-            .is_some_and(|listing| membership(listing).serving)
+        self.winner(target).map(membership).unwrap_or_default()
     }
 
     /// The endpoints at one address.
@@ -262,8 +341,12 @@ impl Endpoints {
             match listing.state {
                 State::Ready => {
                     tally.ready += by;
-                    tally.node_hints.count(listing.node_hint, by);
-                    tally.zone_hints.count(listing.zone_hint, by);
+                    tally
+                        .node_hints
+                        .count(listing.node_hint, listing.suspended, by);
+                    tally
+                        .zone_hints
+                        .count(listing.zone_hint, listing.suspended, by);
                 }
                 State::Draining => tally.draining += by,
                 State::Serving | State::Unready | State::Stopped => {
@@ -271,7 +354,11 @@ impl Endpoints {
                     continue;
                 }
             }
-            tally.local += by * i32::from(here);
+            tally.cluster_pool.count(listing, by);
+            if here {
+                tally.local += by;
+                tally.local_pool.count(listing, by);
+            }
             match (here && listing.state == State::Ready, by) {
                 (true, 1) => drop(self.local_ready.insert(target)),
                 (true, _) => drop(self.local_ready.remove(&target)),

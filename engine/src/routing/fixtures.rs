@@ -80,6 +80,7 @@ pub fn service(cluster_ip: &str) -> Service {
         external_policy: Policy::Cluster,
         affinity: None,
         health_check_port: None,
+        failover: Failover::Disabled,
     }
 }
 
@@ -194,6 +195,7 @@ impl Dice {
                 .pick(&[None, None, Some(1), Some(2)])
                 .map(Duration::from_secs),
             health_check_port: self.pick(&[None, Some(31_000)]),
+            failover: self.pick(&Failover::ALL),
         }
     }
 

@@ -109,6 +109,17 @@ pub struct Shape {
     pub masquerade_priority: i32,
     pub service_cidrs: Vec<IpNet>,
     pub marking: Option<Marking>,
+    /// `None` while no Service uses failover, or the kernel cannot do it.
+    pub failover: Option<Resets>,
+}
+
+/// How the rules keep a reset from a client, so that it sends its SYN again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Resets {
+    /// With a wrong acknowledgement number. A Linux client tries again within milliseconds.
+    Rewritten,
+    /// The client tries again after a second. A user namespace may not rewrite packets.
+    Dropped,
 }
 
 /// Which forwarded connections get a packet mark, by which a firewall can accept them.
@@ -166,6 +177,7 @@ impl Settings {
             masquerade_priority: self.masquerade_priority,
             service_cidrs: IpNet::aggregate(&of_family(service_cidrs, family).collect()),
             marking: self.marking(),
+            failover: None,
         }
     }
 

@@ -56,6 +56,34 @@ pub struct Service {
     /// The timeout of `ClientIP` affinity.
     pub affinity: Option<Duration>,
     pub health_check_port: Option<u16>,
+    pub failover: Failover,
+}
+
+/// What to do about endpoints that die before the API knows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Failover {
+    #[default]
+    Disabled,
+    /// Count what would be done, and change no packet.
+    Observe,
+    Enabled,
+}
+
+impl Failover {
+    pub const ALL: [Self; 3] = [Self::Disabled, Self::Observe, Self::Enabled];
+
+    /// As the annotation, the flag and the metrics spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Disabled => "disabled",
+            Self::Observe => "observe",
+            Self::Enabled => "enabled",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|mode| mode.name() == name)
+    }
 }
 
 impl Service {

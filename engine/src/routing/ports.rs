@@ -105,6 +105,15 @@ impl Ports {
         }
     }
 
+    pub fn set_suspended(&mut self, id: &PortId, target: Target, suspended: bool) {
+        let Some(port) = self.ports.get_mut(id) else {
+            return;
+        };
+        let dirty = self.dirty.entry(id.clone()).or_default();
+        dirty.targets.push((target, port.endpoints.winner(target)));
+        port.endpoints.set_suspended(target, suspended);
+    }
+
     pub fn reroute(&mut self, ports: Vec<PortId>) {
         for id in ports {
             self.dirty.entry(id).or_default().route = true;

@@ -10,7 +10,7 @@ use sluice_proto::admin::Omission;
 use sluice_proto::conntrack::Flow;
 use sluice_proto::netlink::{Family, Protocol};
 
-use super::{ObjectName, Policy, PortName};
+use super::{Failover, ObjectName, Policy, PortName};
 
 /// One port of one Service in one family: the unit of routing.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -95,6 +95,7 @@ pub struct Route {
     pub external_policy: Policy,
     pub affinity: Option<Duration>,
     pub health_check_port: Option<u16>,
+    pub failover: Failover,
     /// Disjoint sources that may use the load balancer IPs. `None` admits all.
     pub source_ranges: Option<Vec<IpNet>>,
 }
@@ -136,9 +137,15 @@ pub struct Membership {
     pub in_local_pool: bool,
     /// It may keep its UDP flows, and the attempts that it has yet to answer.
     pub serving: bool,
+    /// It serves by the API's account, and failover has found it dead.
+    pub suspended: bool,
 }
 
 impl Membership {
+    pub fn serves_by_api(self) -> bool {
+        self.serving || self.suspended
+    }
+
     pub fn is_in(self, pool: Policy) -> bool {
         match pool {
             Policy::Cluster => self.in_cluster_pool,
@@ -166,6 +173,12 @@ impl PortChange {
         self.route != self.previous
     }
 
+    /// What it was, and what it is now.
+    pub fn failover(&self) -> [Failover; 2] {
+        let routes = [&self.previous, &self.route];
+        routes.map(|route| route.as_ref().map_or(Failover::Disabled, |it| it.failover))
+    }
+
     /// Whether an endpoint has stopped serving.
     pub fn loses_endpoint(&self) -> bool {
         let mut both = self.endpoints.iter().zip(&self.before);
@@ -173,6 +186,8 @@ impl PortChange {
     }
 
     /// The endpoints that enter or leave a pool that is in use.
+    ///
+    /// One that the API withdraws while it is suspended leaves again, now for that reason.
     pub fn moves(&self) -> impl Iterator<Item = (Target, Policy)> {
         self.route
             .iter()
@@ -184,8 +199,10 @@ impl PortChange {
                     .copied()
                     .chain(std::iter::repeat(Membership::default()));
                 let both = self.endpoints.iter().zip(before);
-                let moved =
-                    both.filter(move |((_, now), before)| now.is_in(pool) != before.is_in(pool));
+                let moved = both.filter(move |((_, now), before)| {
+                    let is_out = !now.in_cluster_pool && !now.in_local_pool && !now.suspended;
+                    now.is_in(pool) != before.is_in(pool) || before.suspended && is_out
+                });
                 moved.map(move |(&(target, _), _)| (target, pool))
             })
     }

@@ -3,7 +3,7 @@
 use sluice_proto::netlink::Family;
 
 use super::endpoints::Tally;
-use super::{Exposure, Policy, Route};
+use super::{Exposure, Failover, Policy, Route};
 
 /// An endpoint counts once for each port and family that it serves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,6 +14,8 @@ pub struct Sizes {
     pub unusable: i32,
     pub ports_on_fallback: i32,
     pub ports_without_endpoints: i32,
+    /// Those that observe count too.
+    pub ports_with_failover: i32,
     /// Ports with a Local policy whose endpoints are all on other nodes, by family.
     pub internal_without_local: [i32; Family::ALL.len()],
     pub external_without_local: [i32; Family::ALL.len()],
@@ -29,6 +31,7 @@ impl Sizes {
         self.unusable += by * tally.unusable;
         self.ports_on_fallback += times(usable && tally.ready == 0);
         self.ports_without_endpoints += times(!usable);
+        self.ports_with_failover += times(route.failover != Failover::Disabled);
 
         let stranded = |policy| policy == Policy::Local && usable && tally.local == 0;
         let exposed = route.frontends.iter().any(|f| f.1 != Exposure::ClusterIp);

@@ -1,6 +1,7 @@
 mod localhost;
 mod node;
 mod reserved;
+mod suspended;
 
 use std::sync::Arc;
 
@@ -9,13 +10,17 @@ use fastrand::Rng;
 use super::fixtures::*;
 use super::*;
 
-/// The last byte of each endpoint in the Cluster pool, and in the Local pool.
 fn pools(slices: &[&str]) -> [String; 2] {
     let mut routing = routing();
     routing.apply(put_service("web", service("10.96.0.1")));
     for (number, endpoints) in slices.iter().enumerate() {
         routing.apply(put_slice(&number.to_string(), slice("web", endpoints)));
     }
+    members(&routing)
+}
+
+/// The last byte of each endpoint in the Cluster pool, and in the Local pool.
+fn members(routing: &Routing) -> [String; 2] {
     let port = routing.everything().exactly_one().ok().unwrap();
     Policy::ALL.map(|pool| {
         let members = port.endpoints.iter().filter(|(_, s)| s.is_in(pool));

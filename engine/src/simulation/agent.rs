@@ -9,6 +9,7 @@ use sluice_proto::netlink::Family;
 use super::cluster::{Cluster, NODE_IP};
 use super::machine::Machine;
 use super::model::{self, Member, Objects};
+use crate::failover::{Probe, Reply, Suspension};
 use crate::flows::{Cleaner, Verdict};
 use crate::journal::Entry;
 use crate::pins::Sweeper;
@@ -17,10 +18,15 @@ use crate::routing::fixtures::{self, name};
 use crate::routing::{
     self, Change, DetectLocal, Frontend, Node, ObjectName, Service, Slice, Update,
 };
-use crate::sync::{Applied, Audit, CheckUpdate, Engine, Event, Extent, Output, Settings};
+use crate::sync::{
+    Applied, Audit, CheckUpdate, Engine, Event, Extent, FailoverOrder, Output, Settings,
+};
 use crate::watch::fake::Client;
 
 pub const SYNC_PERIOD: Duration = Duration::from_secs(30);
+
+/// From a probe to the suspension that rests on it.
+const LONGEST_VERDICT: Duration = Duration::from_secs(2);
 
 /// The members that an event adds to a pool, with `true`, and those that it removes.
 type Moves = BTreeSet<(Member, bool)>;
@@ -39,6 +45,10 @@ pub struct Agent {
     pub has_applied: bool,
     /// The entries of the journal that say that a change was not applied.
     pub entries_set_aside: usize,
+    /// Those that last, and whether there has ever been one.
+    pub suspensions: Vec<Suspension>,
+    has_suspended: bool,
+    probes: Vec<(Instant, Probe, Reply)>,
     events: Vec<Event>,
     services: Client<Service>,
     slices: Client<Slice>,
@@ -78,6 +88,9 @@ impl Agent {
             full_syncs: 0,
             has_applied: false,
             entries_set_aside: 0,
+            suspensions: Vec::new(),
+            has_suspended: false,
+            probes: Vec::new(),
             events: host.map(|update| Event::Update(update, None)).into(),
             services: Client::new(machine.rng.u64(..), machine.now),
             slices: Client::new(machine.rng.u64(..), machine.now),
@@ -98,6 +111,7 @@ impl Agent {
             (!self.events.is_empty()).then_some(now),
             self.engine.deadline(),
             self.audit.as_ref().map(|(due, _)| *due),
+            self.probes.iter().map(|&(due, ..)| due).min(),
             self.sweeper.due(now),
             self.cleaner.due(now),
         ];
@@ -111,6 +125,11 @@ impl Agent {
         if self.has_lock {
             self.events
                 .extend(machine.alarms.drain(..).map(Event::Alarm));
+            let notices = machine.network.notices.drain(..);
+            self.events.extend(notices.map(Event::Notice));
+        }
+        for (_, probe, reply) in self.probes.extract_if(.., |(due, ..)| *due <= machine.now) {
+            self.events.push(Event::Probed(probe, reply));
         }
         self.watch(cluster, machine.now);
         let is_due = |due: Option<Instant>, now| due.is_some_and(|due| due <= now);
@@ -157,6 +176,7 @@ impl Agent {
             let moves: Moves = changed.map(|it| (*it, after.contains(it))).collect();
             if let Some((origin, _)) = &source
                 && self.full_syncs > 0
+                && !self.has_suspended
                 && !moves.is_empty()
             {
                 self.unjournalled.push_back((origin.version.clone(), moves));
@@ -179,7 +199,9 @@ impl Agent {
                     has_applied = true;
                     self.follow_up(applied, machine.now);
                 }
-                Output::Swept(suspects) => self.cleaner.add(suspects),
+                Output::Suspects(suspects) => self.cleaner.add(suspects),
+                Output::Failover(order) => self.obey(order, machine),
+                Output::Suspensions(lasting) => self.note_suspensions(lasting, machine),
                 Output::Audit(audit) => {
                     // The table changes meanwhile.
                     let due = machine.now + Duration::from_millis(machine.rng.u64(..3000));
@@ -196,6 +218,35 @@ impl Agent {
         machine.is_tampered |= is_unmended;
         self.has_applied |= has_applied;
         has_applied
+    }
+
+    fn obey(&mut self, order: FailoverOrder, machine: &mut Machine) {
+        machine.trace(format_args!("{order:?}"));
+        match order {
+            FailoverOrder::Listen => {}
+            FailoverOrder::Probe(probe) => {
+                let (reply, takes) = machine.network.probe(probe);
+                self.probes.push((machine.now + takes, probe, reply));
+            }
+            FailoverOrder::Forget(notice) => machine
+                .flows
+                .retain(|flow| flow.source != notice.client || !notice.is_stuck(flow)),
+        }
+    }
+
+    fn note_suspensions(&mut self, lasting: Vec<Suspension>, machine: &Machine) {
+        machine.trace(format_args!("{lasting:?}"));
+        for suspension in &lasting {
+            let probed = suspension.since - LONGEST_VERDICT;
+            let was_dead = machine.network.was_dead_after(suspension.target.ip, probed);
+            assert!(was_dead, "a healthy endpoint is suspended: {suspension:?}");
+        }
+        let enforced = lasting.iter().filter(|it| !it.observed);
+        self.heard.suspended = enforced.map(|it| it.target).collect();
+        self.suspensions = lasting;
+        // The model cannot say in which turn a slice's change overtakes a suspension.
+        self.has_suspended = true;
+        self.unjournalled.clear();
     }
 
     fn follow_up(&mut self, applied: Applied, now: Instant) {
@@ -227,7 +278,7 @@ impl Agent {
             let member = (step.port.name.protocol, step.pool, step.target);
             moves.insert((member, step.reason.gets_traffic()));
         }
-        if !moves.is_empty() {
+        if !moves.is_empty() && !self.has_suspended {
             let expected = self.unjournalled.pop_front();
             assert_eq!(
                 Some((origin.version.clone(), moves)),

@@ -8,7 +8,7 @@ use sluice_proto::netlink::{Family, Protocol};
 
 use crate::routing::fixtures::{self, name, port_name};
 use crate::routing::{
-    Endpoint, Hint, Location, ObjectName, Policy, Service, ServicePort, Slice, State,
+    Endpoint, Failover, Hint, Location, ObjectName, Policy, Service, ServicePort, Slice, State,
 };
 use crate::watch::fake::{Fault, Server};
 
@@ -19,6 +19,8 @@ pub struct Cluster {
     pub families: Vec<Family>,
     pub services: Server<Service>,
     pub slices: Server<Slice>,
+    /// Whether random Services have it.
+    pub uses_failover: bool,
 }
 
 pub fn service_name(index: u8) -> ObjectName {
@@ -42,6 +44,7 @@ impl Cluster {
             families,
             services: Server::new("Service"),
             slices: Server::new("EndpointSlice"),
+            uses_failover: false,
         }
     }
 
@@ -127,6 +130,12 @@ impl Cluster {
         }
         if rng.bool() {
             service.affinity = Some(Duration::from_secs(rng.u64(600..602)));
+        }
+        if self.uses_failover {
+            use Failover::{Disabled, Enabled, Observe};
+            service.failover = rng
+                .choice([Enabled, Enabled, Enabled, Observe, Disabled])
+                .unwrap();
         }
         self.services.put(service_name(index), service);
     }

@@ -12,6 +12,7 @@ use sluice_proto::netlink::Family;
 use super::cluster::{SERVICES, address, cluster_ip};
 use super::machine::CommitFault;
 use super::world::World;
+use crate::failover::Reply;
 
 const HISTORIES: u64 = 2000;
 const ACTIONS: usize = 30;
@@ -56,11 +57,15 @@ fn history(seed: u64) {
     if rng.u8(..4) == 0 {
         world.machine.units_per_batch = rng.usize(3..20);
     }
+    world.cluster.uses_failover = rng.u8(..3) == 0;
     for _ in 0..5 {
         world.cluster.change_service(&mut rng);
         world.cluster.change_slice(&mut rng);
     }
-    let faults: Vec<_> = FAULTS.into_iter().filter(|_| rng.u8(..3) == 0).collect();
+    let mut faults: Vec<_> = FAULTS.into_iter().filter(|_| rng.u8(..3) == 0).collect();
+    if world.cluster.uses_failover {
+        faults.extend([kill_endpoints as fn(&mut World, &mut Rng); 2]);
+    }
     for _ in 0..ACTIONS {
         match rng.u8(..10) {
             0..2 => world.cluster.change_service(&mut rng),
@@ -103,6 +108,24 @@ const FAULTS: [fn(&mut World, &mut Rng); 9] = [
         }
     },
 ];
+
+/// The API hears nothing of it. Those that died before may come back.
+fn kill_endpoints(world: &mut World, rng: &mut Rng) {
+    let network = &mut world.machine.network;
+    if rng.bool() {
+        network.revive_all(world.machine.now);
+    }
+    let family = *rng.choice(&world.cluster.families).unwrap();
+    for _ in 0..rng.u8(..12) {
+        let ip = address(family, 1 + rng.u8(..SERVICES), rng.u8(..6));
+        let replies = [Reply::Refused, Reply::Unreachable, Reply::Silent];
+        network.kill(ip, rng.choice(replies).unwrap());
+    }
+    network.shut_out = [address(family, 50, rng.u8(..8))].into();
+    for _ in 0..3 {
+        send_traffic(world);
+    }
+}
 
 fn fail_commits(world: &mut World, rng: &mut Rng) {
     let faults = [

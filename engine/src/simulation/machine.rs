@@ -13,6 +13,7 @@ use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::{Concat, Element, Name, Operation, Value, Verdict};
 
 use super::cluster::address;
+use super::network::Network;
 use crate::kernel::fake::Tables;
 use crate::kernel::{Alarm, Cleared, CommitError, Conntrack, Kernel, ReadError, Rejection};
 use crate::routing::{Frontend, Target};
@@ -49,6 +50,7 @@ pub struct Machine {
     pub tables: Tables,
     pub flows: Vec<Flow<'static>>,
     pub deleted_flows: Vec<Flow<'static>>,
+    pub network: Network,
     pub faults: Faults,
     pub units_per_batch: usize,
     pub caller_has_lock: bool,
@@ -70,6 +72,7 @@ impl Machine {
             tables: Tables::default(),
             flows: Vec::new(),
             deleted_flows: Vec::new(),
+            network: Network::default(),
             faults: Faults::default(),
             units_per_batch: usize::MAX,
             caller_has_lock: false,
@@ -175,7 +178,7 @@ impl Machine {
             self.add_pins(&pool, &[client], target);
         }
         self.trace(format_args!("{client} to {frontend} reaches {}", target.ip));
-        self.flows.push(Flow {
+        let mut flow = Flow {
             protocol: frontend.protocol,
             source: SocketAddr::new(client, 999),
             destination: SocketAddr::new(frontend.ip, frontend.port),
@@ -183,7 +186,14 @@ impl Machine {
             replied,
             closed: false,
             identity: Identity::default(),
-        });
+        };
+        if let Some(notice) = self.network.failure(&flow, self.rng.u32(..)) {
+            flow.replied = false;
+            if self.has(SetId::Watched, frontend) {
+                self.network.notices.push(notice);
+            }
+        }
+        self.flows.push(flow);
     }
 
     pub fn connect_at_random(&mut self, frontend: Frontend) {
@@ -413,7 +423,7 @@ impl Conntrack for Machine {
         for flow in Vec::from_iter(stale) {
             let is_established = flow.replied && flow.protocol != Protocol::Udp;
             assert!(
-                !is_established,
+                !is_established || self.network.was_lost(flow.reply_source.ip()),
                 "an established connection was cut: {flow:?}"
             );
             if fails {

@@ -13,6 +13,8 @@ use crate::routing::{
 pub struct Objects {
     pub services: BTreeMap<ObjectName, Service>,
     pub slices: BTreeMap<ObjectName, Slice>,
+    /// No two Services share an endpoint, and the protocols have different ports.
+    pub suspended: BTreeSet<Target>,
 }
 
 /// Where one frontend's connections go.
@@ -95,8 +97,10 @@ impl Objects {
                 continue;
             }
             for family in service.cluster_ips.iter().copied().map(Family::of) {
-                let counts =
-                    |it: &&Endpoint| it.state == State::Ready && it.location == Location::Here;
+                let protocols = service.ports.iter().map(|port| port.name.protocol);
+                let pools = protocols.flat_map(|it| self.pool(name, family, it, Policy::Local));
+                let reached = BTreeSet::from_iter(pools.map(|target| target.ip));
+                let counts = |it: &&Endpoint| it.state == State::Ready && reached.contains(&it.ip);
                 let count = self.endpoints(name, family).filter(counts).count();
                 checks.insert((name.clone(), family), count);
             }
@@ -110,29 +114,54 @@ impl Objects {
         frontend: Frontend,
         policies: [Option<Policy>; 2],
     ) -> Destination {
-        let port = match frontend.protocol {
-            Protocol::Udp => 5353,
-            _ => 8080,
-        };
-        let select = |policy, states: &[State]| -> BTreeSet<Target> {
-            self.endpoints(service, frontend.family())
-                .filter(|it| states.contains(&it.state))
-                .filter(|it| policy == Policy::Cluster || it.location == Location::Here)
-                .map(|it| Target { ip: it.ip, port })
-                .collect()
-        };
-        let pool = |policy| match select(policy, &[State::Ready]) {
-            ready if ready.is_empty() => (policy, select(policy, &[State::Draining])),
-            ready => (policy, ready),
-        };
+        let (family, protocol) = (frontend.family(), frontend.protocol);
+        let pool = |policy| self.pool(service, family, protocol, policy);
+        let mut serving = pool(Policy::Cluster);
+        for endpoint in self.endpoints(service, family) {
+            let target = target(endpoint, protocol);
+            let serves = match endpoint.state {
+                State::Ready | State::Draining => !self.suspended.contains(&target),
+                State::Serving => true,
+                State::Unready | State::Stopped => false,
+            };
+            if serves {
+                serving.insert(target);
+            }
+        }
         Destination {
             service: service.clone(),
-            lanes: policies.map(|policy| policy.map(pool)),
-            serving: select(
-                Policy::Cluster,
-                &[State::Ready, State::Serving, State::Draining],
-            ),
+            lanes: policies.map(|policy| policy.map(|policy| (policy, pool(policy)))),
+            serving,
         }
+    }
+
+    /// The first of these choices that is not empty.
+    fn pool(
+        &self,
+        service: &ObjectName,
+        family: Family,
+        protocol: Protocol,
+        policy: Policy,
+    ) -> BTreeSet<Target> {
+        let select = |(state, suspended)| -> BTreeSet<Target> {
+            self.endpoints(service, family)
+                .filter(|it| it.state == state)
+                .filter(|it| policy == Policy::Cluster || it.location == Location::Here)
+                .map(|it| target(it, protocol))
+                .filter(|target| self.suspended.contains(target) == suspended)
+                .collect()
+        };
+        let choices = [
+            (State::Ready, false),
+            (State::Draining, false),
+            (State::Ready, true),
+            (State::Draining, true),
+        ];
+        choices
+            .into_iter()
+            .map(select)
+            .find(|pool| !pool.is_empty())
+            .unwrap_or_default()
     }
 
     fn endpoints(&self, service: &ObjectName, family: Family) -> impl Iterator<Item = &Endpoint> {
@@ -140,5 +169,16 @@ impl Objects {
         slices
             .filter(move |slice| slice.service == *service && slice.family == family)
             .flat_map(|slice| &slice.endpoints)
+    }
+}
+
+fn target(endpoint: &Endpoint, protocol: Protocol) -> Target {
+    let port = match protocol {
+        Protocol::Udp => 5353,
+        _ => 8080,
+    };
+    Target {
+        ip: endpoint.ip,
+        port,
     }
 }

@@ -22,7 +22,7 @@ const RECOVERY: Duration = Duration::from_secs(60);
 /// Only the periodic comparison finds a restore that no broken watch gives away.
 const API_RECOVERY: Duration = Duration::from_secs(17 * 60);
 
-const MOST_STEPS: usize = 5000;
+const MOST_STEPS: usize = 10_000;
 
 pub struct World {
     pub cluster: Cluster,
@@ -112,6 +112,7 @@ impl World {
     pub fn recover(&mut self) {
         self.machine.end_overrun();
         self.machine.faults = Faults::default();
+        self.machine.network.revive_all(self.machine.now);
         if self.writer().full_syncs > 0 {
             self.require_within(RECOVERY, Self::check_node);
         }
@@ -162,7 +163,11 @@ impl World {
             }
         }
         for ((check, _), reached) in ways {
-            let claimed = agent.checks[&check];
+            let mut claimed = agent.checks[&check];
+            if !agent.heard.suspended.is_empty() {
+                // The ports' pools can differ then, and a way may lack one of the ports.
+                claimed = claimed.min(1);
+            }
             ensure(claimed <= reached.len(), || {
                 format!("{check:?} claims {claimed} endpoints, and the kernel has {reached:?}")
             })?;
@@ -209,6 +214,9 @@ impl World {
         ensure(problems == [0, 0], || format!("{:?}", agent.board.list()))?;
         ensure(agent.checks == agent.heard.health_checks(), || {
             format!("the health ports say {:?}", agent.checks)
+        })?;
+        ensure(agent.suspensions.is_empty(), || {
+            format!("{:?} has not ended", agent.suspensions)
         })?;
         ensure(agent.unjournalled.is_empty(), || {
             format!("the journal lacks {:?}", agent.unjournalled)

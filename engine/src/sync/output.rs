@@ -7,6 +7,7 @@ use sluice_proto::netlink::Family;
 use super::audit::Audit;
 use super::state::State;
 use crate::event::Sample;
+use crate::failover::{Notice, Probe, Suspension};
 use crate::flows::Suspects;
 use crate::journal::Entries;
 use crate::pins::Sweep;
@@ -19,11 +20,24 @@ pub enum Output {
     Synced(Synced),
     Applied(Applied),
     Relays(Vec<RelayUpdate>),
-    /// The frontends of Services whose pins have been swept.
-    Swept(Suspects),
+    /// Those that follow from no commit, but from a sweep of pins or from a probe.
+    Suspects(Suspects),
+    Failover(FailoverOrder),
+    /// The newest of those that last, whenever one begins or ends.
+    Suspensions(Vec<Suspension>),
     /// To be run on another thread, and answered with its findings.
     Audit(Audit),
     Rehearsed(Rehearsal),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum FailoverOrder {
+    /// Hear of logged packets from now on. It comes once, before the others.
+    Listen,
+    /// To be answered with its reply.
+    Probe(Probe),
+    /// Delete this flow's conntrack entry, if it is still [`Notice::is_stuck`].
+    Forget(Notice),
 }
 
 /// Whether a standby may take over.

@@ -10,6 +10,7 @@ use super::desired::Effect;
 use super::output::{Applied, CheckUpdate};
 use super::set_aside::SetAside;
 use crate::event::{Origin, Sample, Stamp};
+use crate::failover::Suspension;
 use crate::flows::Suspects;
 use crate::journal::{Entries, Entry};
 use crate::pins::Sweep;
@@ -69,9 +70,46 @@ impl Pending {
         let received = stamp.map_or(taken, |stamp| stamp.received);
         let is_same_service = |a: &PortChange, b: &PortChange| a.port.service == b.port.service;
         for changes in effect.changes.chunk_by(is_same_service) {
-            let entry = Entry::new(changes, routing, origin.clone(), received, effective);
+            let service = changes[0].port.service.clone();
+            let entry = Entry::new(
+                service,
+                changes,
+                routing,
+                origin.clone(),
+                received,
+                effective,
+            );
             self.journal.push(entry);
         }
+    }
+
+    pub fn add_suspension(
+        &mut self,
+        suspension: Suspension,
+        changes: &[PortChange],
+        effective: bool,
+        routing: &Routing,
+    ) {
+        self.is_dirty = true;
+        for change in changes {
+            self.add_change(change);
+            // Its clients are about to repeat their SYNs, so this cannot be deferred.
+            if change.loses_endpoint() {
+                for &(frontend, _) in change.route.iter().flat_map(|route| &route.frontends) {
+                    self.suspects.note_rerouted(frontend);
+                }
+            }
+        }
+        let service = suspension.port.service.clone();
+        let at = suspension.until.unwrap_or(suspension.since);
+        let mut entry = Entry::new(service, changes, routing, None, at, effective);
+        entry.suspension = Some(Box::new(suspension));
+        self.journal.push(entry);
+    }
+
+    /// For a change that no Service accounts for.
+    pub fn add_reshape(&mut self) {
+        self.is_dirty = true;
     }
 
     /// While the table was wrong, any flow may have gone astray.

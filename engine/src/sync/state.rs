@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use sluice_proto::netlink::Family;
 
+use crate::failover;
 use crate::routing::Sizes;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,6 +26,7 @@ pub struct State {
     /// As of the last commit.
     pub sizes: Sizes,
     pub counts: Counts,
+    pub failover: failover::Counts,
 }
 
 impl State {

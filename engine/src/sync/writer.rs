@@ -19,9 +19,10 @@ use super::ruleset::{self, Resynced, Ruleset};
 use super::state::Counts;
 use super::turn::Turn;
 use crate::event::{Origin, Stamp};
+use crate::failover::Suspension;
 use crate::kernel::{Alarm, CommitError, Kernel};
 use crate::problems::{Board, describe};
-use crate::routing::{ObjectName, Routing};
+use crate::routing::{ObjectName, PortChange, Routing};
 use crate::table::{Found, Scope};
 
 pub struct Writer {
@@ -78,6 +79,22 @@ impl Writer {
             let effective = self.ruleset.plan(&effect.changes);
             pending.add_update(effect, source, effective, routing, taken);
         }
+    }
+
+    /// For a suspension that begins or ends.
+    pub fn plan_suspension(
+        &mut self,
+        suspension: Suspension,
+        changes: &[PortChange],
+        routing: &Routing,
+    ) {
+        let effective = self.ruleset.plan(changes);
+        self.pending()
+            .add_suspension(suspension, changes, effective, routing);
+    }
+
+    pub fn plan_reshape(&mut self) {
+        self.pending().add_reshape();
     }
 
     pub fn hear(&mut self, alarm: Alarm, now: Instant) {

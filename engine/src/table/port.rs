@@ -14,7 +14,7 @@ use super::diff::{Diff, Edit, Scope};
 use super::sets::{Lane, SetId, frontend_key, slot_element};
 use super::slots::Slots;
 use super::{Found, Pool};
-use crate::routing::{Exposure, Frontend, Membership, Policy, PortId, Route, Target};
+use crate::routing::{Exposure, Failover, Frontend, Membership, Policy, PortId, Route, Target};
 
 /// A frontend drawing from a pool, in one lane.
 #[derive(Clone, Copy)]
@@ -193,6 +193,8 @@ impl Port {
             (SetId::External, external),
             (SetId::LocalOnly, external && local),
             (SetId::Guarded, guard.is_some()),
+            (SetId::Watched, self.route.failover != Failover::Disabled),
+            (SetId::Failover, self.route.failover == Failover::Enabled),
         ] {
             if holds {
                 list(frontend, set, edit, diff);

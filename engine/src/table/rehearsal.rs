@@ -10,8 +10,8 @@ use sluice_proto::nftables::Operation;
 
 use super::{Found, Table};
 use crate::routing::{
-    Exposure, Frontend, Membership, ObjectName, Policy, PortChange, PortId, PortName, Route, Shape,
-    Target,
+    Exposure, Failover, Frontend, Membership, ObjectName, Policy, PortChange, PortId, PortName,
+    Route, Shape, Target,
 };
 
 /// About as many slots as a batch holds with the smallest socket buffer.
@@ -90,6 +90,7 @@ fn port(family: Family) -> PortChange {
         external_policy: Policy::Local,
         affinity: Some(Duration::from_secs(1)),
         health_check_port: None,
+        failover: Failover::Enabled,
         source_ranges: Some(vec![ip(3).into()]),
     };
     let endpoint = Target {
@@ -100,6 +101,7 @@ fn port(family: Family) -> PortChange {
         in_cluster_pool: true,
         in_local_pool: true,
         serving: true,
+        suspended: false,
     };
     PortChange {
         port: PortId {

@@ -1,8 +1,9 @@
 //! The chains that every table has. They depend on the node's shape, never on a Service.
 //!
-//! All but those of [`invalid`] and [`marking`] are nat chains, which only a connection's first
-//! packet passes.
+//! Most are nat chains, which only a connection's first packet passes. Those of [`invalid`],
+//! [`failover`] and [`marking`] are behind filter chains.
 
+mod failover;
 mod invalid;
 mod marking;
 mod unserved;
@@ -15,7 +16,9 @@ use sluice_proto::nftables::Selector::{Daddr, Dport, L4proto, Random, Saddr};
 use sluice_proto::nftables::Statement::{self, In, Vmap};
 use sluice_proto::nftables::{Base, Chain, ChainType, Hook, Interface, Name, Operation, Rule};
 use sluice_proto::nftables::{Selector, Set, Verdict};
+use sluice_proto::packet::{ACK, RST, SYN};
 
+pub use self::failover::{LOG_GROUP, note_as_retried};
 use super::sets::{FRONTEND, Lane, SetId};
 use crate::routing::{Detector, Shape};
 
@@ -36,6 +39,8 @@ pub const ENTRANCES: [Name; 6] = [
     OUTPUT_LATE,
 ];
 
+/// Just behind conntrack.
+const TRACKED: i32 = -199;
 /// Just ahead of a kube-proxy that is still installed.
 const EARLY: i32 = -101;
 /// Just behind it.
@@ -69,7 +74,9 @@ pub fn chains(shape: &Shape) -> Vec<Chain> {
     chains.push(rules.refuse());
     chains.extend(rules.remembering());
     chains.extend(rules.leaving());
-    chains.extend(rules.invalid());
+    chains.extend(rules.tracked());
+    chains.push(rules.invalid());
+    chains.extend(rules.failover());
     if let Some(marking) = shape.marking {
         chains.extend(rules.marking(marking));
     }
@@ -116,6 +123,12 @@ fn goto(chain: &'static str) -> Statement<'static> {
     Statement::Verdict(Verdict::Goto(Name::fixed(chain)))
 }
 
+/// Matches a segment that has just these of the flags SYN, RST and ACK.
+fn flags(set: u8) -> Statement<'static> {
+    let mask = SYN | RST | ACK;
+    Statement::TcpFlags { mask, set }
+}
+
 const RETURN: Statement<'_> = Statement::Verdict(Verdict::Return);
 const DROP: Statement<'_> = Statement::Verdict(Verdict::Drop);
 
@@ -159,6 +172,21 @@ impl Rules<'_> {
                     self.rule(&[goto("frontend")]),
                 ],
             ),
+        ]
+    }
+
+    /// Every packet passes these. Without failover, a valid one meets one test of its state.
+    fn tracked(&self) -> [Chain; 2] {
+        let mut rules = self.rule(&[Statement::Invalid, goto("invalid")]);
+        rules.extend(self.entering_failover());
+        [
+            filter(
+                "prerouting-tracked",
+                Hook::Prerouting,
+                TRACKED,
+                rules.clone(),
+            ),
+            filter("output-tracked", Hook::Output, TRACKED, rules),
         ]
     }
 
@@ -281,6 +309,7 @@ impl Rules<'_> {
             regular(
                 "remember",
                 [
+                    self.sampling(),
                     self.was_listed(SetId::LocalOnly, goto("local-remember")),
                     self.rule(&[goto("pin")]),
                 ],

@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use sluice_proto::netlink::{Family, Protocol};
-use sluice_proto::nftables::Selector::{Daddr, Dport, HeaderByte, L4proto, Random, Saddr, Sport};
+use sluice_proto::nftables::Selector::{
+    Daddr, Dport, HeaderByte, L4proto, OriginalSaddr, Random, Saddr, Sport, TransportWord,
+};
 use sluice_proto::nftables::{Concat, Element, Mapping, Name, Selector, Set, Storage, Value};
+use sluice_proto::packet::TCP_ACKSEQ;
 
 use crate::routing::{Frontend, Target};
 
@@ -89,6 +92,19 @@ pub enum SetId {
     OtherProxy,
     /// The addresses and ports of TCP segments that conntrack has just found invalid.
     Strays,
+    /// Frontends whose failover is enabled or observes.
+    Watched,
+    /// Frontends whose failover is enabled.
+    Failover,
+    /// The acknowledgement numbers of resets that were kept from their clients. For an ICMP
+    /// error, it is the sequence number that it quotes.
+    Retried,
+    /// The endpoints that have just answered a new connection or flow.
+    Answering,
+    /// Those endpoints, each with the clients that it has answered of late.
+    Served,
+    /// The endpoints of UDP flows that have just been logged.
+    Sampled,
 }
 
 impl SetId {
@@ -113,14 +129,33 @@ impl SetId {
         });
         let slots = Lane::ALL.map(Self::Slots).into_iter();
         let allowed = Protocol::ALL.map(Self::Allowed);
-        slots.chain(single).chain(laned).chain(allowed)
+        let failover = [
+            Self::Watched,
+            Self::Failover,
+            Self::Retried,
+            Self::Answering,
+            Self::Served,
+            Self::Sampled,
+        ];
+        slots
+            .chain(single)
+            .chain(laned)
+            .chain(allowed)
+            .chain(failover)
     }
 
     /// Whether its elements come and go with time, so that no plan can say what they are.
     pub fn expires(self) -> bool {
         matches!(
             self,
-            Self::Lease | Self::Offered | Self::OtherProxy | Self::Strays
+            Self::Lease
+                | Self::Offered
+                | Self::OtherProxy
+                | Self::Strays
+                | Self::Retried
+                | Self::Answering
+                | Self::Served
+                | Self::Sampled
         )
     }
 
@@ -130,6 +165,10 @@ impl SetId {
             key,
             mapping: None,
             storage: Storage::Plain,
+        };
+        let dynamic = |name, key| Set {
+            storage: Storage::Dynamic,
+            ..plain(Name::fixed(name), key)
         };
         let verdicts = |name| Set {
             mapping: Some(Mapping::Verdict),
@@ -160,19 +199,16 @@ impl SetId {
                 storage: Storage::Timeout(LEASE),
                 ..plain(Name::fixed("lease"), &[L4proto])
             },
-            Self::Offered => Set {
-                storage: Storage::Dynamic,
-                ..plain(Name::fixed("offered"), &[Saddr, L4proto, Sport])
-            },
+            Self::Offered => dynamic("offered", &[Saddr, L4proto, Sport]),
             // The key is always 0.
-            Self::OtherProxy => Set {
-                storage: Storage::Dynamic,
-                ..plain(Name::fixed("other-proxy"), &[Random(1)])
-            },
-            Self::Strays => Set {
-                storage: Storage::Dynamic,
-                ..plain(Name::fixed("strays"), &[Saddr, Sport, Daddr, Dport])
-            },
+            Self::OtherProxy => dynamic("other-proxy", &[Random(1)]),
+            Self::Strays => dynamic("strays", &[Saddr, Sport, Daddr, Dport]),
+            Self::Watched => plain(Name::fixed("watched"), FRONTEND),
+            Self::Failover => plain(Name::fixed("failover"), FRONTEND),
+            Self::Retried => dynamic("retried", &[TransportWord(TCP_ACKSEQ)]),
+            Self::Answering => dynamic("answering", &[Saddr, L4proto, Sport]),
+            Self::Served => dynamic("served", &[OriginalSaddr, Saddr, L4proto, Sport]),
+            Self::Sampled => dynamic("sampled", TARGET),
         }
     }
 }

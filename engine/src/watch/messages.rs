@@ -28,6 +28,8 @@ pub enum Request {
 #[derive(Debug)]
 pub enum Output<T> {
     Change(Change<T>, Option<(Origin, Stamp)>),
+    /// It comes when an object gets a remark, and not with each version.
+    Warning(ObjectName, Warning),
     /// The data is up to date.
     Current,
     Failed,
@@ -41,8 +43,16 @@ pub struct Reading<T> {
     pub version: String,
     pub object: Result<Option<T>, String>,
     pub remarks: Vec<String>,
+    pub warning: Option<Warning>,
     /// When the change began that led to this version, by the controller's account.
     pub trigger: Option<SystemTime>,
+}
+
+/// A remark that the object's owner should see as an Event.
+#[derive(Clone, Debug)]
+pub struct Warning {
+    pub uid: String,
+    pub note: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

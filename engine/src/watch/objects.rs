@@ -50,14 +50,15 @@ impl Objects {
         }
     }
 
-    pub fn note_problems<T>(&mut self, kind: &str, reading: &Reading<T>) {
+    /// Returns whether any remark is new.
+    pub fn note_problems<T>(&mut self, kind: &str, reading: &Reading<T>) -> bool {
         let name = &reading.name;
         let reason = reading.object.as_ref().err();
         let skipped = reason.map(|reason| format!("{kind} {name} is skipped: {reason}"));
         self.unreadable.set(name, skipped);
         let remarks = reading.remarks.iter();
         let remarks = remarks.map(|remark| format!("{kind} {name}: {remark}"));
-        self.remarks.set(name, remarks);
+        self.remarks.set(name, remarks)
     }
 
     pub fn remove(&mut self, name: &ObjectName) {

@@ -261,6 +261,7 @@ fn a_change_is_sent_before_it_is_hashed() {
         version: "2".to_owned(),
         object: Ok(Some(7)),
         remarks: Vec::new(),
+        warning: None,
         trigger: None,
     };
     let stamp = Stamp {

@@ -107,6 +107,11 @@ impl Service {
         }))
     }
 
+    /// `mode` is `enabled`, `observe` or `disabled`.
+    pub fn failover(self, mode: &str) -> Self {
+        self.with(json!({"metadata": {"annotations": {"sluice/failover": mode}}}))
+    }
+
     pub fn object(&self) -> &Value {
         &self.0
     }

@@ -1,8 +1,8 @@
 //! Nodes and their pods.
 
 use std::ops::Deref;
-use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, Once};
 
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ pub struct Pod {
     host: Host,
     node: String,
     port: u16,
-    _server: Server,
+    server: Mutex<Option<Server>>,
 }
 
 impl Node {
@@ -150,11 +150,31 @@ impl Node {
 impl Pod {
     fn start(host: Host, node: &Node, port: u16) -> Self {
         Self {
-            _server: host.listen(port),
+            server: Mutex::new(Some(host.listen(port))),
             host,
             node: node.name.clone(),
             port,
         }
+    }
+
+    /// Closes its listeners, so that its kernel refuses. Open connections are still served.
+    pub fn stop_listening(&self) {
+        self.server.lock().expect("a sound lock").take();
+    }
+
+    /// Drops every packet that comes to it.
+    pub fn fall_silent(&self) {
+        let chain = "chain input { type filter hook input priority 0; policy drop; }";
+        self.netns
+            .nft(&format!("table inet silence {{ {chain}; }}"));
+    }
+
+    /// Undoes either.
+    pub fn recover(&self) {
+        let mut server = self.server.lock().expect("a sound lock");
+        server.get_or_insert_with(|| self.host.listen(self.port));
+        self.netns
+            .nft("add table inet silence; delete table inet silence");
     }
 
     /// This pod as a ready endpoint.

@@ -90,9 +90,11 @@ impl Demo {
             "Starting Sluice on {}, four backends and a client...",
             bed.a.name
         );
-        let service = bed
-            .api
-            .put_service(&Service::new(SERVICE).single_stack(Family::V4));
+        let service = bed.api.put_service(
+            &Service::new(SERVICE)
+                .single_stack(Family::V4)
+                .failover("enabled"),
+        );
         Self {
             agent: bed.start_proxy(&bed.a, &Launch::of(Program::Sluice)),
             backends: bed.a.pods(BACKENDS),
@@ -135,13 +137,37 @@ impl Demo {
             };
             was_serving = serving;
         }
+        traffic.stop();
+        for tally in self.fail_over() {
+            total += tally.total();
+            lost += tally.failures();
+        }
         println!(
             "\n{total} connections; {lost} failed while a backend was serving.\n\
              API write: from sending the change to the API server until the kernel's commit.\n\
              in Sluice: from the watch event's arrival until the kernel's acknowledgement.\n\
-             A dash: the same backends serve as before, so there was nothing to write."
+             A dash: no slice has changed which backends serve.\n\
+             Unannounced: the slice still lists web-3 as ready. The Service has failover enabled."
         );
         lost
+    }
+
+    /// A backend dies and comes back, and no slice says so.
+    fn fail_over(&self) -> [Tally; 2] {
+        let connect = |title| {
+            let mut tally = Tally::default();
+            for _ in 0..CONNECTIONS_PER_STEP {
+                tally.record(self.target, self.client.attempt(self.target).outcome);
+            }
+            report(title, &tally, None);
+            tally
+        };
+        self.backends[2].stop_listening();
+        let dead = connect("web-3 dies, unannounced");
+        self.backends[2].recover();
+        self.agent
+            .wait_for_metric("sluice_failover_suspended_endpoints", 0.0);
+        [dead, connect("web-3 is back, unannounced")]
     }
 
     /// Writes the slice and waits for the agent. There is no latency if the kernel needed no change.

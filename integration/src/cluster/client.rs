@@ -46,6 +46,15 @@ pub struct Connection {
 /// A steady flow of new connections from every client.
 pub struct Traffic(Vec<(String, Session)>);
 
+/// What one client goes on sending.
+pub struct Background(Session);
+
+impl Background {
+    pub fn tally(&mut self) -> Tally {
+        self.0.order(&Order::Report)
+    }
+}
+
 impl Session {
     fn order(&mut self, order: &Order) -> Tally {
         let orders = self.kubectl.stdin.as_mut().expect("a pipe");
@@ -125,6 +134,18 @@ impl Client {
     pub fn connection(&self, address: SocketAddr) -> Connection {
         let session = self.session();
         Connection { session, address }
+    }
+
+    /// Gives an order that goes on in the background, and returns once answers come.
+    pub fn start(&self, order: &Order) -> Background {
+        let mut session = self.session();
+        session.order(order);
+        let mut background = Background(session);
+        patiently("answers", || {
+            let tally = background.tally();
+            (tally.total() >= 20).then_some(()).ok_or(tally)
+        });
+        background
     }
 
     /// Whether new connections are answered by each of `pods` and by no other; with none, refused.
@@ -222,7 +243,9 @@ impl Connection {
     /// The name of the pod that answers.
     #[track_caller]
     pub fn ask(&mut self) -> String {
-        let Tally { answered, failed } = self.session.order(&Order::Reuse(self.address));
+        let Tally {
+            answered, failed, ..
+        } = self.session.order(&Order::Reuse(self.address));
         let pod = answered.into_keys().next();
         pod.unwrap_or_else(|| panic!("the connection to {} broke: {failed:?}", self.address))
     }

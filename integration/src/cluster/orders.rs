@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,10 @@ pub enum Order {
     Reuse(SocketAddr),
     /// Starts making new connections, for as long as the session lasts.
     Stream(SocketAddr),
+    /// The same at a fixed rate, side by side, and each waits 8 s for its connection.
+    Load(SocketAddr),
+    /// The same with DNS lookups over UDP, each of which waits a second.
+    Lookups(SocketAddr),
     /// Asks what has become of those so far.
     Report,
     /// Requests a path from the API server, the way that pods do.
@@ -34,6 +39,9 @@ pub struct Tally {
     /// By the response's body, which for the test application is the pod's name.
     pub answered: BTreeMap<String, usize>,
     pub failed: Vec<Failure>,
+    /// Under load: when the latest attempt began that has ended, and the latest that has failed.
+    pub latest: Option<SystemTime>,
+    pub latest_failure: Option<SystemTime>,
 }
 
 impl Tally {

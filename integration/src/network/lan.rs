@@ -1,7 +1,5 @@
 //! The switch that a bed's machines are plugged into.
 
-use std::sync::atomic::{AtomicU32, Ordering};
-
 use super::address::Ips;
 use super::host::Host;
 use super::netns::Netns;
@@ -10,7 +8,6 @@ use super::plan;
 pub struct Lan {
     /// Holds the switch, and is the nodes' default route. It forwards nothing.
     pub gateway: Host,
-    ports: AtomicU32,
 }
 
 impl Lan {
@@ -20,15 +17,12 @@ impl Lan {
         gateway.assign("switch", plan::GATEWAY, plan::LAN);
         // Without a route, IPv6 would answer with an error where IPv4 stays silent.
         gateway.netns.ip("route add blackhole ::/0");
-        Self {
-            gateway,
-            ports: AtomicU32::new(0),
-        }
+        Self { gateway }
     }
 
     /// Gives `netns` an `eth0` on the LAN, with a default route through `router`.
     pub fn plug(&self, name: &str, netns: Netns, ips: Ips, router: Ips) -> Host {
-        let port = format!("port{}", self.ports.fetch_add(1, Ordering::Relaxed));
+        let port = port_of(ips);
         let switch = &self.gateway.netns;
         switch.link(&port, &netns, "eth0");
         switch.ip(&format!("link set {port} master switch"));
@@ -37,4 +31,21 @@ impl Lan {
         host.wait_for_link(plan::GATEWAY);
         host
     }
+
+    /// No packet passes between it and the others. Its own link and routes stay up.
+    pub fn cut_off(&self, host: &Host) {
+        self.gateway
+            .netns
+            .ip(&format!("link set {} nomaster", port_of(host.ips)));
+    }
+
+    pub fn reconnect(&self, host: &Host) {
+        self.gateway
+            .netns
+            .ip(&format!("link set {} master switch", port_of(host.ips)));
+    }
+}
+
+fn port_of(ips: Ips) -> String {
+    format!("port{:x}", ips.v4.to_bits())
 }

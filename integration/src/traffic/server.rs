@@ -2,6 +2,8 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 
 use socket2::{SockRef, Socket};
@@ -12,6 +14,14 @@ use crate::network::{Family, Host};
 /// Answers on one port, in both families and all protocols, until it is dropped.
 pub struct Server {
     workers: Vec<(Socket, JoinHandle<io::Result<()>>)>,
+    counts: Arc<Counts>,
+}
+
+/// Of TCP.
+#[derive(Default)]
+struct Counts {
+    accepted: AtomicUsize,
+    requests: AtomicUsize,
 }
 
 impl Host {
@@ -25,6 +35,7 @@ impl Server {
     fn start(host: &Host, port: u16) -> Self {
         let mut server = Self {
             workers: Vec::new(),
+            counts: Arc::default(),
         };
         // Not the wildcard: a datagram's answer must come from the address that it was sent to.
         for address in host.ips.both().map(|ip| SocketAddr::new(ip, port)) {
@@ -36,10 +47,23 @@ impl Server {
         server
     }
 
+    /// The TCP connections that `accept` has returned.
+    pub fn accepted(&self) -> usize {
+        self.counts.accepted.load(Ordering::SeqCst)
+    }
+
+    /// The bytes that have come on those. Each is a request.
+    pub fn requests(&self) -> usize {
+        self.counts.requests.load(Ordering::SeqCst)
+    }
+
     fn bind(&mut self, name: &str, address: SocketAddr) -> io::Result<()> {
-        self.spawn(name, TcpListener::bind(address)?.into(), |name, socket| {
-            serve_tcp(name, &socket.into())
-        })?;
+        let counts = self.counts.clone();
+        self.spawn(
+            name,
+            TcpListener::bind(address)?.into(),
+            move |name, socket| serve_tcp(name, &socket.into(), &counts),
+        )?;
         self.spawn(name, UdpSocket::bind(address)?.into(), |name, socket| {
             serve_udp(name, &socket.into())
         })?;
@@ -75,12 +99,18 @@ fn answer(name: &str, client: SocketAddr) -> Vec<u8> {
     format!("{name} {}", client.ip()).into_bytes()
 }
 
-fn serve_tcp(name: &str, listener: &TcpListener) -> io::Result<()> {
+fn serve_tcp(name: &str, listener: &TcpListener, counts: &Arc<Counts>) -> io::Result<()> {
     loop {
         let (mut stream, client) = listener.accept()?;
+        counts.accepted.fetch_add(1, Ordering::SeqCst);
         let answer = answer(name, client);
-        thread::spawn(move || {
-            while stream.read_exact(&mut [0]).is_ok() && stream.write_all(&answer).is_ok() {}
+        let counts = counts.clone();
+        thread::spawn(move || -> io::Result<()> {
+            loop {
+                stream.read_exact(&mut [0])?;
+                counts.requests.fetch_add(1, Ordering::SeqCst);
+                stream.write_all(&answer)?;
+            }
         });
     }
 }

@@ -181,6 +181,14 @@ pub fn max_unavailable_takes_the_place_of_the_surge() {
     }
 }
 
+pub fn failover_is_a_flag_only_if_it_is_on() {
+    for (mode, expected) in [("observe", 1), ("enabled", 1), ("disabled", 0)] {
+        let pod = pod(&[&format!("--set=failover={mode}")]).to_string();
+        assert_eq!(pod.matches("--failover").count(), expected, "{mode}");
+        assert_eq!(pod.matches(&format!("--failover={mode}")).count(), expected);
+    }
+}
+
 pub fn mistaken_values_are_refused() {
     for (value, complaint) in [
         ("image.repository=", "set image.repository"),
@@ -189,6 +197,7 @@ pub fn mistaken_values_are_refused() {
         ("apiServer=http://plain.invalid", "apiServer"),
         ("apiServer=https://me:pw@api.invalid", "password out of"),
         ("rollout.maxSurge=0", "maxSurge"),
+        ("failover=true", "failover"),
         ("nodeSelectors.a=b", "nodeSelectors"),
         ("config=config.conf", "config is not a YAML map"),
         ("config.kind=ConfigMap", "config is a ConfigMap"),

@@ -244,6 +244,37 @@ pub fn slow_routing_makes_a_short_delay_fail(cluster: &Cluster) {
     ground.assert_nothing_is_left();
 }
 
+pub fn failover_saves_what_slow_routing_would_cost(cluster: &Cluster) {
+    let ground = Ground::new(cluster, "drill-failover");
+    let mut app = sample("web", "drain").pre_stop_sleep(1);
+    app.service["metadata"]["annotations"] = json!({"sluice/failover": "enabled"});
+    ground.deploy(&app);
+    // A connection that is in a listener's queue when it closes is lost, so either verdict is right.
+    let receipt = ground.drill_to_any_verdict("deploy/web --slow-routing=7s");
+    assert!(
+        receipt["savedByFailover"].as_u64() >= Some(1),
+        "{}",
+        receipt["traffic"]
+    );
+    // Without failover, about a third of 250 requests are refused.
+    assert!(
+        items(&receipt["failures"]).count() <= 4,
+        "{}",
+        receipt["failures"]
+    );
+    let advice = &receipt["advice"];
+    assert!(
+        advice["shutdown"]["preStopSeconds"].as_u64() >= Some(14),
+        "{advice}"
+    );
+    assert!(
+        advice["notes"]
+            .to_string()
+            .contains("The preStop delay is still needed"),
+        "{advice}"
+    );
+}
+
 /// The server closes after each answer, so there is no connection to lose or to recover.
 pub fn one_replica_without_surge_has_no_endpoint(cluster: &Cluster) {
     let ground = Ground::new(cluster, "drill-alone");

@@ -2,6 +2,7 @@
 
 mod chart;
 mod drill;
+mod failover;
 mod migrate;
 mod operations;
 mod plugin;
@@ -30,6 +31,7 @@ const OFFLINE: &[(&str, fn())] = &named![chart:
     pods_must_be_recognisable_unless_the_file_exists_already,
     a_rollout_of_several_nodes_needs_no_timer_of_the_controller,
     max_unavailable_takes_the_place_of_the_surge,
+    failover_is_a_flag_only_if_it_is_on,
     mistaken_values_are_refused,
 ];
 
@@ -64,6 +66,7 @@ const DRILL: &[Test] = &named![drill:
     a_url_passes_only_if_it_leads_to_the_deployment,
     ignoring_the_signal_shows_a_forced_exit,
     slow_routing_makes_a_short_delay_fail,
+    failover_saves_what_slow_routing_would_cost,
     one_replica_without_surge_has_no_endpoint,
     errors_pause_the_rollout_until_the_clean_up,
     a_stalled_rollout_without_surge_stops_safely,
@@ -101,8 +104,11 @@ const LENGTHY_MIGRATIONS: &[Test] = &named![migrate:
 
 const LENGTHY_UPGRADES: &[Test] = &named![operations: an_upgrade_without_a_surge_fails_no_request];
 
-/// Only kind has kubeadm's own kube-proxy, whose image holds iptables.
-const IN_KIND: &[Test] = &named![migrate: there_and_back_in_iptables_mode];
+/// Only kind has CoreDNS, and kubeadm's own kube-proxy, whose image holds iptables.
+const IN_KIND: &[Test] = &[
+    named![failover: a_lost_node_costs_no_connection_and_lookups_recover][0],
+    named![migrate: there_and_back_in_iptables_mode][0],
+];
 
 static CLUSTER: OnceLock<&Cluster> = OnceLock::new();
 static TURNS: RwLock<()> = RwLock::new(());

@@ -31,6 +31,7 @@ mod detectors;
 mod dry_run;
 mod evenness;
 mod events;
+mod failover;
 mod faults;
 mod firewalls;
 mod frontends;
@@ -74,6 +75,7 @@ fn main() -> ExitCode {
         dry_run::all_tests(),
         evenness::tests(),
         events::tests(),
+        failover::all_tests(),
         faults::tests(),
         firewalls::all_tests(),
         frontends::tests(),

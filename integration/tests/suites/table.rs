@@ -46,6 +46,7 @@ fn nft_lists_the_tables_as_json() {
     let bed = Bed::start();
     let (near, far) = (bed.a.pod("near"), bed.b.pod("far"));
     let web = serve_everything(&bed, &[&near, &far]);
+    bed.set_service(&Service::new("other").failover("enabled"));
     for family in Family::BOTH {
         let sets = objects(&bed.a, family, "set");
         let frontends = sets
@@ -69,7 +70,8 @@ fn the_listing_loads_again_and_serves() {
     let bed = Bed::start();
     let ([client, near], far) = (bed.a.pods(["client", "near"]), bed.b.pod("far"));
     let web = serve_everything(&bed, &[&near, &far]);
-    let plain = bed.serve(&Service::new("plain"), [near.endpoint(), far.endpoint()]);
+    let plain = Service::new("plain").failover("enabled");
+    let plain = bed.serve(&plain, [near.endpoint(), far.endpoint()]);
     bed.outside.assert_reaches(&web.external(&bed.a), &[&near]);
     bed.proxy(&bed.a).terminate();
 

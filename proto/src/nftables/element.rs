@@ -45,6 +45,11 @@ impl Concat {
         self.field(&index.to_ne_bytes())
     }
 
+    /// Four bytes of a header.
+    pub fn word(self, word: u32) -> Self {
+        self.field(&word.to_be_bytes())
+    }
+
     /// Appends the fields of `other`.
     pub fn then(self, other: &Self) -> Self {
         self.field(&other.0)
@@ -109,11 +114,15 @@ impl Fields<'_> {
 
     fn text(mut self, types: &[Selector]) -> String {
         let field = |selector: &Selector| match selector {
-            Selector::Saddr | Selector::Daddr | Selector::OriginalDaddr => text(self.ip()),
-            Selector::L4proto => text(self.protocol()),
+            Selector::Saddr
+            | Selector::Daddr
+            | Selector::OriginalSaddr
+            | Selector::OriginalDaddr => text(self.ip()),
+            Selector::L4proto | Selector::CtProtocol => text(self.protocol()),
             Selector::Sport | Selector::Dport | Selector::OriginalDport => text(self.port()),
             Selector::Random(_) => text(self.index()),
             Selector::HeaderByte(_) => text(self.take().map(u8::from_be_bytes)),
+            Selector::TransportWord(_) => text(self.take().map(u32::from_be_bytes)),
         };
         types.iter().map(field).collect::<Vec<_>>().join(" . ")
     }

@@ -20,6 +20,10 @@ pub enum Selector {
     Sport,
     /// `th dport`
     Dport,
+    /// `ct protocol`. For an ICMP error, it is that of the flow which caused it.
+    CtProtocol,
+    /// `ct original ip saddr`
+    OriginalSaddr,
     /// `ct original ip daddr`
     OriginalDaddr,
     /// `ct original proto-dst`
@@ -28,6 +32,8 @@ pub enum Selector {
     Random(u32),
     /// `@nh,OFFSET,8`: one byte of the IP header, by its offset in bytes.
     HeaderByte(u32),
+    /// `@th,OFFSET,32`: four bytes from the transport header on, by their offset in bytes.
+    TransportWord(u32),
 }
 
 impl Selector {
@@ -40,21 +46,25 @@ impl Selector {
 
     pub(super) fn len(self, family: Family) -> u32 {
         match self {
-            Self::Saddr | Self::Daddr | Self::OriginalDaddr => family.address_len(),
-            Self::L4proto | Self::HeaderByte(_) => 1,
+            Self::Saddr | Self::Daddr | Self::OriginalSaddr | Self::OriginalDaddr => {
+                family.address_len()
+            }
+            Self::L4proto | Self::CtProtocol | Self::HeaderByte(_) => 1,
             Self::Sport | Self::Dport | Self::OriginalDport => 2,
-            Self::Random(_) => 4,
+            Self::Random(_) | Self::TransportWord(_) => 4,
         }
     }
 
     /// `enum datatypes` of `nft`. The kernel only stores it.
     fn datatype(self, family: Family) -> u32 {
-        match (self, family) {
-            (Self::Random(_) | Self::HeaderByte(_), _) => 4,
-            (Self::Saddr | Self::Daddr | Self::OriginalDaddr, Family::Ip) => 7,
-            (Self::Saddr | Self::Daddr | Self::OriginalDaddr, Family::Ip6) => 8,
-            (Self::L4proto, _) => 12,
-            (Self::Sport | Self::Dport | Self::OriginalDport, _) => 13,
+        match self {
+            Self::Random(_) | Self::HeaderByte(_) | Self::TransportWord(_) => 4,
+            Self::Saddr | Self::Daddr | Self::OriginalSaddr | Self::OriginalDaddr => match family {
+                Family::Ip => 7,
+                Family::Ip6 => 8,
+            },
+            Self::L4proto | Self::CtProtocol => 12,
+            Self::Sport | Self::Dport | Self::OriginalDport => 13,
         }
     }
 }
@@ -172,7 +182,7 @@ impl Set {
     }
 
     /// Notes that only `nft` reads. Without `typeof`, it cannot name the type of `numgen`
-    /// or of a header's byte.
+    /// or of a header's bytes.
     fn userdata(&self, family: Family) -> Vec<u8> {
         const KEY_BYTE_ORDER: u8 = 0;
         const DATA_BYTE_ORDER: u8 = 1;
@@ -185,7 +195,11 @@ impl Set {
             notes.extend(note(DATA_BYTE_ORDER, &order(data).to_ne_bytes()));
             notes.extend(note(KEY_TYPEOF, &describe(self.key, family)));
             notes.extend(note(DATA_TYPEOF, &describe(data, family)));
-        } else if let [Selector::HeaderByte(_) | Selector::Random(_), ..] = self.key {
+        } else if let [
+            Selector::HeaderByte(_) | Selector::TransportWord(_) | Selector::Random(_),
+            ..,
+        ] = self.key
+        {
             notes.extend(note(KEY_TYPEOF, &describe(self.key, family)));
         }
         notes
@@ -208,9 +222,13 @@ fn describe(fields: &[Selector], family: Family) -> Vec<u8> {
         ([Selector::Daddr], Family::Ip6) => (PAYLOAD, words(&[13, 9])),
         // No known header: a base, then an offset and a length in bits.
         ([Selector::HeaderByte(offset)], _) => (PAYLOAD, words(&[0, 0, 2, offset * 8, 8])),
+        ([Selector::TransportWord(offset)], _) => (PAYLOAD, words(&[0, 0, 3, offset * 8, 32])),
         ([Selector::Sport], _) => (PAYLOAD, words(&[11, 1])),
         ([Selector::Dport], _) => (PAYLOAD, words(&[11, 2])),
         ([Selector::L4proto], _) => (META, words(&[16])),
+        ([Selector::CtProtocol], _) => (CT, words(&[10, u32::MAX])),
+        ([Selector::OriginalSaddr], Family::Ip) => (CT, words(&[19, 0])),
+        ([Selector::OriginalSaddr], Family::Ip6) => (CT, words(&[21, 0])),
         ([Selector::OriginalDaddr], Family::Ip) => (CT, words(&[20, 0])),
         ([Selector::OriginalDaddr], Family::Ip6) => (CT, words(&[22, 0])),
         ([Selector::OriginalDport], _) => (CT, words(&[12, 0])),

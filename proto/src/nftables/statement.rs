@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Selector, Set, Verdict};
 use crate::netlink::Protocol;
+use crate::packet::Unreachable;
 
 /// A match or an action. A match that fails ends its rule.
 #[derive(Clone, Debug)]
@@ -23,8 +24,19 @@ pub enum Statement<'a> {
     NotToLocal,
     /// `ct state invalid`
     Invalid,
-    /// `ct status ! dnat`
-    NotDnatted,
+    /// `ct status & MASK == SET`, with the bits of [`crate::conntrack::status`].
+    Status {
+        mask: u32,
+        set: u32,
+    },
+    /// `ct direction reply`
+    Reply,
+    /// `ct protocol PROTOCOL`
+    CtProtocol(Protocol),
+    /// `icmp type destination-unreachable`, or the same of ICMPv6.
+    DestinationUnreachable,
+    /// `icmp code CODE`, for a packet that is known to be of that type.
+    Code(Unreachable),
     /// `tcp flags & MASK == SET`, after a match of the protocol.
     TcpFlags {
         mask: u8,
@@ -54,6 +66,12 @@ pub enum Statement<'a> {
     SetMark(u32),
     /// `meta mark set meta mark & ~BITS`
     ClearMark(u32),
+    /// `limit rate N/second burst N packets`
+    Limit(u32),
+    /// `log group GROUP`
+    Log(u16),
+    /// `tcp ackseq set 0`, after a match of the protocol.
+    ClearAckseq,
     /// `masquerade fully-random`
     Masquerade,
     /// `reject`, with "port unreachable".

@@ -10,6 +10,7 @@ use sluice_proto::conntrack::Flow;
 use sluice_proto::kubernetes::{self, ListDecoder, WatchDecoder};
 use sluice_proto::netlink::{Body, Data, Family, messages};
 use sluice_proto::nftables::{Notification, Reply};
+use sluice_proto::packet::Packet;
 use sluice_proto::peers::{Route, TcpSocket};
 
 fn in_proportion(input: &[u8], factor: u64, work: impl FnOnce()) {
@@ -58,8 +59,9 @@ pub fn object(object: &[u8]) {
     decode::<kubernetes::Status>(object);
 }
 
-/// A datagram from nf_tables or conntrack.
+/// A datagram from nf_tables, conntrack or nflog, or a logged packet alone.
 pub fn netlink(datagram: &[u8]) {
+    black_box(Packet::read(datagram));
     in_proportion(datagram, 64, || {
         for message in messages(datagram).flatten() {
             if let Body::Data(data) = message.body {
@@ -72,6 +74,7 @@ pub fn netlink(datagram: &[u8]) {
 fn netlink_object(data: Data<'_>) {
     drop(black_box(Notification::read(data)));
     black_box((TcpSocket::read(data), Route::read(data)));
+    black_box(sluice_proto::nflog::payload(data).and_then(Packet::read));
     if let Ok(Some(flow)) = Flow::read(data) {
         black_box(flow.delete().encode(1));
     }

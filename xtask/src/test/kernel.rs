@@ -30,6 +30,7 @@ const SELECTION: &[&str] = &[
     "conntrack::",
     "dry_run::ipvs",
     "dry_run::legacy",
+    "failover::",
     "invalid::",
     "life_cycle::",
     "policies::",

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use itertools::Itertools;
-use sluice_engine::routing::{Change, Policy, Service, ServiceCidr, ServicePort, Update};
+use sluice_engine::routing::{Change, Failover, Policy, Service, ServiceCidr, ServicePort, Update};
+use sluice_proto::admin::FAILOVER_ANNOTATION;
 use sluice_proto::kubernetes::{self as wire, ObjectMeta};
 use sluice_proto::netlink::Family;
 
@@ -61,6 +62,7 @@ impl Resource for Service {
             external_policy,
             affinity: affinity(spec),
             health_check_port: port_number(spec.health_check_node_port).filter(|_| checked),
+            failover: failover(metadata, remarks).unwrap_or(config.failover),
         };
         for closed in service.closed_ips() {
             remarks.add(format!("{closed}: {}", closed.fix()));
@@ -101,6 +103,18 @@ fn policy(name: &str) -> Policy {
         "Local" => Policy::Local,
         _ => Policy::Cluster,
     }
+}
+
+fn failover(metadata: &ObjectMeta, remarks: &mut Remarks) -> Option<Failover> {
+    let text = String::from_utf8_lossy(metadata.annotation(FAILOVER_ANNOTATION)?);
+    let mode = Failover::named(text.trim());
+    if mode.is_none() {
+        let shown: String = text.chars().take(80).collect();
+        remarks.add_event(format!(
+            "the annotation {FAILOVER_ANNOTATION} is ignored: {shown:?} is not enabled, observe or disabled"
+        ));
+    }
+    mode
 }
 
 fn affinity(spec: &wire::ServiceSpec) -> Option<Duration> {

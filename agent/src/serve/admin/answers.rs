@@ -150,20 +150,24 @@ impl Builder {
 
     /// Writes an [`api::ServiceRouting`].
     fn service(&mut self, name: ObjectName, client: &Client, text: &mut Text) -> Result<(), Error> {
-        let (applied, ports) = self.ask(move |engine| {
+        let ((applied, suspensions), ports) = self.ask(move |engine| {
             let routing = engine.routing();
             let routes = routing.routes_of(&name);
             let ports = routes.filter_map(|(id, _)| routing.snapshot(&id));
             let ports = ports.take(MOST_PORTS + 1).collect();
-            (engine.is_applied(Some(&name)), ports)
+            let applied = engine.is_applied(Some(&name));
+            ((applied, engine.suspensions_of(&name)), ports)
         })?;
+        let suspensions = view::suspensions(&suspensions);
         if ports.iter().map(addresses).sum::<usize>() > MOST_ADDRESSES {
             return Err(Error::TooLarge);
         }
         let table = opened(&mut self.table, Socket::open)?;
         let ports = ports.into_iter();
         let ports = ports.map(|snapshot| read_port(&snapshot, &self.listening, table, client));
-        write_list(text, applied, "ports", ports)
+        write_raw(text, &format!(r#"{{"applied":{applied},"suspensions":"#))?;
+        write_json(text, &suspensions)?;
+        write_last_field(text, "ports", ports)
     }
 
     /// Writes an [`api::EndpointRouting`].
@@ -177,17 +181,18 @@ impl Builder {
         })?;
         let listings = ports.into_iter();
         let listings = listings.map(|(snapshot, target)| Ok(view::listing(&snapshot, target)));
-        write_list(text, applied, "listings", listings)
+        write_raw(text, &format!(r#"{{"applied":{applied}"#))?;
+        write_last_field(text, "listings", listings)
     }
 
     /// The loop runs `question`, which takes snapshots and copies no endpoint.
-    /// It returns whether the changes are applied, and the ports.
-    fn ask<T: Send + 'static>(
+    /// It returns the answer's small fields, and the ports.
+    fn ask<F: Send + 'static, T: Send + 'static>(
         &mut self,
-        question: impl FnOnce(&Engine) -> (bool, Vec<T>) + Send + 'static,
-    ) -> Result<(bool, Vec<T>), Error> {
+        question: impl FnOnce(&Engine) -> (F, Vec<T>) + Send + 'static,
+    ) -> Result<(F, Vec<T>), Error> {
         std::thread::sleep(self.next_question.saturating_duration_since(Instant::now()));
-        let ((applied, ports), took) = self.queue.read_blocking(|engine| {
+        let ((fields, ports), took) = self.queue.read_blocking(|engine| {
             let began = Instant::now();
             let reply = question(engine);
             (reply, began.elapsed())
@@ -196,7 +201,7 @@ impl Builder {
         if ports.len() > MOST_PORTS {
             return Err(Error::TooLarge);
         }
-        Ok((applied, ports))
+        Ok((fields, ports))
     }
 }
 
@@ -230,14 +235,13 @@ fn read_port(
     Ok(port)
 }
 
-/// Writes an object with `applied` and one list, whose items are never in memory together.
-fn write_list<T: Serialize>(
+/// Ends an object with a list, whose items are never in memory together.
+fn write_last_field<T: Serialize>(
     text: &mut Text,
-    applied: bool,
     field: &str,
     items: impl Iterator<Item = Result<T, Error>>,
 ) -> Result<(), Error> {
-    write_raw(text, &format!(r#"{{"applied":{applied},"{field}":["#))?;
+    write_raw(text, &format!(r#","{field}":["#))?;
     for (index, item) in items.enumerate() {
         if index > 0 {
             write_raw(text, ",")?;

@@ -22,11 +22,12 @@ use super::access::{Access, Forbidden};
 use super::answers::Answers;
 use super::body::{self, Body};
 use super::query::{Query, Refusal};
-use super::{flows, reader};
+use super::{flows, reader, view};
+use crate::descriptors::Shares;
 use crate::observe::Observer;
 use crate::process;
 use crate::queue::Queue;
-use crate::serve::http::{Connections, Listener, Servers, Shares, Site, answer_once, http1};
+use crate::serve::http::{Connections, Listener, Servers, Site, answer_once, http1};
 use crate::serve::relay::Listening;
 
 /// They are counted apart, so that they take no room from clients that are answered.
@@ -191,6 +192,7 @@ impl Server {
                 .map(|(cause, count)| (cause.to_owned(), count))
                 .into(),
             problems: observer.board.list(),
+            suspensions: view::suspensions(&observer.suspensions.list()),
         }
     }
 }

@@ -1,5 +1,9 @@
 //! Routing's state, in the admin API's terms.
 
+use std::time::Instant;
+
+use jiff::Timestamp;
+use sluice_engine::failover::Suspension;
 use sluice_engine::routing::{Exposure, Frontend, Policy, PortId, Route, Snapshot, Target};
 use sluice_proto::admin as api;
 use sluice_proto::netlink::Protocol;
@@ -80,6 +84,29 @@ pub fn entry(record: &Record) -> api::Entry {
         rerouted: entry.rerouted,
         moves: moves.collect(),
         omitted_moves: entry.omitted_moves,
+        suspension: entry
+            .suspension
+            .as_ref()
+            .map(|it| Box::new(suspension(it, (entry.received, record.received)))),
+    }
+}
+
+pub fn suspensions(lasting: &[Suspension]) -> Vec<api::Suspension> {
+    let clocks = (Instant::now(), Timestamp::now());
+    lasting.iter().map(|it| suspension(it, clocks)).collect()
+}
+
+/// The pair is one moment by both clocks, at or after the suspension's times.
+fn suspension(suspension: &Suspension, (instant, wall): (Instant, Timestamp)) -> api::Suspension {
+    let time = |at| wall - (instant - at);
+    api::Suspension {
+        service: suspension.port.service.to_string(),
+        port: port(&suspension.port),
+        address: suspension.target.into(),
+        evidence: suspension.evidence,
+        since: time(suspension.since),
+        until: suspension.until.map(time),
+        observed: suspension.observed,
     }
 }
 

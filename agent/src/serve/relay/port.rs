@@ -14,7 +14,8 @@ use tracing::debug;
 
 use super::connection;
 use super::listener::Listener;
-use crate::serve::http::{Place, Servers, Site, Use};
+use crate::descriptors::{self, Place, Use};
+use crate::serve::http::{Servers, Site};
 
 /// The addresses on which the relay listens now.
 #[derive(Clone, Default)]
@@ -52,7 +53,7 @@ impl Shared {
     }
 
     fn bind(&self, address: SocketAddr) -> io::Result<(Place, Listener)> {
-        let place = self.servers.descriptors.take(Use::LocalhostPort)?;
+        let place = descriptors::take(Use::LocalhostPort)?;
         Ok((place, Listener::bind(address)?))
     }
 
@@ -62,7 +63,7 @@ impl Shared {
         if !client.local_addr().is_ok_and(|at| at.ip().is_loopback()) {
             return;
         }
-        let place = match self.servers.descriptors.take(Use::LocalhostConnection) {
+        let place = match descriptors::take(Use::LocalhostConnection) {
             Ok(place) => place,
             Err(error) => {
                 let message = format!("new connections are being reset: {error}");
@@ -78,11 +79,7 @@ impl Shared {
             }
             drop((place, open));
             // Not at the first free place, or a steady overload would fill the log.
-            if shared
-                .servers
-                .descriptors
-                .is_half_free(Use::LocalhostConnection)
-            {
+            if descriptors::is_half_free(Use::LocalhostConnection) {
                 shared.turned_away.lock().unwrap().set(&(), []);
             }
         });

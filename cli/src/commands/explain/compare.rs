@@ -25,6 +25,7 @@ pub struct View {
     pub differences: Vec<String>,
     /// Why agreement would prove nothing.
     pub doubt: Option<&'static str>,
+    pub suspensions: Vec<api::Suspension>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -94,6 +95,7 @@ pub fn view(
         traffic: traffic.collect(),
         differences: differences.collect(),
         doubt: health.doubt().or((!routing.applied).then_some(unapplied)),
+        suspensions: routing.suspensions.clone(),
     }
 }
 

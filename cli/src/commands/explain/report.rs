@@ -14,6 +14,7 @@ use crate::cluster::service::Service;
 use crate::cluster::slice::{Conditions, PodRef, Slice};
 use crate::error::Result;
 use crate::summary::{self, Group, Remark, count, group, names};
+use crate::suspensions::{self, Suspended};
 use crate::terminal::{Page, Report, Span, Tone};
 
 const FRONTEND_HEADER: [&str; 5] = ["PORT", "FRONTEND", "KIND", "NODES", "LEADS TO"];
@@ -36,6 +37,7 @@ pub struct Explanation {
     nodes_answered: usize,
     frontends: Vec<Group<Frontend>>,
     endpoints: Vec<Endpoint>,
+    suspensions: Vec<Suspended>,
     /// Of ports without an endpoint.
     causes: Vec<Cause>,
     lagging_pods: Vec<String>,
@@ -81,6 +83,9 @@ impl Explanation {
             Ok(view) => Some((*node, Remark::from(view.doubt?))),
             Err(error) => Some((*node, error.to_string().into())),
         });
+        let suspended = views
+            .iter()
+            .flat_map(|&(node, view)| view.suspensions.iter().map(move |it| (node, it)));
         let mut frontends = gather(&views, |view| view.frontends.clone());
         frontends.sort_by(|a, b| a.what.cmp(&b.what));
         Self {
@@ -89,6 +94,7 @@ impl Explanation {
             nodes_answered: views.len(),
             frontends,
             endpoints: endpoints.collect(),
+            suspensions: suspensions::merge(suspended),
             causes: cause::causes(service, slices, pods),
             lagging_pods: cause::lagging(service, slices, pods),
             disagreements: gather(&views, |view| view.differences.iter().map_into().collect()),
@@ -252,6 +258,7 @@ impl Report for Explanation {
         }
         let rows = endpoints.iter().map(|e| self.endpoint_row(e));
         page.abridged_table(&ENDPOINT_HEADER, rows.collect(), most);
+        suspensions::add_to(page, &self.suspensions);
         page.list(Tone::Bad.on("No endpoint gets traffic:"), &self.causes);
         page.list(
             Tone::Bad.on("The slices lag behind these pods:"),

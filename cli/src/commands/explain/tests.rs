@@ -6,7 +6,7 @@ use sluice_proto::admin as api;
 use super::cause::{self, Kind};
 use super::compare::{self, View};
 use super::report::Explanation;
-use crate::cluster::fixtures::{address, endpoints, items, pods, port, service, slice};
+use crate::cluster::fixtures::{address, endpoints, items, pods, port, service, slice, suspension};
 use crate::cluster::pod::Obstacle;
 use crate::error::Error;
 use crate::fleet::health::Health;
@@ -39,6 +39,7 @@ fn routing(agent: &str, kernel: Option<&str>) -> api::ServiceRouting {
     api::ServiceRouting {
         applied: true,
         ports: vec![port],
+        suspensions: Vec::new(),
     }
 }
 
@@ -103,6 +104,7 @@ fn each_difference_names_its_two_sides() {
     let unserved = api::ServiceRouting {
         applied: true,
         ports: Vec::new(),
+        suspensions: Vec::new(),
     };
     let expected = "the API has the frontend 10.96.0.1:80/TCP, and the agent does not";
     assert_eq!(view("", &unserved, Health::Healthy).differences, [expected]);
@@ -172,6 +174,24 @@ fn a_node_port_on_localhost_says_whether_it_is_relayed() {
     let row = |address| page.lines().find(|line| line.contains(address)).unwrap();
     assert!(row("127.0.0.1:30080").ends_with("endpoints; relayed by the agent"));
     assert!(row("127.0.0.2:30080").contains("not relayed"));
+}
+
+#[test]
+fn a_suspension_is_no_disagreement_and_shows_its_evidence() {
+    let mut routing = routing("1 Ready, 2 Suspended", Some("1"));
+    routing.suspensions = vec![suspension("2", 5000)];
+    let answers = [("a", Ok(view("1, 2", &routing, Health::Healthy)))];
+    let report = Explanation::new(&service(), &[slice("1, 2")], &pods("1, 2"), &answers);
+    assert!(report.is_sound());
+    expect![[r#"
+        PORT      ENDPOINT       POD    NODE  READY  SERVING  TERMINATING  TRAFFIC
+        http/TCP  10.1.0.1:8080  web-1  a     true   true     false        yes
+        http/TCP  10.1.0.2:8080  web-2  a     true   true     false        no (suspended by failover)
+
+        Suspended by failover:
+          10.1.0.2:8080/TCP of shop/web, on a since 00:00:05 UTC: it refused a probe
+
+        API, agent and kernel agree on 1 of 1 node."#]].assert_eq(&report.page().to_string().lines().skip(5).join("\n"));
 }
 
 #[test]

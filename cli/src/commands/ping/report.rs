@@ -252,6 +252,7 @@ mod tests {
                     rerouted: false,
                     moves: Vec::new(),
                     omitted_moves: 0,
+                    suspension: None,
                 };
                 let offset = Offset::sample(at(0), at(n * 60_000 + 1), at(2));
                 Reply::new(name, at(10), &entry, offset).unwrap()

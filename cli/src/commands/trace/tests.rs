@@ -14,7 +14,7 @@ use super::exit::Order;
 use super::report::{Account, Cause, Line, Totals};
 use super::timeline::Timeline;
 use crate::clock::{Offset, at};
-use crate::cluster::fixtures::{address, items, pods, service, slice};
+use crate::cluster::fixtures::{address, items, pods, service, slice, suspension};
 use crate::cluster::pod::Exit;
 use crate::cluster::slice::Slice;
 use crate::cluster::watch::{ServiceUpdate, Update};
@@ -97,6 +97,16 @@ fn play(nodes: &[&str], script: &str) -> Vec<Line> {
             "watch" => timeline.see(at(now), ServiceUpdate::Pod(Update::Interrupted(message))),
             node if news == "missed" => {
                 timeline.hear(at(now), node.into(), News::Gap(Gap::Missed(3)))
+            }
+            node if version == "suspends" => {
+                let News::Entry(mut entry, offset) =
+                    entry(node, now, "", &format!("{rest} Suspended"))
+                else {
+                    unreachable!();
+                };
+                entry.object = None;
+                entry.suspension = Some(Box::new(suspension(rest, now + skew(node))));
+                timeline.hear(at(now), node.into(), News::Entry(entry, offset));
             }
             node => timeline.hear(at(now), node.into(), entry(node, now, version, rest)),
         }
@@ -319,4 +329,20 @@ fn a_thousand_nodes_take_a_few_lines() {
         1.08 s ± 1.00 ms   1.06 s   990 nodes         committed; above are the first, the median and the last
         unknown            -        10 nodes          were not seen to apply it: n990, n991, n992 and 7 more
     "#]].assert_eq(&text(&lines));
+}
+
+#[test]
+fn a_suspension_is_told_by_the_plugins_clock_and_excuses_no_early_exit() {
+    let script = "
+        10000 pod 1 deleting
+        11500 a suspends 1
+        12000 pod 1 unready deleting exited@70000
+        13000 slice 7 1 stopped, 2
+        13010 a 7 1 Stopped";
+    let lines = play(&["a"], script);
+    expect![[r#"
+        a: suspended 10.1.0.1:8080/TCP (web-1) at 00:00:11 UTC: it refused a probe
+    "#]]
+    .assert_eq(&text(&lines[..1]));
+    assert_eq!(totals(&lines), [1, 1, 0]);
 }

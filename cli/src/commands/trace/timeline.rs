@@ -16,6 +16,7 @@ use crate::cluster::watch::{ServiceUpdate, Update};
 use crate::fleet::journal::News;
 use crate::history::{History, Transition};
 use crate::summary::{Group, Remark};
+use crate::suspensions;
 
 /// How long to keep what no change refers to: the pod's side may be seen later.
 const MEMORY: SignedDuration = SignedDuration::from_secs(120);
@@ -106,7 +107,15 @@ impl Timeline {
     pub fn hear(&mut self, now: Timestamp, node: String, news: News) {
         self.history.hear(now, &node, &news);
         match news {
-            News::Entry(entry, offset) => self.deliveries.record(now, node, *entry, offset),
+            News::Entry(entry, offset) => match &entry.suspension {
+                Some(suspension) => {
+                    let at = offset.translate(entry.received).middle();
+                    let owner = self.history.owner(suspension.address.ip(), at);
+                    let pod = owner.map(|life| &*life.id.name);
+                    self.notify(Some(node), suspensions::announce(suspension, pod, at));
+                }
+                None => self.deliveries.record(now, node, *entry, offset),
+            },
             News::Gap(gap) => self.notify(Some(node), gap.to_string()),
             News::Following(_) => {
                 if self.lost.remove(&node) {

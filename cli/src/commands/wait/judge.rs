@@ -193,6 +193,9 @@ impl Subject {
                 return Finding::Holds(format!("has not seen the latest slice of {service}"));
             }
             let reasons = reasons.unwrap_or_default();
+            if reasons.contains(&Reason::Suspended) {
+                return Finding::Holds(format!("has suspended it in {service}, for now"));
+            }
             let by_design =
                 |r: &Reason| matches!(r, Reason::NotLocal | Reason::OtherZone | Reason::OtherNode);
             if reasons.iter().any(|reason| reason.gets_traffic()) {

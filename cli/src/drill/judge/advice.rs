@@ -11,7 +11,7 @@ use super::timeline::Timeline;
 use crate::clock::seconds;
 use crate::drill::receipt::format::{Advice, Cause, Failure, Operation, Settings, Shutdown};
 use crate::history::{Life, Listing, Move};
-use crate::summary::{duration, names};
+use crate::summary::{count, duration, names};
 
 /// The delay's margin is the longest gap again, and at least this.
 const LEAST_MARGIN_SECONDS: f64 = 2.0;
@@ -25,6 +25,7 @@ pub struct Evidence<'a> {
     /// A sentence for each reason why the true gap may be longer.
     pub blind_spots: &'a [String],
     pub publishes_unready: bool,
+    pub saved_by_failover: usize,
 }
 
 pub fn advise(evidence: &Evidence) -> Advice {
@@ -50,6 +51,10 @@ fn notes(evidence: &Evidence, incurable: &[Cause]) -> Vec<String> {
     let mut notes = Vec::new();
     if evidence.publishes_unready {
         notes.push("No delay helps while the Service has publishNotReadyAddresses: pods get connections until they are gone.".to_owned());
+    }
+    if evidence.saved_by_failover > 0 {
+        let saved = count(evidence.saved_by_failover, "request");
+        notes.push(format!("Failover saved {saved} from pods that had stopped. The preStop delay is still needed: failover does nothing for a request in flight, or for an ingress controller that dials pods."));
     }
     let reasons = incurable.iter().copied().filter_map(why_no_delay_helps);
     notes.extend(reasons.map(str::to_owned));

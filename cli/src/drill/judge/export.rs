@@ -6,7 +6,7 @@ use crate::clock::Window;
 use crate::drill::receipt::format as stored;
 use crate::history::{Exit, Life, Listing, Move};
 
-pub fn operation(Request { operation, pod }: &Request) -> stored::Operation {
+pub fn operation(Request { operation, pod, .. }: &Request) -> stored::Operation {
     stored::Operation {
         id: operation.id,
         traffic: operation.traffic,

@@ -48,6 +48,8 @@ pub fn receipt(metadata: Metadata, seen: Observations, clean_up: Vec<String>) ->
     timeline.finish(&operations);
     let failures = failures(&requests, &timeline, &metadata, seen.started);
 
+    let saved = saved_by_failover(&requests, &timeline, &metadata.settings.client_node);
+
     let mut blind_spots = metadata.bypasses;
     for nodes in remarks(timeline.unseen()) {
         blind_spots.push(format!("routing went unseen on {nodes}"));
@@ -59,6 +61,7 @@ pub fn receipt(metadata: Metadata, seen: Observations, clean_up: Vec<String>) ->
         settings: &metadata.settings,
         blind_spots: &blind_spots,
         publishes_unready: metadata.publishes_unready,
+        saved_by_failover: saved,
     });
     let (ending, detail) = seen.end;
     let has_failed = operations.iter().any(Operation::counts_as_failure);
@@ -83,6 +86,7 @@ pub fn receipt(metadata: Metadata, seen: Observations, clean_up: Vec<String>) ->
         },
         traffic: tallies(&operations),
         peak_concurrency: peak_concurrency(&operations),
+        saved_by_failover: (saved > 0).then_some(saved),
         advice,
         failures,
         recoveries: accepted(&requests).filter_map(recovery).collect(),
@@ -128,6 +132,16 @@ fn failures(
 fn accepted(requests: &[Request]) -> impl Iterator<Item = &Request> {
     let all = requests.iter();
     all.filter(|request| request.operation.outcome == Outcome::Accepted)
+}
+
+/// Only a connection's first request was at stake.
+fn saved_by_failover(requests: &[Request], timeline: &Timeline, client_node: &str) -> usize {
+    let was_dead = |&ip: &_| timeline.has_suspended(client_node, ip);
+    let saved = accepted(requests).filter(|request| request.tried_before.iter().any(was_dead));
+    let connections = saved.map(|request| &request.operation.connection);
+    connections
+        .unique_by(|it| (it.source_port, it.opened))
+        .count()
 }
 
 fn recovery(request: &Request) -> Option<Recovery> {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
+use itertools::Itertools;
 use jiff::Timestamp;
 use sluice_proto::admin::Flow;
 use sluice_proto::drill::{Connection, Operation, Traffic};
@@ -31,6 +32,8 @@ pub struct Request {
     pub operation: Operation,
     /// The UID of the pod that got it, if that is known.
     pub pod: Option<String>,
+    /// The endpoints that its connection had tried before that one.
+    pub tried_before: Vec<IpAddr>,
 }
 
 impl Requests {
@@ -67,11 +70,16 @@ impl Requests {
 
     /// Where conntrack sent a connection.
     pub fn pod_behind<'a>(&self, connection: &Connection, pods: &'a History) -> Option<&'a Life> {
+        let &(at, ip) = self.attempts(connection).last()?;
+        pods.owner(ip, at)
+    }
+
+    /// A connection has a conntrack entry for each endpoint that it has tried.
+    fn attempts(&self, connection: &Connection) -> Vec<(Timestamp, IpAddr)> {
         let key = (connection.source_port, connection.destination);
-        let entries = self.flows.get(&key)?.iter();
-        let &(at, ip) = entries.min_by_key(|(at, _)| at.duration_since(connection.opened).abs())?;
-        let is_nearby = seconds(connection.opened, at).abs() < NEARBY_SECONDS;
-        pods.owner(ip, at).filter(|_| is_nearby)
+        let entries = self.flows.get(&key).into_iter().flatten().copied();
+        let is_nearby = |&(at, _): &_| seconds(connection.opened, at).abs() < NEARBY_SECONDS;
+        entries.filter(is_nearby).sorted().collect()
     }
 
     pub fn pod_of<'a>(&self, operation: &Operation, pods: &'a History) -> Option<&'a Life> {
@@ -95,9 +103,14 @@ impl Requests {
     pub fn finish(mut self, pods: &History) -> Vec<Request> {
         let mut all = std::mem::take(&mut self.all);
         all.sort_by_key(|operation| operation.id);
-        let request = |operation| Request {
-            pod: self.pod_of(&operation, pods).map(|pod| pod.id.uid.clone()),
-            operation,
+        let request = |operation: Operation| {
+            let mut attempts = self.attempts(&operation.connection);
+            attempts.pop();
+            Request {
+                pod: self.pod_of(&operation, pods).map(|pod| pod.id.uid.clone()),
+                tried_before: attempts.into_iter().map(|(_, ip)| ip).collect(),
+                operation,
+            }
         };
         all.into_iter().map(request).collect()
     }

@@ -1,7 +1,7 @@
 //! The history of a drill's pods, and what it means for the Deployment.
 
-use std::collections::{BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
 
 use itertools::Itertools;
 use jiff::{SignedDuration, Timestamp};
@@ -31,6 +31,8 @@ pub struct Timeline {
     roles: HashMap<String, Role>,
     /// By UID: when the kubelet said that it was stopping the serving container.
     stopping: HashMap<String, Timestamp>,
+    /// The addresses that each node has suspended at some time.
+    suspended: HashSet<(String, IpAddr)>,
     pub caveats: BTreeSet<String>,
     pub last_change: Timestamp,
 }
@@ -43,6 +45,7 @@ impl Timeline {
             port,
             roles: HashMap::new(),
             stopping: HashMap::new(),
+            suspended: HashSet::new(),
             caveats: BTreeSet::new(),
             last_change: now,
         }
@@ -90,10 +93,18 @@ impl Timeline {
     }
 
     pub fn hear(&mut self, now: Timestamp, node: &str, news: &News) {
-        if let News::Entry(..) = news {
+        if let News::Entry(entry, _) = news {
             self.last_change = now;
+            if let Some(suspension) = entry.suspension.as_ref().filter(|it| !it.observed) {
+                self.suspended
+                    .insert((node.to_owned(), suspension.address.ip()));
+            }
         }
         self.history.hear(now, node, news);
+    }
+
+    pub fn has_suspended(&self, node: &str, ip: IpAddr) -> bool {
+        self.suspended.contains(&(node.to_owned(), ip))
     }
 
     /// Once nothing more will be seen.

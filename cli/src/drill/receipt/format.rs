@@ -33,6 +33,9 @@ pub struct Receipt {
     pub traffic: Vec<Tally>,
     /// The most requests that were under way at one time.
     pub peak_concurrency: usize,
+    /// The requests whose connection met a dead pod first, and that failover led to another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saved_by_failover: Option<usize>,
     pub advice: Advice,
     pub failures: Vec<Failure>,
     pub recoveries: Vec<Recovery>,

@@ -96,13 +96,17 @@ impl Receipt {
         });
         let end = format!("{}: {}", ending(rollout.ending), rollout.detail);
         let fewest = format!("{} of {}", rollout.fewest_ready, self.subject.replicas);
-        vec![
+        let mut rows = vec![
             ("Rollout", end),
             ("Stopped safely", safely.to_owned()),
             ("Fewest pods ready", fewest),
             ("Forced exits", forced),
             ("Recoveries", recoveries),
-        ]
+        ];
+        if let Some(saved) = self.saved_by_failover {
+            rows.push(("Saved by failover", count(saved, "request")));
+        }
+        rows
     }
 
     pub(super) fn circumstances(&self) -> Vec<(&'static str, String)> {

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use serde_json::{Value, json};
+use sluice_proto::admin::FAILOVER_ANNOTATION;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -127,8 +128,10 @@ fn manifest(name: &str, original: &core::Service) -> Value {
     let spec = original.spec.clone().unwrap_or_default();
     let ports = spec.ports.iter().flatten();
     let ports = ports.map(|p| json!({"name": p.name, "port": p.port, "protocol": p.protocol}));
+    let mut annotations = original.annotations().clone();
+    annotations.retain(|key, _| key == FAILOVER_ANNOTATION);
     json!({
-        "metadata": {"name": name, "labels": record::labels(name)},
+        "metadata": {"name": name, "labels": record::labels(name), "annotations": annotations},
         "spec": {
             "ports": Vec::from_iter(ports),
             "ipFamilies": spec.ip_families,

@@ -7,7 +7,7 @@ use sluice_proto::admin::{Entry, Flow, Move, Pool, Reason};
 use sluice_proto::drill::{Connection, Operation, Outcome};
 
 use crate::clock::{Offset, at};
-use crate::cluster::fixtures::{address, pods, port, slice};
+use crate::cluster::fixtures::{address, pods, port, slice, suspension};
 use crate::cluster::pod::{Exit, Pod};
 use crate::cluster::watch::{ServiceUpdate, Update};
 use crate::drill::Options;
@@ -44,7 +44,8 @@ impl Story {
     /// 100 pod 11 with 1            100 stopping 1               100 exit 1 137 [sidecar]
     /// 100 gone 1                   100 lost b                   100 pod 2 on b
     /// 100 short 1 refused 105      (traffic, the pod or `?`, outcome, end, and then any of
-    ///                              `opened=50`, `lost=90`, `status=308`, `header=web-1` and `unconnected`)
+    ///                              `opened=50`, `lost=90`, `status=308`, `header=web-1`, `tried=2`
+    ///                              and `unconnected`)
     /// ```
     pub fn of(first_pods: &str, lines: &str) -> Self {
         let app = Container {
@@ -126,12 +127,11 @@ impl Story {
             }
             ("node", [node, number, reason, pool @ ..]) => {
                 let pool = from_value(json!(pool.first().unwrap_or(&"Cluster"))).unwrap();
-                let entry = entry(
-                    millis,
-                    address(number),
-                    pool,
-                    from_value(json!(reason)).unwrap(),
-                );
+                let reason = from_value(json!(reason)).unwrap();
+                let mut entry = entry(millis, address(number), pool, reason);
+                if reason == Reason::Suspended {
+                    entry.suspension = Some(Box::new(suspension(number, millis)));
+                }
                 timeline.hear(now, node, &News::Entry(entry.into(), same_clock()));
             }
             (traffic, _) => self.request(millis, traffic, words),
@@ -157,6 +157,14 @@ impl Story {
                 replied: false,
                 closed: false,
             };
+            if let Some(first) = word("tried=") {
+                let endpoint = address(first);
+                let earlier = Flow {
+                    endpoint,
+                    ..flow.clone()
+                };
+                self.requests.add_flow(at(started - 1), &earlier);
+            }
             self.requests.add_flow(connection.opened, &flow);
         }
         let operation = Operation {
@@ -223,5 +231,6 @@ fn entry(millis: i64, address: SocketAddr, pool: Pool, reason: Reason) -> Entry 
         rerouted: false,
         moves: vec![step],
         omitted_moves: 0,
+        suspension: None,
     }
 }

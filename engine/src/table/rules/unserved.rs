@@ -1,5 +1,6 @@
 //! What becomes of a packet that no endpoint takes. kube-proxy's modes differ in this.
 
+use sluice_proto::conntrack::status::DNAT;
 use sluice_proto::netlink::Protocol;
 use sluice_proto::nftables::Selector::Daddr;
 use sluice_proto::nftables::Statement::{self, In};
@@ -82,7 +83,7 @@ impl Rules<'_> {
             return Vec::new();
         }
         self.rule(&[
-            Statement::NotDnatted,
+            Statement::Status { mask: DNAT, set: 0 },
             Statement::FromLocal,
             Statement::NotToLocal,
             RETURN,

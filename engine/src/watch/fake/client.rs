@@ -229,6 +229,7 @@ impl<T: Clone + Debug + PartialEq> Client<T> {
         while let Some(output) = watcher.output() {
             match output {
                 Output::Change(change, event) => self.sent.push((change, event)),
+                Output::Warning(..) => {}
                 Output::Current => self.is_current = true,
                 Output::Failed | Output::Absent => self.is_current = false,
             }
@@ -242,6 +243,7 @@ fn reading<T: Clone>(write: &Write<T>) -> Reading<T> {
         version: write.version.to_string(),
         object: Ok(write.object.clone()),
         remarks: Vec::new(),
+        warning: None,
         trigger: None,
     }
 }

@@ -52,6 +52,10 @@ impl Run {
         Self { plan, rig: None }
     }
 
+    pub fn drop_rig(&mut self) {
+        self.rig = None;
+    }
+
     /// Only one cluster exists at a time: even an idle API server would disturb.
     pub fn rig(&mut self, shape: Shape) -> &mut Rig {
         self.rig.take_if(|rig| rig.shape != shape);

@@ -4,6 +4,7 @@ mod affinity;
 mod audit;
 mod change;
 mod cpu;
+mod failover;
 mod flows;
 mod kernel_memory;
 mod leftovers;
@@ -40,6 +41,8 @@ pub enum Scenario {
     Leftovers,
     /// A change while 200,000 UDP flows are being cleared
     Flows,
+    /// Failed connections after a crash, with a lost node and in a rollout, against kube-proxy's
+    Failover,
     /// A change, and kernel memory, when 1,000 Services have affinity
     Affinity,
     /// A change at each cluster size, for the chart
@@ -67,6 +70,7 @@ impl Scenario {
             Self::Packets => packets::run,
             Self::Leftovers => leftovers::run,
             Self::Flows => flows::run,
+            Self::Failover => failover::run,
             Self::Affinity => affinity::run,
             Self::Sweep => sweep::run,
             Self::StartLarge => start::large,

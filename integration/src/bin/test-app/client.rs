@@ -2,9 +2,9 @@
 
 use std::error::Error;
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{env, fs, thread};
 
 use sluice_integration::cluster::orders::{Failure, Order, Tally};
@@ -19,6 +19,12 @@ const HANDSHAKE: Duration = Duration::from_millis(900);
 const PATIENCE: Duration = Duration::from_secs(20);
 
 const STREAM_PAUSE: Duration = Duration::from_millis(10);
+const LOAD_PAUSE: Duration = Duration::from_millis(25);
+
+/// A query for the address of `test.`, with the ID 1.
+const DNS_QUERY: &[u8] = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x04test\0\0\x01\0\x01";
+
+type Attempt = fn(SocketAddr) -> Result<String, Failure>;
 
 pub fn obey() -> io::Result<()> {
     let streamed = Arc::new(Mutex::new(Tally::default()));
@@ -36,16 +42,18 @@ pub fn obey() -> io::Result<()> {
                     tally.record(get(address, &path));
                 }
             }
-            Order::Reuse(address) => {
-                tally.record(match lasting.get_or_insert_with(|| connect(address)) {
+            Order::Reuse(address) => tally.record(
+                match lasting.get_or_insert_with(|| connect(address, HANDSHAKE)) {
                     Ok(stream) => ask(stream, "/"),
                     Err(failure) => Err(failure.clone()),
-                })
-            }
+                },
+            ),
             Order::Stream(address) => {
                 let streamed = streamed.clone();
                 thread::spawn(move || stream(address, &streamed));
             }
+            Order::Load(address) => start_load(address, get_patiently, &streamed),
+            Order::Lookups(address) => start_load(address, look_up, &streamed),
             Order::Report => tally = streamed.lock().expect("a sound tally").clone(),
             Order::Api(path) => tally.record(api(&path).map_err(|e| Failure::Other(e.to_string()))),
         }
@@ -63,11 +71,51 @@ fn stream(address: SocketAddr, tally: &Mutex<Tally>) {
 }
 
 fn get(address: SocketAddr, path: &str) -> Result<String, Failure> {
-    ask(&connect(address)?, path)
+    ask(&connect(address, HANDSHAKE)?, path)
 }
 
-fn connect(address: SocketAddr) -> Result<TcpStream, Failure> {
-    let stream = TcpStream::connect_timeout(&address, HANDSHAKE).and_then(|stream| {
+fn start_load(address: SocketAddr, attempt: Attempt, tally: &Arc<Mutex<Tally>>) {
+    let tally = tally.clone();
+    let once = move || {
+        let began = Some(SystemTime::now());
+        let outcome = attempt(address);
+        let mut tally = tally.lock().expect("a sound tally");
+        tally.latest = tally.latest.max(began);
+        if outcome.is_err() {
+            tally.latest_failure = tally.latest_failure.max(began);
+        }
+        tally.record(outcome);
+    };
+    thread::spawn(move || {
+        loop {
+            thread::spawn(once.clone());
+            thread::sleep(LOAD_PAUSE);
+        }
+    });
+}
+
+/// Only a failure to connect counts. Failover does nothing for a request in flight.
+fn get_patiently(address: SocketAddr) -> Result<String, Failure> {
+    let stream = connect(address, Duration::from_secs(8))?;
+    Ok(ask(&stream, "/").unwrap_or_default())
+}
+
+fn look_up(address: SocketAddr) -> Result<String, Failure> {
+    let exchange = || {
+        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+        socket.set_read_timeout(Some(Duration::from_secs(1)))?;
+        socket.connect(address)?;
+        socket.send(DNS_QUERY)?;
+        socket.recv(&mut [0; 512])
+    };
+    match exchange() {
+        Ok(_) => Ok("an answer".to_owned()),
+        Err(error) => Err(Failure::Other(format!("looking up: {error}"))),
+    }
+}
+
+fn connect(address: SocketAddr, patience: Duration) -> Result<TcpStream, Failure> {
+    let stream = TcpStream::connect_timeout(&address, patience).and_then(|stream| {
         // Closing with a reset leaves no TIME_WAIT for a later connection to run into.
         SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
         stream.set_read_timeout(Some(PATIENCE))?;

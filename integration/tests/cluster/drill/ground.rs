@@ -89,9 +89,20 @@ impl<'a> Ground<'a> {
     #[track_caller]
     pub fn drill(&self, line: &str, code: i32) -> Value {
         let printed = self.start(line).finish(code);
-        let stored = fs::read(self.receipt.with_extension("json")).expect("a receipt");
-        assert!(serde_json::from_slice::<Value>(&stored).expect("JSON") == printed);
+        assert!(self.stored() == printed);
         printed
+    }
+
+    #[track_caller]
+    pub fn drill_to_any_verdict(&self, line: &str) -> Value {
+        let (code, text) = self.plugin().outcome(&self.line(&format!("{line} --yes")));
+        assert!(matches!(code, Some(0 | 1)), "{code:?}: {text}");
+        self.stored()
+    }
+
+    fn stored(&self) -> Value {
+        let stored = fs::read(self.receipt.with_extension("json")).expect("a receipt");
+        serde_json::from_slice(&stored).expect("JSON")
     }
 
     #[track_caller]

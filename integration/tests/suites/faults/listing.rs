@@ -54,7 +54,7 @@ impl Listing {
             let elements = elements.filter(|element| !element.is_empty());
             let elements: BTreeSet<_> = match name.trim_start_matches("local-") {
                 "slots" => without_order(elements),
-                "lease" | "offered" => continue,
+                "lease" | "offered" | "retried" | "answering" | "served" | "sampled" => continue,
                 name if name.starts_with("pins/") || name.starts_with("pin-ports/") => continue,
                 _ => elements.map(str::to_owned).collect(),
             };

@@ -1,7 +1,9 @@
-//! Seeded random histories of API events, kills, tampering and outages, each checked against a model.
+//! Seeded random histories of API events, kills, tampering, outages and dying endpoints,
+//! each checked against a model.
 //!
 //! `cargo xtask soak` runs the same test for a given time, and asks for a report.
 
+mod deaths;
 mod events;
 mod reference;
 mod report;
@@ -14,7 +16,8 @@ use std::{env, thread};
 use fastrand::Rng;
 use sluice_integration::{Bed, Node};
 
-use events::{ANCHOR, Events};
+use deaths::Deaths;
+use events::{ANCHOR, Events, MORTAL};
 use report::Report;
 use subject::Subject;
 
@@ -50,7 +53,10 @@ fn random_histories_end_as_the_model_says() {
     let (mut rng, bed) = (Rng::with_seed(seed), Bed::without_proxies());
     let backend = |node: &Node| (node.pod("backend"), node.name.clone());
     let backends = [&bed.a, &bed.a, &bed.a, &bed.b, &bed.b].map(backend);
+    let mortals = [&bed.a, &bed.a, &bed.b, &bed.b].map(backend);
+    let mut deaths = Deaths::new(&mortals);
     let mut events = Events::start(&bed.api, &backends, &mut rng);
+    events.add_mortal(&mortals);
     let anchor = &events.cluster.services[ANCHOR];
     let anchor = anchor.cluster_ips.port(anchor.port);
     let mut subjects = [&bed.a, &bed.b].map(|node| Subject::start(&bed, node, &anchor));
@@ -70,10 +76,12 @@ fn random_histories_end_as_the_model_says() {
                 &mut rng,
                 &mut events,
                 &mut subjects,
+                &mut deaths,
                 &mut report,
                 &mut history.steps,
             );
         }
+        deaths.revive();
         for subject in &mut subjects {
             subject.reconnect();
             subject.revive();
@@ -110,12 +118,13 @@ fn step(
     rng: &mut Rng,
     events: &mut Events<'_>,
     subjects: &mut [Subject<'_>; 2],
+    deaths: &mut Deaths<'_>,
     report: &mut Report,
     steps: &mut Vec<String>,
 ) {
     // An agent that is cut off again and again rightly waits long, and would slow the run.
     let (anyone, mostly_first) = (rng.usize(..2), rng.usize(..6) / 5);
-    let (count, account) = match rng.u8(..28) {
+    let (count, account) = match rng.u8(..29) {
         0..=1 => (&mut report.kills, subjects[0].kill(rng)),
         2..=3 => (&mut report.tamperings, subjects[anyone].tamper(rng)),
         4 => (&mut report.outages, subjects[mostly_first].cut_off(rng)),
@@ -127,9 +136,19 @@ fn step(
             subjects.iter_mut().for_each(Subject::reconnect);
             return steps.push("end the outages".to_owned());
         }
+        9 => {
+            let (pod, account) = deaths.kill(rng);
+            let mortal = &events.cluster.services[MORTAL];
+            subjects[1].expect_suspension(pod, &mortal.cluster_ips.port(mortal.port));
+            (&mut report.deaths, account)
+        }
         _ => {
             report.events += 1;
             steps.push(events.step(rng));
+            if subjects.iter().any(Subject::can_repair) {
+                // The model knows no suspension.
+                deaths.revive();
+            }
             // Only after an event, so that one can race the repair.
             return subjects
                 .iter_mut()

@@ -13,6 +13,7 @@ use netlink_bindings::utils::{finalize_nested_header, push_header, push_nested_h
 use crate::netlink::Family;
 use crate::nftables::set::{padded_len, source_offset};
 use crate::nftables::{Concat, Interface, Mapping, Selector, Set, Statement};
+use crate::packet::{self, TCP_ACKSEQ};
 
 /// The headers that a payload's offset can count from.
 const NETWORK: u32 = 1;
@@ -86,12 +87,25 @@ impl Compiler {
             Statement::NotToLocal => self.fib_local(FibFlags::Daddr, Comparison::NotEqual),
             Statement::Invalid => {
                 const INVALID: u32 = 1;
-                self.ct_bit(CtKeys::State, INVALID, Comparison::NotEqual);
+                self.state_bit(INVALID, Comparison::NotEqual);
             }
-            Statement::NotDnatted => {
-                const DST_NAT: u32 = 1 << 5;
-                self.ct_bit(CtKeys::Status, DST_NAT, Comparison::Equal);
+            Statement::Status { mask, set } => {
+                self.ct(CtKeys::Status, Register::FIRST);
+                self.bitwise(&mask.to_ne_bytes(), &[0; 4]);
+                self.compare(Comparison::Equal, &set.to_ne_bytes());
             }
+            Statement::Reply => {
+                self.ct(CtKeys::Direction, Register::FIRST);
+                self.compare(Comparison::Equal, &[1]);
+            }
+            Statement::CtProtocol(protocol) => {
+                self.load(&[Selector::CtProtocol], Register::FIRST);
+                self.compare(Comparison::Equal, &[protocol as u8]);
+            }
+            Statement::DestinationUnreachable => {
+                self.icmp(0, packet::destination_unreachable(self.family));
+            }
+            Statement::Code(code) => self.icmp(1, code.code(self.family)),
             Statement::TcpFlags { mask, set } => {
                 const FLAGS: u32 = 13;
                 self.payload(TRANSPORT, FLAGS, 1, Register::FIRST);
@@ -117,17 +131,23 @@ impl Compiler {
             Statement::Delete(map) => self.dynset(map, Dynset::Delete),
             Statement::NotNew => {
                 const NEW: u32 = 1 << 3;
-                self.ct_bit(CtKeys::State, NEW, Comparison::Equal);
+                self.state_bit(NEW, Comparison::Equal);
             }
             Statement::SetMark(bits) => self.change_mark(bits, bits),
             Statement::ClearMark(bits) => self.change_mark(bits, 0),
+            Statement::Limit(rate) => self.limit(rate),
+            Statement::Log(group) => {
+                const GROUP: u16 = 1;
+                self.untyped(c"log", &[(GROUP, &group.to_be_bytes())]);
+            }
+            Statement::ClearAckseq => self.clear_ackseq(),
             Statement::Masquerade => {
                 const FLAGS: u16 = 1;
                 let flags = NatRangeFlags::ProtoRandomFully as u32;
                 self.untyped(c"masq", &[(FLAGS, &flags.to_be_bytes())]);
             }
             Statement::Reject => {
-                let port_unreachable = if self.family == Family::Ip { 3 } else { 4 };
+                let port_unreachable = packet::Unreachable::Port.code(self.family);
                 let reject = self.push().nested_data_reject();
                 reject.push_type(0).push_icmp_code(port_unreachable);
             }
@@ -151,6 +171,10 @@ impl Compiler {
                 (Selector::Sport, _) => self.payload(TRANSPORT, 0, len, to),
                 (Selector::Dport, _) => self.payload(TRANSPORT, 2, len, to),
                 (Selector::L4proto, _) => self.meta(MetaKeys::L4Proto, to),
+                (Selector::TransportWord(offset), _) => self.payload(TRANSPORT, offset, len, to),
+                (Selector::CtProtocol, _) => self.ct(CtKeys::Protocol, to),
+                (Selector::OriginalSaddr, Family::Ip) => self.original(CtKeys::SrcIp, to),
+                (Selector::OriginalSaddr, Family::Ip6) => self.original(CtKeys::SrcIp6, to),
                 (Selector::OriginalDaddr, Family::Ip) => self.original(CtKeys::DstIp, to),
                 (Selector::OriginalDaddr, Family::Ip6) => self.original(CtKeys::DstIp6, to),
                 (Selector::OriginalDport, _) => self.original(CtKeys::ProtoDst, to),
@@ -178,6 +202,11 @@ impl Compiler {
         meta.push_dreg(to.number()).push_key(key as u32);
     }
 
+    fn ct(&mut self, key: CtKeys, to: Register) {
+        let ct = self.push().nested_data_ct().push_dreg(to.number());
+        ct.push_key(key as u32);
+    }
+
     fn original(&mut self, key: CtKeys, to: Register) {
         let ct = self.push().nested_data_ct().push_dreg(to.number());
         ct.push_key(key as u32).push_direction(0);
@@ -197,12 +226,57 @@ impl Compiler {
         self.compare(Comparison::Equal, Concat::default().ip(network).as_bytes());
     }
 
-    /// Compares one bit of the connection's state or status with zero.
-    fn ct_bit(&mut self, key: CtKeys, bit: u32, comparison: Comparison) {
-        self.push()
-            .nested_data_ct()
-            .push_dreg(Register::FIRST.number())
-            .push_key(key as u32);
+    /// Matches one byte of an ICMP header.
+    fn icmp(&mut self, offset: u32, value: u8) {
+        self.load(&[Selector::L4proto], Register::FIRST);
+        self.compare(Comparison::Equal, &[packet::icmp(self.family)]);
+        self.payload(TRANSPORT, offset, 1, Register::FIRST);
+        self.compare(Comparison::Equal, &[value]);
+    }
+
+    fn limit(&mut self, per_second: u32) {
+        const RATE: u16 = 1;
+        const UNIT: u16 = 2;
+        const BURST: u16 = 3;
+        let [rate, seconds] = [per_second.into(), 1].map(u64::to_be_bytes);
+        let burst = per_second.to_be_bytes();
+        self.untyped(
+            c"limit",
+            &[(RATE, &rate), (UNIT, &seconds), (BURST, &burst)],
+        );
+    }
+
+    fn clear_ackseq(&mut self) {
+        const BASE: u16 = 2;
+        const OFFSET: u16 = 3;
+        const LEN: u16 = 4;
+        const SREG: u16 = 5;
+        const CSUM_TYPE: u16 = 6;
+        const CSUM_OFFSET: u16 = 7;
+        const INTERNET_CHECKSUM: u32 = 1;
+        const TCP_CHECKSUM: u32 = 16;
+        let register = Register::FIRST.number();
+        let immediate = self.push().nested_data_immediate();
+        immediate
+            .push_dreg(register)
+            .nested_data()
+            .push_value(&[0; 4]);
+        let words = [
+            (SREG, register),
+            (BASE, TRANSPORT),
+            (OFFSET, TCP_ACKSEQ),
+            (LEN, 4),
+            (CSUM_TYPE, INTERNET_CHECKSUM),
+            (CSUM_OFFSET, TCP_CHECKSUM),
+        ];
+        let words = words.map(|(kind, word)| (kind, word.to_be_bytes()));
+        let attributes = words.each_ref().map(|(kind, word)| (*kind, &word[..]));
+        self.untyped(c"payload", &attributes);
+    }
+
+    /// Compares one bit of the connection's state with zero.
+    fn state_bit(&mut self, bit: u32, comparison: Comparison) {
+        self.ct(CtKeys::State, Register::FIRST);
         self.bitwise(&bit.to_ne_bytes(), &[0; 4]);
         self.compare(comparison, &[0; 4]);
     }
@@ -294,7 +368,10 @@ impl Compiler {
         self.load(map.key, Register::FIRST);
         self.load(data(map), data_at);
         let (code, timeout) = match operation {
-            Dynset::Update(timeout) => (1u32, Some((timeout.as_secs() * 1000).to_be_bytes())),
+            Dynset::Update(timeout) => {
+                let millis = timeout.as_secs() * 1000 + u64::from(timeout.subsec_millis());
+                (1u32, Some(millis.to_be_bytes()))
+            }
             Dynset::Delete => (2, None),
         };
         let name = [map.name.as_bytes(), &[0]].concat();

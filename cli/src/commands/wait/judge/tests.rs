@@ -69,6 +69,7 @@ fn the_api_must_agree_before_any_node_counts() {
 #[test]
 fn a_node_is_done_when_it_has_seen_the_slices_and_routes_accordingly() {
     const BEHIND: &str = "has not seen the latest slice of shop/web";
+    const SUSPENDED: &str = "has suspended it in shop/web, for now";
     for (goal, listed, agent, expected) in [
         (Routed, "1", "1 Ready", "Done"),
         (Routed, "1 draining", "1 Fallback", "Done"),
@@ -89,6 +90,8 @@ fn a_node_is_done_when_it_has_seen_the_slices_and_routes_accordingly() {
         (Drained, "1 draining", "1 Fallback", "sends shop/web to it"),
         (Unrouted, "1 draining", "", BEHIND),
         (Unrouted, "1 unready", "1 Unknown", BEHIND),
+        (Routed, "1", "1 Suspended", SUSPENDED),
+        (Unrouted, "1 draining", "1 Suspended", SUSPENDED),
     ] {
         let finding =
             subject(goal, "1", slice(listed)).judge(Health::Healthy, true, &listings(agent));

@@ -24,25 +24,27 @@ pub struct Speeds {
 pub fn run(run: &mut Run, report: &mut Report) {
     let plan = run.plan;
     let rig = run.rig(plan.usual());
-    drop(rig.start(&Contender::Sluice.launch()));
     let other = Station::on(&rig.bed.b);
     for rival in Contender::UNLIMITED {
         let proxy = Proxy::spawn(&rig.bed.control, &other.node, &rival.launch());
         rig.wait_for_all_services(&other, &proxy);
         drop(proxy);
-        let speeds = race(plan, [(&rig.station, rig.shape), (&other, rig.shape)]);
-        // "No slower", with room for noise.
-        report
-            .ratio(
-                format!("handshake, Sluice / {rival}"),
-                Seconds,
-                speeds.handshakes,
-            )
-            .target(AtMost(1.03));
-        let measure = format!("throughput, Sluice / {rival}");
-        report
-            .ratio(measure, BytesPerSecond, speeds.throughputs)
-            .target(AtLeast(0.97));
+        for (sluice, failover) in [("Sluice", "disabled"), ("Sluice with failover", "enabled")] {
+            let launch = Contender::Sluice
+                .launch()
+                .flag(&format!("--failover={failover}"));
+            drop(rig.start(&launch));
+            let speeds = race(plan, [(&rig.station, rig.shape), (&other, rig.shape)]);
+            // "No slower", with room for noise.
+            let measure = format!("handshake, {sluice} / {rival}");
+            report
+                .ratio(measure, Seconds, speeds.handshakes)
+                .target(AtMost(1.03));
+            let measure = format!("throughput, {sluice} / {rival}");
+            report
+                .ratio(measure, BytesPerSecond, speeds.throughputs)
+                .target(AtLeast(0.97));
+        }
         other.node.netns.nft("flush ruleset");
     }
 }

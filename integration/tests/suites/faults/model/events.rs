@@ -14,6 +14,9 @@ const ADDRESSES: u32 = 12;
 /// The Service that gets the traffic. It always has an endpoint that answers.
 pub const ANCHOR: &str = "anchor";
 
+/// The Service whose endpoints die and return, and stay ready in its slice.
+pub const MORTAL: &str = "mortal";
+
 pub struct Events<'a> {
     api: &'a Api,
     backends: &'a [(Pod, String)],
@@ -35,9 +38,29 @@ impl<'a> Events<'a> {
             internal_local: false,
             affinity_seconds: None,
             exposure: None,
+            failover: "enabled",
         };
         events.put_service(ANCHOR, anchor);
         events
+    }
+
+    pub fn add_mortal(&mut self, pods: &[(Pod, String)]) {
+        let service = Service {
+            cluster_ips: plan::SERVICES.nth(11),
+            ..self.cluster.services[ANCHOR].clone()
+        };
+        self.put_service(MORTAL, service);
+        let endpoints = pods.iter().map(|(pod, node)| Endpoint {
+            ips: pod.ips,
+            node: node.clone(),
+            state: State::Ready,
+        });
+        let slice = Slice {
+            service: MORTAL.to_owned(),
+            port: plan::TARGET_PORT,
+            endpoints: endpoints.collect(),
+        };
+        self.put_slice(MORTAL, slice);
     }
 
     /// Makes one change, and says which.
@@ -89,7 +112,8 @@ impl<'a> Events<'a> {
     fn put_service(&mut self, name: &str, service: Service) -> String {
         let mut object = bed::Service::new(name)
             .cluster_ips(service.cluster_ips)
-            .port(service.port);
+            .port(service.port)
+            .failover(service.failover);
         if service.internal_local {
             object = object.internal_local();
         }
@@ -153,6 +177,7 @@ fn random_service(number: u16, rng: &mut Rng) -> Service {
         internal_local: rng.u8(..3) == 0,
         affinity_seconds: (rng.u8(..3) == 0).then(|| rng.u32(30..32)),
         exposure: rng.bool().then_some(exposure),
+        failover: ["disabled", "observe", "enabled"][rng.usize(..3)],
     }
 }
 

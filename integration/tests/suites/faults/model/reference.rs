@@ -25,6 +25,8 @@ pub struct Service {
     pub internal_local: bool,
     pub affinity_seconds: Option<u32>,
     pub exposure: Option<Exposure>,
+    /// The annotation's value.
+    pub failover: &'static str,
 }
 
 #[derive(Clone, Debug)]
@@ -182,6 +184,12 @@ impl Table<'_> {
             for (frontend, lane, only_local) in draws {
                 let pool = self.pool(slices, only_local);
                 self.add("frontends", frontend.clone());
+                if protocol != "sctp" && service.failover != "disabled" {
+                    self.add("watched", frontend.clone());
+                }
+                if protocol != "sctp" && service.failover == "enabled" {
+                    self.add("failover", frontend.clone());
+                }
                 for endpoint in &pool {
                     self.add(&format!("{lane}slots"), format!("{frontend} : {endpoint}"));
                 }

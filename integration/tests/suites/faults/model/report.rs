@@ -13,6 +13,7 @@ pub struct Report {
     pub kills: usize,
     pub tamperings: usize,
     pub outages: usize,
+    pub deaths: usize,
     /// For each node.
     pub connections: Vec<Connections>,
     /// After each history, of the agent that is never killed.
@@ -39,6 +40,7 @@ impl fmt::Display for Report {
             ("kills", self.kills),
             ("tamperings", self.tamperings),
             ("outages", self.outages),
+            ("endpoints that died and returned", self.deaths),
             ("connections", sum(|c| c.total)),
             ("  failed between damage and repair", sum(|c| c.excused)),
             ("  failed at any other time", sum(|c| c.failed)),

@@ -5,9 +5,12 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 use sluice_integration::traffic::Tally;
-use sluice_integration::{Bed, Family, Frontend, Node, Pod, Proxy, Steady, wait_within};
+use sluice_integration::{
+    Bed, Family, Frontend, Load, Node, Pod, Protocol, Proxy, Steady, wait_within,
+};
 
 use super::reference::{self, Cluster};
+use crate::failover::wait_for_suspended;
 use crate::faults::listing::Listing;
 use crate::faults::relay::{Fault, Relay};
 use crate::faults::scene::{REPAIR, sluice};
@@ -51,7 +54,7 @@ struct Damage {
 
 pub struct Subject<'a> {
     steady: Steady,
-    _client: Pod,
+    client: Pod,
     pub agent: Proxy,
     bed: &'a Bed,
     pub node: &'a Node,
@@ -74,7 +77,7 @@ impl<'a> Subject<'a> {
         agent.wait_for_line(&[IN_STEP]);
         Self {
             steady: Steady::start(&client, anchor),
-            _client: client,
+            client,
             fixed: Listing::read(node),
             outage: false,
             hindered: false,
@@ -166,9 +169,22 @@ impl<'a> Subject<'a> {
         });
     }
 
+    /// Sends to a Service until its dead endpoint is suspended, with or without the API server.
+    pub fn expect_suspension(&self, dead: &Pod, frontend: &Frontend) {
+        if self.damage.is_some() {
+            return;
+        }
+        let _load = Load::start(&[(&self.client, frontend.protocol(Protocol::Tcp))]);
+        wait_for_suspended(&self.agent, "TCP", &[dead]);
+    }
+
+    pub fn can_repair(&self) -> bool {
+        self.damage.is_some() && self.is_running() && !self.outage
+    }
+
     /// Stops excusing failures as soon as the agent is in a position to repair.
     pub fn expect_repair(&mut self, cluster: &Cluster) {
-        if self.damage.is_some() && self.is_running() && !self.outage {
+        if self.can_repair() {
             self.assert_right(cluster);
         }
     }

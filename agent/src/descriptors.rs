@@ -1,7 +1,7 @@
 //! Shares out the process's descriptors, so that neither Services nor clients can take them all.
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use rustix::process::{Resource, getrlimit};
 
@@ -47,6 +47,7 @@ impl Shares {
             Use::CheckPort => self.services,
             Use::LocalhostPort => self.services / 4,
             Use::LocalhostConnection => (self.services / 8).min(MOST_RELAYED),
+            Use::Probe => self.services / 8,
         }
     }
 
@@ -65,20 +66,23 @@ pub enum Use {
     CheckPort,
     LocalhostPort,
     LocalhostConnection,
+    /// One of failover's.
+    Probe,
 }
 
 type Counts = [usize; Use::ALL.len()];
 
 impl Use {
-    const ALL: [Self; 3] = [
+    const ALL: [Self; 4] = [
         Self::CheckPort,
         Self::LocalhostPort,
         Self::LocalhostConnection,
+        Self::Probe,
     ];
 
     fn descriptors(self) -> usize {
         match self {
-            Self::CheckPort | Self::LocalhostPort => 1,
+            Self::CheckPort | Self::LocalhostPort | Self::Probe => 1,
             Self::LocalhostConnection => 2,
         }
     }
@@ -88,52 +92,46 @@ impl Use {
             Self::CheckPort => "health check ports",
             Self::LocalhostPort => "NodePorts on localhost",
             Self::LocalhostConnection => "connections to NodePorts on localhost",
+            Self::Probe => "probes",
         }
     }
 }
 
-/// Counts what is open on behalf of Services.
-#[derive(Clone, Default)]
-pub struct Descriptors(Arc<Mutex<Counts>>);
+/// What is open on behalf of Services. Like the limit, it belongs to the process.
+static OPEN: Mutex<Counts> = Mutex::new([0; Use::ALL.len()]);
 
-/// The right to the descriptors of one port or connection, until it is dropped.
-pub struct Place {
-    descriptors: Descriptors,
-    kind: Use,
+/// The right to the descriptors of one port, connection or probe, until it is dropped.
+pub struct Place(Use);
+
+pub fn take(kind: Use) -> io::Result<Place> {
+    let shares = Shares::now();
+    let mut open = OPEN.lock().unwrap();
+    let room = shares.room(kind, *open);
+    if open[kind as usize] < room {
+        open[kind as usize] += 1;
+        return Ok(Place(kind));
+    }
+    let plural = kind.plural();
+    Err(io::Error::other(match (kind, room) {
+        (Use::LocalhostConnection, MOST_RELAYED) => {
+            format!("the agent relays at most {room} {plural}")
+        }
+        _ => format!(
+            "the limit of {} open files leaves room for only {room} {plural}: raise the \
+             agent's hard limit (LimitNOFILE of the container runtime)",
+            shares.limit
+        ),
+    }))
 }
 
-impl Descriptors {
-    pub fn take(&self, kind: Use) -> io::Result<Place> {
-        let shares = Shares::now();
-        let mut open = self.0.lock().unwrap();
-        let room = shares.room(kind, *open);
-        if open[kind as usize] < room {
-            open[kind as usize] += 1;
-            let descriptors = self.clone();
-            return Ok(Place { descriptors, kind });
-        }
-        let plural = kind.plural();
-        Err(io::Error::other(match (kind, room) {
-            (Use::LocalhostConnection, MOST_RELAYED) => {
-                format!("the agent relays at most {room} {plural}")
-            }
-            _ => format!(
-                "the limit of {} open files leaves room for only {room} {plural}: raise the \
-                 agent's hard limit (LimitNOFILE of the container runtime)",
-                shares.limit
-            ),
-        }))
-    }
-
-    pub fn is_half_free(&self, kind: Use) -> bool {
-        let open = *self.0.lock().unwrap();
-        open[kind as usize] <= Shares::now().room(kind, open) / 2
-    }
+pub fn is_half_free(kind: Use) -> bool {
+    let open = *OPEN.lock().unwrap();
+    open[kind as usize] <= Shares::now().room(kind, open) / 2
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.descriptors.0.lock().unwrap()[self.kind as usize] -= 1;
+        OPEN.lock().unwrap()[self.0 as usize] -= 1;
     }
 }
 
@@ -158,10 +156,10 @@ mod tests {
     #[test]
     fn localhost_leaves_half_to_health_checks_and_takes_only_what_is_free() {
         for (limit, open, expected) in [
-            (1024, [0, 0, 0], [560, 140, 70]),
-            (1024, [0, 140, 70], [280, 140, 70]),
-            (1024, [550, 4, 0], [556, 10, 3]),
-            (65_536, [0, 0, 0], [64_768, 16_192, 1024]),
+            (1024, [0, 0, 0, 0], [560, 140, 70, 70]),
+            (1024, [0, 140, 70, 0], [280, 140, 70, 70]),
+            (1024, [550, 4, 0, 0], [556, 10, 3, 6]),
+            (65_536, [0, 0, 0, 0], [64_768, 16_192, 1024, 8096]),
         ] {
             let room = Use::ALL.map(|kind| Shares::of(limit).room(kind, open));
             assert_eq!(room, expected, "{open:?} under a limit of {limit}");
