@@ -104,6 +104,23 @@ impl Invocation {
         fields
     }
 
+    /// For a bug report. Nothing in it is secret: it names the kubeconfig only by its path.
+    pub fn settings(&self) -> Value {
+        let config = &self.config;
+        json!({
+            "kernel": rustix::system::uname().release().to_string_lossy(),
+            "architecture": std::env::consts::ARCH,
+            "flags": {
+                "failover": config.failover.name(),
+                "masquerade-priority": config.masquerade_priority,
+                "admin-bind-address": config.admin_address,
+                "service-metrics": config.service_metrics,
+                "hand-over": format!("{:?}", config.hand_over),
+            },
+            "config": self.document,
+        })
+    }
+
     /// The body of `/configz`.
     pub fn configz(&self) -> Value {
         json!({ "kubeproxy.config.k8s.io": self.document })

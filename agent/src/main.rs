@@ -16,6 +16,7 @@ mod queue;
 mod reachability;
 mod run;
 mod serve;
+mod traffic;
 mod tuning;
 
 use config::Action;

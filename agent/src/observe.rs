@@ -12,6 +12,7 @@ mod metrics;
 mod registry;
 mod requests;
 mod suspensions;
+mod traffic;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -82,6 +82,8 @@ async fn serve(invocation: &Invocation) -> anyhow::Result<()> {
         relay: orders,
         warnings,
         configz: invocation.configz(),
+        settings: invocation.settings(),
+        counters: agent.counters.clone(),
     };
     start_servers(&agent, client.clone(), sources)?;
     let queue = &agent.queue;

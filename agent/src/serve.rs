@@ -27,6 +27,7 @@ use crate::cluster::Client;
 use crate::config::Config;
 use crate::observe::Observer;
 use crate::queue::Queue;
+use crate::traffic::Counters;
 
 /// What the servers answer from.
 pub struct Sources {
@@ -37,6 +38,8 @@ pub struct Sources {
     /// About Services' annotations.
     pub warnings: mpsc::Receiver<(ObjectName, Warning)>,
     pub configz: serde_json::Value,
+    pub settings: serde_json::Value,
+    pub counters: Counters,
 }
 
 /// Runs every server. It returns only if a port is taken and that is fatal.
@@ -62,15 +65,15 @@ pub async fn all(
         crate::process::fail(&error);
     }
     if let Some(address) = config.admin_address {
-        let node = config.node_name.clone();
-        admin::start(
-            servers.clone(),
-            address,
-            node,
-            observer.clone(),
-            sources.queue,
+        let sources = admin::Sources {
+            node: config.node_name.clone(),
+            settings: sources.settings,
+            observer: observer.clone(),
+            queue: sources.queue,
+            counters: sources.counters,
             listening,
-        );
+        };
+        admin::start(servers.clone(), address, sources);
     }
     routes::serve(servers, config, ports, observer, sources.configz).await
 }

@@ -1,8 +1,10 @@
 //! The API server. Every request has a deadline, and every error says what was asked.
 
+pub mod event;
 pub mod exec;
 #[cfg(test)]
 pub mod fixtures;
+pub mod inventory;
 mod kubeconfig;
 mod permission;
 pub mod pod;
@@ -130,10 +132,18 @@ impl Cluster {
     }
 
     pub async fn list<K: Kind>(&self, selection: &Selection) -> Result<Vec<K>> {
-        Ok(self.list_with_version(selection).await?.0)
+        self.read::<K, K>(selection).await
     }
 
-    async fn list_with_version<K: Kind>(&self, selection: &Selection) -> Result<(Vec<K>, String)> {
+    /// Lists objects, and keeps what matters of each.
+    pub async fn read<K: Kind, T: From<K>>(&self, selection: &Selection) -> Result<Vec<T>> {
+        Ok(self.read_with_version::<K, T>(selection).await?.0)
+    }
+
+    async fn read_with_version<K: Kind, T: From<K>>(
+        &self,
+        selection: &Selection,
+    ) -> Result<(Vec<T>, String)> {
         let mut parameters = ListParams::default().limit(PAGE_SIZE);
         parameters.label_selector = selection.labels.clone();
         parameters.field_selector = selection.fields.clone();
@@ -144,7 +154,7 @@ impl Cluster {
                 false => request.list(&parameters),
             };
             let page: ObjectList<K> = self.send::<K, _>("list", namespace, list).await?;
-            objects.extend(page.items);
+            objects.extend(page.items.into_iter().map(T::from));
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
             if parameters.continue_token.is_none() {
                 return Ok((objects, page.metadata.resource_version.unwrap_or_default()));

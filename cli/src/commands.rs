@@ -1,9 +1,11 @@
 //! The command line.
 
+mod bundle;
 mod completion;
 mod explain;
 mod ping;
 mod status;
+mod top;
 mod trace;
 mod wait;
 
@@ -32,7 +34,9 @@ pub struct Invocation {
 enum Command {
     /// Show each node's agent: its health, its sizes and how fast it is
     Status(status::Options),
-    /// Show which endpoints of a Service get traffic and why, and which nodes disagree
+    /// Show the Services by their connections, or one Service's endpoints and refused clients
+    Top(top::Options),
+    /// Show where a Service's connections go and why, or what is wrong across many Services
     Explain(explain::Options),
     /// Follow each change of a Service's pods to every node's kernel
     Trace(trace::Options),
@@ -44,6 +48,8 @@ enum Command {
     Drill(Box<drill::Options>),
     /// Move nodes from kube-proxy to Sluice, or back, and check each step with packets
     Migrate(migrate::Options),
+    /// Write one archive for a bug report, with the state and the logs of some nodes' agents
+    Bundle(bundle::Options),
     /// Print the script through which kubectl completes this plugin's arguments
     Completion,
     #[command(name = "__complete", hide = true, disable_help_flag = true)]
@@ -61,6 +67,8 @@ impl Invocation {
         let context = |timeout| Context::new(self.global, timeout);
         match self.command {
             Command::Status(options) => status::run(&context(None).await?, options).await,
+            Command::Top(options) => top::run(&context(None).await?, options).await,
+            Command::Bundle(options) => bundle::run(&context(None).await?, options).await,
             Command::Explain(options) => explain::run(&context(None).await?, options).await,
             Command::Trace(options) => trace::run(&context(None).await?, options).await,
             Command::Ping(options) => ping::run(&context(None).await?, options).await,

@@ -64,6 +64,9 @@ pub enum Error {
     Silent(Duration),
     #[error("no agent")]
     NoAgent,
+    /// No port-forward can be opened, as when the node is cut off.
+    #[error("{0}")]
+    Unreachable(String),
     /// The admin API cannot be reached, or has refused.
     #[error("{0}")]
     Agent(String),

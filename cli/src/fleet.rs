@@ -5,8 +5,11 @@ pub mod flows;
 pub mod health;
 pub mod journal;
 mod lines;
+#[cfg(test)]
+pub mod simulated;
+pub mod traffic;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1 as core;
@@ -108,6 +111,17 @@ fn pair(names: Vec<String>, pods: Vec<core::Pod>) -> Vec<Node> {
         name,
     };
     names.into_iter().map(node).collect()
+}
+
+/// The nodes to which no port-forward could be opened. If that is all of them, the fault is elsewhere.
+pub fn unreachable<'a, T>(answers: &[(&'a str, Result<T>)]) -> HashSet<&'a str> {
+    let lost = answers.iter();
+    let lost = lost.filter(|(_, answer)| matches!(answer, Err(Error::Unreachable(_))));
+    let lost: HashSet<_> = lost.map(|&(node, _)| node).collect();
+    match lost.len() == answers.len() {
+        true => HashSet::new(),
+        false => lost,
+    }
 }
 
 /// Runs `work` on each item, `--concurrency` at a time, and returns the outcomes in order.

@@ -122,7 +122,12 @@ pub fn deployment(text: &str) -> Result<String, String> {
         "deployment.apps",
         "deployments.apps",
     ];
-    object(&kinds, text)
+    object(&kinds, text).map_err(|error| match text.split_once('/') {
+        Some((kind, _)) if !kinds.contains(&&*kind.to_lowercase()) => {
+            "that kind of workload is not supported: a drill rolls only a Deployment, given as deploy/NAME".to_owned()
+        }
+        _ => error,
+    })
 }
 
 pub fn pod(text: &str) -> Result<String, String> {

@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::options::Format;
 
 const ERASE_LINE: &str = "\r\x1b[K";
+const CLEAR: &str = "\x1b[H\x1b[2J";
 
 /// What a command prints: JSON by its fields, and text by `add_to`.
 pub trait Report: Serialize {
@@ -42,6 +43,16 @@ impl Terminal {
         self.write(report, serde_json::to_string)
     }
 
+    /// Prints one of a series, which on a terminal replaces the last.
+    pub fn redraw(self, report: &impl Report) -> Result<()> {
+        if self.0 == Format::Text {
+            let before = if is_smart(&io::stdout()) { CLEAR } else { "\n" };
+            let mut output = anstream::AutoStream::always(io::stdout());
+            write!(output, "{before}").map_err(Error::Output)?;
+        }
+        self.stream(report)
+    }
+
     fn write<R: Report>(
         self,
         report: &R,
@@ -56,6 +67,11 @@ impl Terminal {
         let written = output.write_all(text.as_bytes());
         written.and_then(|()| output.flush()).map_err(Error::Output)
     }
+}
+
+/// Whether it is a terminal that can move its cursor.
+fn is_smart(stream: &impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
 /// Prints a remark on standard error.
@@ -94,8 +110,7 @@ impl Progress {
     const WIDTH: usize = 72;
 
     pub fn start() -> Self {
-        let dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
-        let wanted = io::stderr().is_terminal() && !dumb;
+        let wanted = is_smart(&io::stderr());
         Self {
             due: wanted.then(|| Instant::now() + Self::PACE).into(),
             shown: false.into(),

@@ -16,7 +16,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use sluice_proto::conntrack::{Filter, Flow};
+use sluice_proto::conntrack::{self, Filter, Flow};
 use sluice_proto::netlink::{Family, Protocol};
 use tracing::debug;
 
@@ -166,7 +166,8 @@ fn clear(
         let frontend = Frontend::of(flow);
         let target = flow.reply_source.into();
         let is_established = stale::is_established(flow);
-        let is_spared = is_established && (flow.closed || !dead.contains(&(frontend, target)));
+        let is_closed = flow.state == conntrack::State::Closed;
+        let is_spared = is_established && (is_closed || !dead.contains(&(frontend, target)));
         if is_spared || !frontends.contains(&frontend) {
             return false;
         }

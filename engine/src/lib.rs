@@ -23,6 +23,7 @@ pub mod problems;
 pub mod routing;
 pub mod sync;
 pub mod table;
+pub mod traffic;
 pub mod watch;
 
 #[cfg(test)]

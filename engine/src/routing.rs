@@ -298,6 +298,24 @@ impl Routing {
         self.claims.winner(frontend)
     }
 
+    pub fn has_service(&self, name: &ObjectName) -> bool {
+        self.services.contains_key(name)
+    }
+
+    /// The Services that have these cluster IPs. Unless there are none, it looks at all Services.
+    pub fn owners_of(&self, ips: &HashSet<IpAddr>) -> HashMap<IpAddr, &ObjectName> {
+        let mut owners = HashMap::new();
+        if ips.is_empty() {
+            return owners;
+        }
+        for (name, service) in &self.services {
+            for &ip in service.cluster_ips.iter().filter(|ip| ips.contains(ip)) {
+                owners.insert(ip, name);
+            }
+        }
+        owners
+    }
+
     pub fn sizes(&self) -> Sizes {
         Sizes {
             services: self.services.len(),

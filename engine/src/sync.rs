@@ -198,6 +198,20 @@ impl Engine {
             && !has_flows_left
     }
 
+    /// [`Self::is_applied`] for many Services, at a cost that ignores their number. `None` is all.
+    pub fn unapplied(&self) -> Option<HashSet<ObjectName>> {
+        let Role::Writer(writer) = &self.role else {
+            return None;
+        };
+        let owner = |&frontend| Some(&self.routing().owner(frontend)?.service);
+        let with_flows_left = self.flows_left.iter().filter_map(owner);
+        let all = writer
+            .set_aside()
+            .chain(&self.pins_left)
+            .chain(with_flows_left);
+        writer.is_in_step().then(|| all.cloned().collect())
+    }
+
     fn take(
         &mut self,
         event: Event,

@@ -3,12 +3,20 @@
 //! Later releases only add to it. So a reader must ignore fields that it does
 //! not know, and every enumeration has room for a value that it does not know.
 
+mod summary;
+mod traffic;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+
+pub use self::summary::{ServiceSummary, Summaries, digest};
+pub use self::traffic::{
+    Client, Counts, EndpointTraffic, FrontendTraffic, Refusal, ServiceTraffic, Traffic,
+};
 
 pub const PORT: u16 = 19249;
 
@@ -157,7 +165,7 @@ pub struct PortRouting {
 }
 
 /// A port of a Service in one family.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Port {
     pub port_name: String,
@@ -337,7 +345,13 @@ pub struct Flow {
     pub destination: SocketAddr,
     /// Where they go. It is the destination, unless a Service has translated them.
     pub endpoint: SocketAddr,
+    /// The source that the endpoint sees, if this node has changed it.
+    #[serde(default, rename = "masqueradedAs")]
+    pub masqueraded_as: Option<SocketAddr>,
     pub replied: bool,
+    /// A TCP connection that at least one side has closed, and that has not ended yet.
+    #[serde(default)]
+    pub closing: bool,
     /// A TCP connection that has ended, and that conntrack still remembers.
     pub closed: bool,
 }
@@ -423,6 +437,13 @@ pub struct Move {
     pub pool: Pool,
     pub entered: bool,
     pub reason: Reason,
+}
+
+/// `GET /v1/table`: what the kernel holds, for people to read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub generation: u32,
+    pub lines: Vec<String>,
 }
 
 /// The body of any answer but 200.

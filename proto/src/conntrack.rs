@@ -7,7 +7,7 @@ use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 
 use self::status::SEEN_REPLY;
-use crate::netlink::{ACK, DUMP, Data, Error, Family, Protocol, Request};
+use crate::netlink::{ACK, DUMP, Data, Error, Family, Protocol, Request, nested};
 
 /// `NFNL_SUBSYS_CTNETLINK`, and `enum cntl_msg_types` within it.
 const NEW: u16 = 1 << 8;
@@ -19,10 +19,6 @@ pub const NEW_FLOWS: u32 = 1;
 
 /// `CTA_TUPLE_ORIG`.
 const TUPLE_ORIG: u16 = 1;
-
-/// `enum tcp_conntrack`.
-const TIME_WAIT: u8 = 7;
-const CLOSE: u8 = 8;
 
 /// `enum ip_conntrack_status`.
 pub mod status {
@@ -103,10 +99,45 @@ pub struct Flow<'a> {
     pub destination: SocketAddr,
     /// Where they go after translation.
     pub reply_source: SocketAddr,
+    /// The client, as the endpoint sees it.
+    pub reply_destination: SocketAddr,
     pub replied: bool,
-    /// A TCP connection that has ended.
-    pub closed: bool,
+    pub state: State,
     pub identity: Identity<'a>,
+}
+
+/// How far a TCP connection has come in ending. A flow of another protocol is always open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Open,
+    /// The client has closed its end, and the endpoint has not.
+    ClosedByClient,
+    /// The endpoint has closed its end.
+    Closing,
+    Closed,
+}
+
+impl State {
+    /// Takes the attributes of an entry.
+    fn read(entry: &[u8]) -> Self {
+        const TCP_STATE: &[u16] = &[4, 1, 1];
+        const TCP_FLAGS_ORIGINAL: &[u16] = &[4, 1, 4];
+        const CLOSE_INIT: u8 = 4;
+        // `enum tcp_conntrack`
+        const FIN_WAIT: u8 = 4;
+        const CLOSE_WAIT: u8 = 5;
+        const LAST_ACK: u8 = 6;
+        const TIME_WAIT: u8 = 7;
+        const CLOSE: u8 = 8;
+        let byte = |path| nested(entry, path)?.first().copied();
+        let is_by_client = || byte(TCP_FLAGS_ORIGINAL).is_some_and(|it| it & CLOSE_INIT != 0);
+        match byte(TCP_STATE) {
+            Some(FIN_WAIT | CLOSE_WAIT) if is_by_client() => Self::ClosedByClient,
+            Some(FIN_WAIT | CLOSE_WAIT | LAST_ACK) => Self::Closing,
+            Some(TIME_WAIT | CLOSE) => Self::Closed,
+            _ => Self::Open,
+        }
+    }
 }
 
 /// What names one entry, and no later entry with the same addresses.
@@ -130,16 +161,15 @@ impl<'a> Flow<'a> {
             return Ok(None);
         };
         let (source, destination) = addresses(&original)?;
-        let tcp = entry
-            .get_protoinfo()
-            .and_then(|info| info.get_protoinfo_tcp());
+        let (reply_source, reply_destination) = addresses(&entry.get_tuple_reply()?)?;
         Ok(Some(Self {
             protocol,
             source,
             destination,
-            reply_source: addresses(&entry.get_tuple_reply()?)?.0,
+            reply_source,
+            reply_destination,
             replied: entry.get_status()? & SEEN_REPLY != 0,
-            closed: tcp.is_ok_and(|tcp| matches!(tcp.get_tcp_state(), Ok(TIME_WAIT | CLOSE))),
+            state: State::read(data.attributes),
             identity: Identity {
                 tuple: original.get_buf(),
                 zone: entry.get_zone().ok(),

@@ -245,3 +245,11 @@ pub(crate) fn attributes(buffer: &[u8]) -> impl Iterator<Item = Attribute<'_>> {
         })
     })
 }
+
+/// The value at the end of a path of nested attributes.
+pub(crate) fn nested<'a>(mut value: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+    for &kind in path {
+        value = attributes(value).find(|it| it.kind == kind)?.value;
+    }
+    Some(value)
+}

@@ -18,7 +18,7 @@ use std::fmt;
 pub use batch::{Batch, Mark, Operation};
 pub use chain::{Base, Chain, ChainType, Hook};
 pub use dump::{Change, ListedChain, ListedSet, Notification, Query, Reply};
-pub use element::{Concat, Element, Fields, Value};
+pub use element::{Concat, Counter, Element, Fields, Value};
 pub use rule::{Reference, Rule};
 pub use set::{Mapping, Selector, Set, Storage};
 pub use statement::{Interface, Statement};

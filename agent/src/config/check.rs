@@ -51,6 +51,7 @@ pub fn check(
         masquerade_priority: arguments.masquerade_priority,
         masquerade_mark: masquerade_mark(document)?,
         admin_address: arguments.admin_address,
+        service_metrics: arguments.service_metrics,
         probe_socket: arguments.probe_socket.clone(),
         hand_over: arguments.hand_over,
         sync_period: sync_period(document)?,

@@ -67,6 +67,7 @@ pub struct Arguments {
     pub masquerade_priority: i32,
     pub failover: Failover,
     pub admin_address: Option<SocketAddr>,
+    pub service_metrics: u16,
     pub probe_socket: Option<PathBuf>,
     pub hand_over: Duration,
     pub settings: Vec<Setting>,
@@ -111,6 +112,7 @@ impl Arguments {
             admin_address: *matches
                 .get_one("admin-bind-address")
                 .unwrap_or(&Some(ADMIN)),
+            service_metrics: *matches.get_one("service-metrics").unwrap_or(&0),
             probe_socket: path(&matches, "probe-socket"),
             hand_over: matches.get_one("hand-over").copied().unwrap_or_default(),
             settings: flags::all()
@@ -243,6 +245,12 @@ fn command() -> Command {
         .next_help_heading("Logs, health and metrics")
         .args(table(flags::REPORTING))
         .mut_arg("v", |arg| arg.short('v'))
+        .arg(
+            option("service-metrics", "Give up to this many Services series of their own, for connections and refusals.\n\
+                Applies beside --config too [default: 0]")
+                .value_name("COUNT")
+                .value_parser(value_parser!(u16).range(..=5000)),
+        )
         .arg(
             option("admin-bind-address", "Where the read-only admin API listens, or nothing for nowhere.\n\
                 Applies beside --config too [default: 127.0.0.1:19249]")

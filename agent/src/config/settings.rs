@@ -48,6 +48,8 @@ pub struct Config {
     pub logging: Logging,
     /// `None` switches the admin API off.
     pub admin_address: Option<SocketAddr>,
+    /// How many Services may have series of their own.
+    pub service_metrics: u16,
     pub probe_socket: Option<PathBuf>,
     /// How long to wait for another proxy after SIGTERM. Zero is not at all.
     pub hand_over: Duration,

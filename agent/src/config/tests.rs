@@ -59,6 +59,7 @@ fn defaults() -> Config {
         node_hints: true,
         external_ips: true,
         failover: Default::default(),
+        service_metrics: 0,
         conntrack: Conntrack {
             max_per_core: 32768,
             min: 131_072,

@@ -118,7 +118,7 @@ impl Socket {
     }
 
     /// Passes a set's elements on as they come.
-    pub(super) fn elements(
+    pub fn elements(
         &mut self,
         family: Family,
         set: &Name,

@@ -1,4 +1,4 @@
-//! Sluice's own metrics. None has a label for a Service or a pod.
+//! Sluice's own metrics. None has a label for a pod, or by default for a Service.
 
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
@@ -18,6 +18,7 @@ use super::latency::Latency;
 use super::logging;
 use super::registry::Registry;
 use super::requests::Requests;
+use super::traffic::TrafficMetrics;
 
 pub struct Metrics {
     registry: Registry,
@@ -25,6 +26,7 @@ pub struct Metrics {
     pub board: Arc<Board>,
     pub compatible: Compatible,
     pub feeds: Feeds,
+    pub traffic: TrafficMetrics,
     pub pins_swept: IntCounter,
     pub connections_reset: IntCounter,
     latency: Latency,
@@ -55,6 +57,7 @@ impl Metrics {
             health,
             board,
             feeds: Feeds::new(&registry),
+            traffic: TrafficMetrics::default(),
             registry,
         }
     }
@@ -87,6 +90,7 @@ impl Metrics {
         copy_failover(&copies, &state.failover);
         compatible::copy_state(&copies, &state);
         self.feeds.copy_ages(&copies);
+        self.traffic.copy_to(&copies);
         for kind in ProblemKind::ALL {
             let help = "Problems that are going on. The log names each.";
             let of_kind = copies.with("kind", kind.label());

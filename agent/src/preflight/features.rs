@@ -23,7 +23,7 @@ pub fn check(config: &Config) -> Vec<Finding> {
             findings.push(Finding::error(
                 format!("this kernel cannot hold Sluice's table for {family}: {error}"),
                 "use Linux 5.10 or later, with the modules nft_chain_nat, nft_nat, nft_masq, \
-                 nft_ct, nft_numgen, nft_fib_ipv4, nft_fib_ipv6, nft_reject_ipv4 and nft_reject_ipv6",
+                 nft_ct, nft_counter, nft_numgen, nft_fib_ipv4, nft_fib_ipv6, nft_reject_ipv4 and nft_reject_ipv6",
             ));
         }
     }

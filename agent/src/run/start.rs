@@ -22,6 +22,7 @@ use crate::process::spawn_vital;
 use crate::queue::{Message, Queue};
 use crate::serve::SharedPorts;
 use crate::serve::relay::Relay;
+use crate::traffic::Counters;
 
 /// A running agent.
 pub struct Agent {
@@ -31,6 +32,7 @@ pub struct Agent {
     pub ports: SharedPorts,
     pub relay: Relay,
     pub kube_proxy: Arc<Activity>,
+    pub counters: Counters,
 }
 
 /// Held until the process ends.
@@ -51,7 +53,8 @@ pub async fn start(
     }
     let sweeper = Socket::open()?;
     let remover = Socket::open()?;
-    let (monitor, listener) = Monitor::open(&[&socket, &sweeper, &remover])?;
+    let counter = Socket::open()?;
+    let (monitor, listener) = Monitor::open(&[&socket, &sweeper, &remover, &counter])?;
 
     let (queue, receiver) = Queue::new();
     let observer = Observer::new(config.sync_period);
@@ -103,6 +106,9 @@ pub async fn start(
         firewall,
         rehearsed,
     };
+    let series = config.service_metrics.into();
+    observer.metrics.traffic.allow_services(series);
+    let counters = Counters::start(counter, serving, &queue, &observer)?;
     let tuned = config.clone();
     spawn_vital("apply", move || {
         // This thread has nothing else to do until the lists are in.
@@ -116,6 +122,7 @@ pub async fn start(
         ports,
         relay,
         kube_proxy,
+        counters,
     })
 }
 

@@ -10,8 +10,11 @@ mod flows;
 mod query;
 mod reader;
 mod server;
+mod summary;
+mod table;
 mod text;
+mod traffic;
 mod unsent;
 mod view;
 
-pub use server::start;
+pub use server::{Sources, start};

@@ -17,11 +17,15 @@ pub struct Output {
 impl Cluster {
     /// That of its first container.
     pub async fn log(&self, pod: &Pod) -> Result<String> {
+        self.log_with(pod, LogParams::default()).await
+    }
+
+    pub async fn log_with(&self, pod: &Pod, parameters: LogParams) -> Result<String> {
         let mut access = access::<core::Pod>("get", Some(&self.namespace));
         access.resource += "/log";
         let parameters = LogParams {
             container: pod.containers.first().cloned(),
-            ..LogParams::default()
+            ..parameters
         };
         self.attempt(access, self.pods().logs(&pod.id.name, &parameters))
             .await

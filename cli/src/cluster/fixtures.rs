@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use serde_json::{Value, from_value, json};
 use sluice_proto::admin as api;
 
-use super::pod::{Identity, Pod};
+use super::inventory::Objects;
+use super::pod::{Identity, Pod, Probe};
 use super::service::{Port, Service};
 use super::slice::{Conditions, Endpoint, PodRef, Slice};
 
@@ -31,7 +32,7 @@ pub fn service() -> Service {
             name: "http".into(),
             protocol: "TCP".into(),
             number: 80,
-            target_name: None,
+            ..Port::default()
         }],
         ..Service::default()
     }
@@ -52,6 +53,7 @@ pub fn pods(text: &str) -> Vec<Pod> {
             node: Some("a".into()),
             addresses: vec![address(number).ip()],
         },
+        namespace: "shop".into(),
         labels: service().selector,
         ready: !traits.contains("unready"),
         deleting: traits.contains("deleting"),
@@ -79,12 +81,33 @@ pub fn slice(text: &str) -> Slice {
         node: Some("a".into()),
     };
     Slice {
+        namespace: "shop".into(),
         name: "web-abc".into(),
         version: "1".into(),
         service: "web".into(),
         manager: Some("endpointslice-controller.k8s.io".into()),
         ports: vec![(port(), 8080)],
         endpoints: items(text).map(endpoint).collect(),
+    }
+}
+
+/// The Service with a [`slice`] and [`pods`].
+pub fn objects(listed: &str, present: &str) -> Objects {
+    Objects {
+        service: service(),
+        slices: vec![slice(listed)],
+        pods: pods(present),
+        failed_probes: Vec::new(),
+    }
+}
+
+/// With Kubernetes' defaults.
+pub fn probe() -> Probe {
+    Probe {
+        container: "app".into(),
+        period_seconds: 10,
+        timeout_seconds: 1,
+        failure_threshold: 3,
     }
 }
 

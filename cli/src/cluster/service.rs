@@ -24,6 +24,7 @@ pub struct Service {
     pub cluster_ips: Vec<IpAddr>,
     /// Those that a node translates.
     pub load_balancer_ips: Vec<IpAddr>,
+    pub external_ips: Vec<IpAddr>,
     pub ports: Vec<Port>,
     pub publishes_unready: bool,
     /// Its `internalTrafficPolicy` is Local.
@@ -32,11 +33,12 @@ pub struct Service {
     pub unserved: Option<&'static str>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Port {
     pub name: String,
     pub protocol: String,
     pub number: u16,
+    pub node_port: Option<u16>,
     /// The container port's name, if the target is given that way.
     pub target_name: Option<String>,
 }
@@ -116,6 +118,7 @@ impl From<core::Service> for Service {
             .and_then(|status| status.load_balancer?.ingress);
         let ingress = ingress.into_iter().flatten();
         let ingress = ingress.filter(|i| i.ip_mode.as_deref().is_none_or(|mode| mode == "VIP"));
+        let external_ips = spec.external_ips.iter().flatten();
         let labels = metadata.labels.unwrap_or_default();
         let unserved = if spec.type_.as_deref() == Some("ExternalName") {
             Some("it is only a name in DNS")
@@ -132,6 +135,7 @@ impl From<core::Service> for Service {
             selector: spec.selector.unwrap_or_default(),
             cluster_ips,
             load_balancer_ips: ingress.filter_map(|i| i.ip?.parse().ok()).collect(),
+            external_ips: external_ips.filter_map(|ip| ip.parse().ok()).collect(),
             ports: spec.ports.into_iter().flatten().filter_map(port).collect(),
             publishes_unready: spec.publish_not_ready_addresses == Some(true),
             is_internally_local: spec.internal_traffic_policy.as_deref() == Some("Local"),
@@ -145,6 +149,7 @@ fn port(port: core::ServicePort) -> Option<Port> {
         name: port.name.unwrap_or_default(),
         protocol: port.protocol.unwrap_or_else(|| "TCP".to_owned()),
         number: port.port.try_into().ok()?,
+        node_port: port.node_port.and_then(|number| number.try_into().ok()),
         target_name: match port.target_port {
             Some(IntOrString::String(name)) => Some(name),
             _ => None,
@@ -173,11 +178,5 @@ impl Cluster {
 
     pub async fn slices_of(&self, service: &Service) -> Result<Vec<Slice>> {
         self.read::<EndpointSlice, _>(&service.slices()).await
-    }
-
-    /// Lists objects, and keeps what matters of each.
-    pub async fn read<K: super::Kind, T: From<K>>(&self, selection: &Selection) -> Result<Vec<T>> {
-        let objects = self.list::<K>(selection).await?;
-        Ok(objects.into_iter().map_into().collect())
     }
 }

@@ -13,6 +13,7 @@ pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Slice {
+    pub namespace: String,
     pub name: String,
     pub version: String,
     pub service: String,
@@ -124,6 +125,7 @@ impl From<discovery::EndpointSlice> for Slice {
             Some((id, port.port?.try_into().ok()?))
         };
         Self {
+            namespace: slice.metadata.namespace.unwrap_or_default(),
             name: slice.metadata.name.unwrap_or_default(),
             version: slice.metadata.resource_version.unwrap_or_default(),
             service: labels.remove(SERVICE_LABEL).unwrap_or_default(),

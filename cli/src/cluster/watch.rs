@@ -56,7 +56,7 @@ impl Cluster {
         selection: Selection,
         clock: Clock,
     ) -> Result<(Vec<K>, Updates<Update<K>>)> {
-        let (objects, version) = self.list_with_version::<K>(&selection).await?;
+        let (objects, version) = self.read_with_version::<K, K>(&selection).await?;
         // Unbounded, because waiting for the reader would falsify the stamps.
         let (sender, mut receiver) = mpsc::unbounded_channel();
         let mut watcher = Watcher {
@@ -166,7 +166,10 @@ impl<K: Kind> Watcher<K> {
     }
 
     async fn list_again(&mut self) -> Result<()> {
-        let (objects, version) = self.cluster.list_with_version::<K>(&self.selection).await?;
+        let (objects, version) = self
+            .cluster
+            .read_with_version::<K, K>(&self.selection)
+            .await?;
         let now = objects.iter().map(|o| (o.name_any(), o.clone())).collect();
         let before = std::mem::replace(&mut self.known, now);
         for (name, old) in &before {

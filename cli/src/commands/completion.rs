@@ -104,11 +104,11 @@ fn flag_with_value<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
 
 fn values(argument: &Arg) -> Wanted {
     match argument.get_id().as_str() {
-        "kubeconfig" | "cacert" | "receipt" | "show" => Wanted::Files,
+        "kubeconfig" | "cacert" | "receipt" | "show" | "file" => Wanted::Files,
         "certificate_authority" | "client_certificate" | "client_key" => Wanted::Files,
         "namespace" | "agent_namespace" => Wanted::Namespaces,
         "node" => Wanted::Nodes,
-        "service" => Wanted::Services,
+        "service" | "subject" => Wanted::Services,
         "pod" => Wanted::Pods,
         "deployment" => Wanted::Deployments,
         _ => {

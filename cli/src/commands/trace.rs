@@ -4,6 +4,8 @@ mod change;
 mod deliveries;
 mod exit;
 mod hops;
+mod order;
+mod probes;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -62,7 +64,7 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
             totals.add(&line);
             terminal.stream(&line)?;
         }
-        Result::<_>::Ok(totals)
+        Result::<_>::Ok(totals.clone())
     };
     let totals = loop {
         tokio::select! {
@@ -79,6 +81,7 @@ pub async fn run(context: &Context, options: Options) -> Result<Verdict> {
             }
         }
     };
+    let verdict = Verdict::pass_if(totals.flagged + totals.unconfirmed == 0);
     terminal.stream(&Line::End(totals))?;
-    Ok(Verdict::pass_if(totals.flagged + totals.unconfirmed == 0))
+    Ok(verdict)
 }

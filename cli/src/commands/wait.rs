@@ -1,5 +1,6 @@
 //! `wait`: blocks until every node sends to a pod, or none does.
 
+mod connections;
 mod judge;
 
 use std::collections::BTreeMap;
@@ -162,8 +163,13 @@ impl Waiter<'_> {
         let findings = || self.nodes.iter().map(|(name, w)| (&**name, &w.finding));
         let holding = findings().filter_map(|(node, finding)| match finding {
             Finding::Holds(why) => Some((node, Remark::from(why))),
-            Finding::Done | Finding::Exempt => None,
+            _ => None,
         });
+        let connected = findings().filter_map(|(node, finding)| match finding {
+            Finding::Connected(open) => Some((node, &open[..])),
+            _ => None,
+        });
+        let connected = connections::count_once(connected).map(|(node, why)| (node, why.into()));
         let exempt = findings().filter(|(_, finding)| **finding == Finding::Exempt);
         Outcome {
             pod: self.subject.pod.id.clone(),
@@ -174,7 +180,7 @@ impl Waiter<'_> {
             exempt_nodes: exempt.map(|(node, _)| node.to_owned()).collect(),
             may_fall_back: self.subject.may_fall_back(),
             obstacle: self.obstacle.clone(),
-            holding: group(holding),
+            holding: group(holding.chain(connected)),
             caveats: Vec::new(),
         }
     }

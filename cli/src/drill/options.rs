@@ -190,7 +190,7 @@ mod tests {
             ("--sample --sample-delay 3", ""),
             ("web --cleanup --dry-run", ""),
             ("--yes", "required"),
-            ("sts/web", "give deploy/NAME"),
+            ("sts/web", "kind of workload is not supported"),
             ("web --sample", "cannot be used with"),
             ("web --sample-delay 3", "cannot be used with"),
             ("web --rate 201", "not in 1..=200"),

@@ -1,5 +1,6 @@
 //! What a drill found, as it is stored and shown.
 
+mod advice;
 pub mod file;
 pub mod format;
 mod html;

@@ -510,3 +510,10 @@ fn requests_that_failover_saved_are_counted_and_shorten_no_delay() {
     assert_eq!(saved.advice.gap_seconds, without.advice.gap_seconds);
     assert!(saved.advice.shutdown.is_some());
 }
+
+#[test]
+fn a_repeated_syn_that_reaches_a_retiring_pod_is_late_whenever_it_was_opened() {
+    let request = "2000 short 1 timeout 12000 unconnected tried=2";
+    let failures = receipt("1, 2", &[ABRUPT, request]).failures;
+    assert_eq!(failures[0].cause, Cause::RoutingLagged);
+}

@@ -203,13 +203,29 @@ pub fn port(service: &Service, named: Option<&str>) -> Result<Port, String> {
         (None, [only]) => Some(*only),
         (None, _) => called("http").or_else(|| called("80")),
     };
-    port.cloned().ok_or_else(|| match &tcp[..] {
-        [] => format!("the Service {} has no TCP port", service.name),
-        ports => {
-            let list = ports.iter().map(|port| port.number).join(", ");
-            let name = &service.name;
-            format!("choose a port of the Service {name} with --port: {list}")
+    if let Some(port) = port {
+        return Ok(port.clone());
+    }
+    let name = &service.name;
+    let is_meant = |port: &&Port| match named {
+        Some(named) => port.name == named || port.number.to_string() == named,
+        None => tcp.is_empty(),
+    };
+    let list = tcp.iter().map(|port| port.number).join(", ");
+    Err(match (service.ports.iter().find(is_meant), named) {
+        (
+            Some(Port {
+                number, protocol, ..
+            }),
+            _,
+        ) => format!(
+            "{protocol} is not supported: a drill speaks HTTP over TCP, and port {number} of the Service {name} is {protocol}"
+        ),
+        (None, Some(named)) if tcp.is_empty() => format!("the Service {name} has no port {named}"),
+        (None, Some(named)) => {
+            format!("the Service {name} has no port {named}; its TCP ports are {list}")
         }
+        (None, None) => format!("choose a port of the Service {name} with --port: {list}"),
     })
 }
 
@@ -332,29 +348,43 @@ mod tests {
     #[test]
     fn of_several_ports_only_that_of_http_goes_without_saying() {
         for (ports, named, expected) in [
-            (
-                &[("", 8080, "TCP"), ("dns", 53, "UDP")][..],
-                None,
-                Some(8080),
-            ),
+            (&[("", 8080, "TCP"), ("dns", 53, "UDP")][..], None, Ok(8080)),
             (
                 &[("metrics", 9090, "TCP"), ("http", 81, "TCP")],
                 None,
-                Some(81),
+                Ok(81),
             ),
-            (&[("a", 1, "TCP"), ("b", 2, "TCP")], None, None),
-            (&[("a", 1, "TCP"), ("b", 2, "TCP")], Some("2"), Some(2)),
-            (&[("dns", 53, "UDP")], Some("dns"), None),
+            (
+                &[("a", 1, "TCP"), ("b", 2, "TCP")],
+                None,
+                Err("choose a port"),
+            ),
+            (&[("a", 1, "TCP"), ("b", 2, "TCP")], Some("2"), Ok(2)),
+            (&[("dns", 53, "UDP")], None, Err("UDP is not supported")),
+            (
+                &[("dns", 53, "UDP"), ("dns-tcp", 53, "TCP")],
+                Some("dns"),
+                Err("UDP is not supported"),
+            ),
+            (
+                &[("a", 1, "SCTP"), ("b", 2, "TCP")],
+                Some("1"),
+                Err("SCTP is not supported"),
+            ),
+            (&[("a", 1, "TCP")], Some("b"), Err("has no port b")),
         ] {
             let make = |&(name, number, protocol): &(&str, u16, &str)| Port {
                 name: name.into(),
                 protocol: protocol.into(),
                 number,
-                target_name: None,
+                ..Port::default()
             };
             let ports = ports.iter().map(make).collect();
             let chosen = port(&Service { ports, ..service() }, named);
-            assert_eq!(chosen.ok().map(|port| port.number), expected);
+            match (chosen, expected) {
+                (Err(error), Err(words)) => assert!(error.contains(words), "{error}"),
+                (chosen, _) => assert_eq!(chosen.ok().map(|port| port.number), expected.ok()),
+            }
         }
     }
 }

@@ -1,5 +1,6 @@
 //! One connection to a node's admin API, through a pod port-forward.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -24,6 +25,35 @@ const MOST_BYTES: usize = 64 << 20;
 const CLOCK_SAMPLES: usize = 8;
 /// Before a busy agent is asked again.
 const PAUSE: Duration = Duration::from_millis(250);
+
+/// The Services that a question is about.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    All,
+    Namespace(String),
+    /// `namespace/name`
+    Service(String),
+}
+
+impl Scope {
+    fn query(&self) -> String {
+        match self {
+            Self::All => String::new(),
+            Self::Namespace(name) => format!("?namespace={name}"),
+            Self::Service(id) => format!("?service={id}"),
+        }
+    }
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::All => f.write_str("all namespaces"),
+            Self::Namespace(name) => write!(f, "the namespace {name}"),
+            Self::Service(id) => write!(f, "the Service {id}"),
+        }
+    }
+}
 
 /// After an error or a cancelled request it is of no more use: open another.
 pub struct Admin {
@@ -67,7 +97,12 @@ impl Admin {
         let cluster = context.cluster.within(&pod.namespace);
         let tunnel = cluster.tunnel(&pod.name, port).await.map_err(|e| match e {
             // Without the pod's name, nodes that fail alike are reported together.
-            Error::Api { message, .. } => Error::Agent(message.replace(&pod.name, "POD")),
+            Error::Api {
+                code: Some(400..500),
+                message,
+                ..
+            } => Error::Agent(message.replace(&pod.name, "POD")),
+            Error::Api { message, .. } => Error::Unreachable(message.replace(&pod.name, "POD")),
             other => other,
         })?;
         let handshake = http1::handshake(TokioIo::new(tunnel.stream)).await;
@@ -100,6 +135,19 @@ impl Admin {
         self.get(&format!("/v1/flows?endpoint={ip}")).await
     }
 
+    pub async fn summaries(&mut self, scope: &Scope) -> Result<api::Summaries> {
+        self.get(&format!("/v1/services{}", scope.query())).await
+    }
+
+    /// This walks the conntrack table too.
+    pub async fn traffic(&mut self, scope: &Scope) -> Result<api::Traffic> {
+        self.get(&format!("/v1/traffic{}", scope.query())).await
+    }
+
+    pub async fn table(&mut self) -> Result<api::Table> {
+        self.get("/v1/table").await
+    }
+
     /// One reading of the node's clock.
     pub async fn sample_offset(&mut self) -> Result<Offset> {
         let sent = self.clock.now();
@@ -116,6 +164,12 @@ impl Admin {
     }
 
     async fn get<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
+        serde_json::from_slice(&self.bytes(path).await?)
+            .map_err(|error| Error::Agent(format!("cannot read the agent's answer: {error}")))
+    }
+
+    /// An answer as it is, with any fields that this plugin does not know.
+    pub async fn bytes(&mut self, path: &str) -> Result<Bytes> {
         let deadline = tokio::time::Instant::now() + self.patience;
         let mut response = self.send(path).await?;
         while response.status() == StatusCode::TOO_MANY_REQUESTS
@@ -126,9 +180,7 @@ impl Admin {
             response = self.send(path).await?;
         }
         let body = self.success(response).await?;
-        let body = self.read(body).await?;
-        serde_json::from_slice(&body)
-            .map_err(|error| Error::Agent(format!("cannot read the agent's answer: {error}")))
+        self.read(body).await
     }
 
     /// The body of a successful answer. It flows for as long as `self` lives.

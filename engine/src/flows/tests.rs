@@ -1,4 +1,4 @@
-use sluice_proto::conntrack::Identity;
+use sluice_proto::conntrack::{Identity, State};
 
 use super::*;
 use crate::routing::fixtures::*;
@@ -34,7 +34,8 @@ fn is_stale(updates: &[Update], protocol: Protocol, flow: [&str; 3], replied: bo
         destination,
         reply_source,
         replied,
-        closed: false,
+        reply_destination: source,
+        state: State::Open,
         identity,
     };
     let frontend = Frontend::of(&flow);

@@ -195,6 +195,15 @@ impl Memberships {
         }
     }
 
+    /// By the API's account, whatever the pools make of them.
+    pub fn ready(&self) -> impl Iterator<Item = Target> {
+        let ready = self
+            .listings
+            .iter()
+            .filter(|(_, it)| it.state == State::Ready);
+        ready.map(|&(target, _)| target).dedup()
+    }
+
     pub fn list(&self) -> Vec<(Target, Membership)> {
         let winners = self.listings.iter().dedup_by(|a, b| a.0 == b.0);
         let mut list = Vec::with_capacity(self.listings.len());

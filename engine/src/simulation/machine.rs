@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use itertools::Itertools;
 use rustix::io::Errno;
-use sluice_proto::conntrack::{Filter, Flow, Identity};
+use sluice_proto::conntrack::{Filter, Flow, Identity, State};
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::{Concat, Element, Name, Operation, Value, Verdict};
 
@@ -184,7 +184,8 @@ impl Machine {
             destination: SocketAddr::new(frontend.ip, frontend.port),
             reply_source: target.into(),
             replied,
-            closed: false,
+            reply_destination: SocketAddr::new(client, 999),
+            state: State::Open,
             identity: Identity::default(),
         };
         if let Some(notice) = self.network.failure(&flow, self.rng.u32(..)) {

@@ -98,7 +98,7 @@ impl Found {
 
     /// The sets whose elements matter. Pins are the packets' business, and the sweeper's.
     pub fn sets_to_read(&self) -> Vec<Name> {
-        let fixed = SetId::all().filter(|id| !id.expires());
+        let fixed = SetId::all().filter(|id| id.is_planned());
         let fixed = fixed.map(|id| id.set().name);
         let fixed = fixed.filter(|name| self.sets.contains_key(name));
         let members = self.sets.keys().filter(|name| affinity::is_members(name));
@@ -136,6 +136,14 @@ impl Found {
     pub fn is_serving(&self) -> bool {
         let mut chains = self.chains.values();
         !self.dormant && chains.any(|(chain, rules)| chain.is_base() && !rules.is_empty())
+    }
+
+    pub fn chains(&self) -> impl Iterator<Item = &(ListedChain, Vec<Rule>)> {
+        self.chains.values()
+    }
+
+    pub fn set_names(&self) -> impl Iterator<Item = &Name> {
+        self.sets.keys()
     }
 
     pub fn exists(&self) -> bool {

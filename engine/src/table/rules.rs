@@ -3,6 +3,7 @@
 //! Most are nat chains, which only a connection's first packet passes. Those of [`invalid`],
 //! [`failover`] and [`marking`] are behind filter chains.
 
+mod counting;
 mod failover;
 mod invalid;
 mod marking;
@@ -18,8 +19,9 @@ use sluice_proto::nftables::{Base, Chain, ChainType, Hook, Interface, Name, Oper
 use sluice_proto::nftables::{Selector, Set, Verdict};
 use sluice_proto::packet::{ACK, RST, SYN};
 
+use self::counting::turn_away;
 pub use self::failover::{LOG_GROUP, note_as_retried};
-use super::sets::{FRONTEND, Lane, SetId};
+use super::sets::{FRONTEND, Lane, Refusal, SetId};
 use crate::routing::{Detector, Shape};
 
 const PREROUTING: Name = Name::fixed("prerouting");
@@ -73,6 +75,7 @@ pub fn chains(shape: &Shape) -> Vec<Chain> {
     chains.extend(rules.unclaimed());
     chains.push(rules.refuse());
     chains.extend(rules.remembering());
+    chains.extend(rules.counting());
     chains.extend(rules.leaving());
     chains.extend(rules.tracked());
     chains.push(rules.invalid());
@@ -121,6 +124,10 @@ fn attached(name: Name, r#type: ChainType, hook: Hook, priority: i32, rules: Vec
 
 fn goto(chain: &'static str) -> Statement<'static> {
     Statement::Verdict(Verdict::Goto(Name::fixed(chain)))
+}
+
+fn jump(chain: &'static str) -> Statement<'static> {
+    Statement::Verdict(Verdict::Jump(Name::fixed(chain)))
 }
 
 /// Matches a segment that has just these of the flags SYN, RST and ACK.
@@ -212,7 +219,6 @@ impl Rules<'_> {
     /// From a frontend to the choice of a lane.
     fn arriving(&self) -> [Chain; 3] {
         let offered = SetId::Offered.set();
-        let guard = Statement::Verdict(Verdict::Jump(Name::fixed("guard")));
         let allowed = Protocol::ALL.into_iter().flat_map(|protocol| {
             let set = SetId::Allowed(protocol).set();
             self.rule(&[Statement::Protocol(protocol), In(set.key, &set), RETURN])
@@ -222,12 +228,18 @@ impl Rules<'_> {
                 "frontend",
                 [
                     self.rule(&[Statement::Delete(&offered)]),
-                    self.listed(SetId::Guarded, guard),
+                    self.listed(SetId::Guarded, jump("guard")),
                     self.listed(SetId::LocalOnly, goto("local-frontend")),
                     self.rule(&[goto("pick")]),
                 ],
             ),
-            regular("guard", [allowed.collect(), self.rule(&[DROP])]),
+            regular(
+                "guard",
+                [
+                    allowed.collect(),
+                    self.rule(&[turn_away(Refusal::SourceRange)]),
+                ],
+            ),
             regular(
                 "local-frontend",
                 [
@@ -309,6 +321,7 @@ impl Rules<'_> {
             regular(
                 "remember",
                 [
+                    self.rule(&[jump("count")]),
                     self.sampling(),
                     self.was_listed(SetId::LocalOnly, goto("local-remember")),
                     self.rule(&[goto("pin")]),

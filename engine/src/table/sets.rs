@@ -6,7 +6,9 @@ use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::Selector::{
     Daddr, Dport, HeaderByte, L4proto, OriginalSaddr, Random, Saddr, Sport, TransportWord,
 };
-use sluice_proto::nftables::{Concat, Element, Mapping, Name, Selector, Set, Storage, Value};
+use sluice_proto::nftables::{
+    Concat, Element, Fields, Mapping, Name, Selector, Set, Storage, Value,
+};
 use sluice_proto::packet::TCP_ACKSEQ;
 
 use crate::routing::{Frontend, Target};
@@ -16,6 +18,39 @@ pub const TARGET: &[Selector] = &[Daddr, Dport];
 
 /// How long the table stays ahead of other proxies without a renewal. It outlasts a restart.
 pub const LEASE: Duration = Duration::from_secs(50);
+
+/// How long a refused client is remembered.
+pub const RECENT: Duration = Duration::from_secs(300);
+
+/// For each reason and family. Anyone can make up sources.
+pub const MOST_CLIENTS: u32 = 1024;
+
+/// Why the table refuses or drops a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Refusal {
+    NoEndpoint,
+    UndefinedPort,
+    LocalPolicy,
+    SourceRange,
+}
+
+impl Refusal {
+    pub const ALL: [Self; 4] = [
+        Self::NoEndpoint,
+        Self::UndefinedPort,
+        Self::LocalPolicy,
+        Self::SourceRange,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoEndpoint => "no-endpoint",
+            Self::UndefinedPort => "undefined-port",
+            Self::LocalPolicy => "local-policy",
+            Self::SourceRange => "source-range",
+        }
+    }
+}
 
 /// One of the two copies of the slots, and of everything that draws from them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,6 +140,14 @@ pub enum SetId {
     Served,
     /// The endpoints of UDP flows that have just been logged.
     Sampled,
+    /// A counter for each endpoint and frontend that has had a connection.
+    Connections,
+    /// A counter for each frontend that has refused. For an undefined port, it is for the cluster IP.
+    Refused(Refusal),
+    /// A counter for each recent client of those, with what it dialled.
+    Clients(Refusal),
+    /// One counter, for the connections and refusals whose own did not fit.
+    Uncounted,
 }
 
 impl SetId {
@@ -142,11 +185,21 @@ impl SetId {
             .chain(laned)
             .chain(allowed)
             .chain(failover)
+            .chain(Self::counters())
+            .chain(Refusal::ALL.map(Self::Clients))
     }
 
-    /// Whether its elements come and go with time, so that no plan can say what they are.
-    pub fn expires(self) -> bool {
-        matches!(
+    /// The sets whose counters the agent adds up.
+    pub fn counters() -> impl Iterator<Item = Self> {
+        let refused = Refusal::ALL.map(Self::Refused);
+        [Self::Connections, Self::Uncounted]
+            .into_iter()
+            .chain(refused)
+    }
+
+    /// Whether a plan says what its elements are. In the others they come with packets, or go with time.
+    pub fn is_planned(self) -> bool {
+        !matches!(
             self,
             Self::Lease
                 | Self::Offered
@@ -156,6 +209,10 @@ impl SetId {
                 | Self::Answering
                 | Self::Served
                 | Self::Sampled
+                | Self::Connections
+                | Self::Refused(_)
+                | Self::Clients(_)
+                | Self::Uncounted
         )
     }
 
@@ -209,6 +266,25 @@ impl SetId {
             Self::Answering => dynamic("answering", &[Saddr, L4proto, Sport]),
             Self::Served => dynamic("served", &[OriginalSaddr, Saddr, L4proto, Sport]),
             Self::Sampled => dynamic("sampled", TARGET),
+            Self::Connections => dynamic(
+                "counted-connections",
+                &[Daddr, Dport, Daddr, L4proto, Dport],
+            ),
+            // A client chooses the port, and must not be able to fill the set with it.
+            Self::Refused(Refusal::UndefinedPort) => dynamic("counted-undefined-port", &[Daddr]),
+            Self::Refused(why) => Set {
+                storage: Storage::Dynamic,
+                ..plain(format!("counted-{}", why.name()).into(), FRONTEND)
+            },
+            Self::Clients(why) => Set {
+                storage: Storage::Sized(MOST_CLIENTS),
+                ..plain(
+                    format!("clients-{}", why.name()).into(),
+                    &[Daddr, L4proto, Dport, Saddr],
+                )
+            },
+            // The key is always 0.
+            Self::Uncounted => dynamic("uncounted", &[Random(1)]),
         }
     }
 }
@@ -218,7 +294,10 @@ pub fn frontend_key(Frontend { ip, protocol, port }: Frontend) -> Concat {
 }
 
 pub fn read_frontend(family: Family, key: &Concat) -> Option<Frontend> {
-    let mut fields = key.fields(family);
+    take_frontend(&mut key.fields(family))
+}
+
+pub fn take_frontend(fields: &mut Fields<'_>) -> Option<Frontend> {
     Some(Frontend {
         ip: fields.ip()?,
         protocol: fields.protocol()?,
@@ -236,7 +315,10 @@ pub fn slot_element(frontend: Frontend, index: u32, target: Target) -> Element {
 }
 
 pub fn read_target(family: Family, key: &Concat) -> Option<Target> {
-    let mut fields = key.fields(family);
+    take_target(&mut key.fields(family))
+}
+
+pub fn take_target(fields: &mut Fields<'_>) -> Option<Target> {
     Some(Target {
         ip: fields.ip()?,
         port: fields.port()?,

@@ -133,6 +133,15 @@ impl Node {
         self.netns.nft(&list)
     }
 
+    /// The same without the sets that count, whose elements outlast a Service by some seconds.
+    #[track_caller]
+    pub fn routing(&self, family: Family) -> String {
+        let table = self.table(family);
+        let counts =
+            |object: &&str| object.contains("set counted-") || object.contains("set clients-");
+        table.split("\n\n").filter(|it| !counts(it)).collect()
+    }
+
     /// The lines of `conntrack --dump` for one family that match `filter`, such as `-p udp`.
     ///
     /// `conntrack` refuses a mistyped option. A wrong value matches nothing, so see a

@@ -16,6 +16,8 @@ pub enum Order {
     },
     /// Makes a request on the session's one lasting connection.
     Reuse(SocketAddr),
+    /// Sends requests, each on a new connection, which it closes without waiting for the answer.
+    Abandon { address: SocketAddr, count: usize },
     /// Starts making new connections, for as long as the session lasts.
     Stream(SocketAddr),
     /// The same at a fixed rate, side by side, and each waits 8 s for its connection.

@@ -19,6 +19,9 @@ const NFTABLES_GROUP: u32 = 1 << 6;
 /// The attribute that names the set of some elements: its length, its type and its value.
 const LEASE: &[u8] = b"\x0a\0\x02\0lease\0";
 
+/// How the names of the sets with counters begin.
+const COUNTERS: &[u8] = b"counted-";
+
 /// Hears of the nftables transactions in a namespace from now on, whoever makes them.
 ///
 /// While it exists, the kernel builds a message for each changed element, which slows large loads.
@@ -53,9 +56,9 @@ impl Commits {
     }
 }
 
-/// Whether a datagram of notifications tells of more than the renewal of Sluice's lease.
+/// Whether a datagram of notifications tells of more than Sluice's upkeep of its lease and counters.
 pub fn is_change(datagram: &[u8]) -> bool {
-    let names_lease = datagram.windows(LEASE.len()).any(|bytes| bytes == LEASE);
+    let names = |set: &[u8]| datagram.windows(set.len()).any(|bytes| bytes == set);
     let is_object = |message: Message<'_>| match message.body {
         Body::Data(data) => !matches!(
             Notification::read(data),
@@ -63,5 +66,5 @@ pub fn is_change(datagram: &[u8]) -> bool {
         ),
         _ => false,
     };
-    !names_lease && messages(datagram).flatten().any(is_object)
+    !names(LEASE) && !names(COUNTERS) && messages(datagram).flatten().any(is_object)
 }

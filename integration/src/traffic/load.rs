@@ -71,7 +71,8 @@ impl Host {
         let began = Instant::now();
         let outcome = match flow.connect_within(TCP_PATIENCE) {
             Err(failure) => failure,
-            Ok(()) if target.protocol == Protocol::Tcp => flow.ask(),
+            // Through the relay on localhost, the wait for an endpoint comes after the handshake.
+            Ok(()) if target.protocol == Protocol::Tcp => flow.ask_within(TCP_PATIENCE),
             Ok(()) => flow.ask_within(UDP_PATIENCE),
         };
         Attempt {

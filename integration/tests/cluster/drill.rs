@@ -8,7 +8,7 @@ use std::fs;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use sluice_integration::cluster::{Cluster, Release};
+use sluice_integration::cluster::{Cluster, Release, run};
 use sluice_integration::json::{field, items};
 
 use self::ground::{Ground, causes, old_pods, sample, time};
@@ -50,6 +50,15 @@ fn assert_requests_are_tied(receipt: &Value) {
         }
     }
     assert_eq!(reached, ["new", "old"].into());
+}
+
+/// Runs the receipt's command in a shell, as a dry run, and returns the Deployment.
+fn paste_the_advice(cluster: &Cluster, receipt: &str) -> Value {
+    let mut lines = receipt.lines();
+    let command = lines.find_map(|line| line.trim().strip_prefix("Change"));
+    let script = format!("{} --dry-run=server -o json", command.expect("a patch"));
+    let output = run(cluster.kubectl.command("sh").args(["-c", &script]));
+    serde_json::from_str(&output).expect("a Deployment")
 }
 
 pub fn exiting_at_once_fails_and_the_advised_delay_leaves_only_cut_requests(cluster: &Cluster) {
@@ -114,6 +123,9 @@ pub fn exiting_at_once_fails_and_the_advised_delay_leaves_only_cut_requests(clus
     let delay = advice["shutdown"]["preStopSeconds"]
         .as_u64()
         .expect("a delay");
+    let patched = paste_the_advice(cluster, &text);
+    let hook = &patched["spec"]["template"]["spec"]["containers"][0]["lifecycle"]["preStop"];
+    assert_eq!(*hook, json!({"sleep": {"seconds": delay}}));
     ground.deploy(&sample("patient", "exit").pre_stop_sleep(delay.try_into().expect("seconds")));
     let receipt = ground.drill(&format!("deploy/patient {ENDLESS}"), 1);
     assert_eq!(causes(&receipt), ["exitedWithWork"].into());
@@ -248,7 +260,10 @@ pub fn failover_saves_what_slow_routing_would_cost(cluster: &Cluster) {
     let ground = Ground::new(cluster, "drill-failover");
     let mut app = sample("web", "drain").pre_stop_sleep(1);
     app.service["metadata"]["annotations"] = json!({"sluice/failover": "enabled"});
-    ground.deploy(&app);
+    let web = ground.deploy(&app);
+    // New pods are routed late too, so without this one all endpoints would be dead for a while.
+    ground.space.add_pod("steady", &app);
+    web.wait_for_ready(3);
     // A connection that is in a listener's queue when it closes is lost, so either verdict is right.
     let receipt = ground.drill_to_any_verdict("deploy/web --slow-routing=7s");
     assert!(

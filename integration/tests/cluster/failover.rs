@@ -13,14 +13,14 @@ use crate::plugin::Plugin;
 /// Longer than a client waits, so that no connection is saved by the link's return.
 const OUTAGE: Duration = Duration::from_secs(12);
 
-/// No packet passes the node's link until this is dropped.
+/// The node hears nothing from its link until this is dropped.
 struct Cut<'a>(&'a Cluster, &'a Node);
 
 impl<'a> Cut<'a> {
     fn new(cluster: &'a Cluster, node: &'a Node) -> Self {
+        // Only what arrives: a packet that is dropped on its way out would leave no entry in conntrack.
         let script = "table inet cut {
             chain in { type filter hook prerouting priority -400; iifname eth0 drop; }
-            chain out { type filter hook postrouting priority 400; oifname eth0 drop; }
         }";
         cluster.nft(node, script);
         Self(cluster, node)
@@ -122,4 +122,31 @@ pub fn a_lost_node_costs_no_connection_and_lookups_recover(cluster: &Cluster) {
         assert!(failing < OUTAGE / 2, "lookups failed for {failing:?}");
     }
     cluster.clients.wait_to_reach(web.address, &web.pods());
+}
+
+pub fn a_lost_node_is_named_before_and_after_its_controller_acts(cluster: &Cluster) {
+    let space = cluster.namespace("named-node");
+    let web = deploy(cluster, &space, App::new("web"));
+    let [.., witness, lost] = &cluster.nodes[..] else {
+        panic!("the cluster has one node");
+    };
+    let plugin = Plugin::new(cluster, &space.name);
+    let trace = plugin.start(&format!("trace svc/web --node={}", witness.name));
+    trace.next("start");
+
+    let cut = Cut::new(cluster, lost);
+    let node = &lost.name;
+    let pods = format!("web-{node}-0, web-{node}-1: on the node {node}, which does not answer");
+    let explain = "explain svc/web --request-timeout=4s";
+    plugin.comes_to_say(explain, 1, &[&pods, "the API has yet to notice"]);
+    let change = trace.next("change");
+    assert_eq!(change["hops"][0]["actor"], "node controller", "{change}");
+    plugin.comes_to_say(explain, 1, &[&pods, "the node controller has set"]);
+    plugin.comes_to_say("explain --request-timeout=4s", 1, &[&pods]);
+    drop(cut);
+
+    let pods = web.wait_for_ready(2 * cluster.nodes.len());
+    plugin.comes_to_say("status", 0, &[]);
+    cluster.sluice().wait_for_rollout();
+    cluster.clients.wait_to_reach(web.address, &pods);
 }

@@ -53,6 +53,11 @@ const PLUGIN_SHARED: &[Test] = &named![plugin:
     wait_follows_a_pod_in_and_out_and_until_it_is_drained,
     explain_says_who_gets_traffic_and_why,
     trace_flags_an_exit_while_routed,
+    a_frozen_pod_is_named_with_its_pile_and_its_probe,
+    trace_tells_of_a_frozen_pod_from_its_first_failed_probe,
+    top_counts_each_connection_and_names_who_is_refused,
+    explain_goes_from_an_address_a_pod_or_a_namespace,
+    a_bundle_lists_what_it_holds_and_has_no_secret,
     the_charts_roles_are_enough_and_a_missing_one_is_named,
     ping_times_each_node_and_removes_what_it_made,
     status_has_a_row_for_each_node,
@@ -107,6 +112,7 @@ const LENGTHY_UPGRADES: &[Test] = &named![operations: an_upgrade_without_a_surge
 /// Only kind has CoreDNS, and kubeadm's own kube-proxy, whose image holds iptables.
 const IN_KIND: &[Test] = &[
     named![failover: a_lost_node_costs_no_connection_and_lookups_recover][0],
+    named![failover: a_lost_node_is_named_before_and_after_its_controller_acts][0],
     named![migrate: there_and_back_in_iptables_mode][0],
 ];
 

@@ -1,18 +1,24 @@
 //! `kubectl sluice`, through real port-forwards to real agents.
 
+mod bundle;
 mod explain;
+mod frozen;
 pub mod roles;
 mod runner;
+mod top;
 mod trace;
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use sluice_integration::cluster::{App, Cluster, Release, run};
+use sluice_integration::cluster::{App, Cluster, Release, patiently, run};
 use sluice_integration::json::{items, number};
 
+pub use self::bundle::*;
 pub use self::explain::*;
+pub use self::frozen::*;
 use self::roles::{bind, install_roles};
 pub use self::runner::{Plugin, Running};
+pub use self::top::*;
 pub use self::trace::*;
 
 pub fn status_has_a_row_for_each_node(cluster: &Cluster) {
@@ -74,7 +80,9 @@ pub fn wait_follows_a_pod_in_and_out_and_until_it_is_drained(cluster: &Cluster) 
     clients.set_ready(&pods[0], true);
     waiting.finish(0);
     clients.assert_reach(web.address, &pods);
-    let client = &clients.all()[0];
+    // Both nodes then know the connection.
+    let mut remote = clients.all().iter().filter(|it| it.node != pods[0].node);
+    let client = remote.next().expect("two nodes");
     let mut connection = client.connection(web.address);
     connection.ask();
     let held = plugin.json(&wait("unrouted", "--timeout=0"), 1);
@@ -100,8 +108,15 @@ pub fn wait_follows_a_pod_in_and_out_and_until_it_is_drained(cluster: &Cluster) 
     );
 
     let waiting = plugin.start(&wait("drained", "--timeout=3m"));
-    let held = ["Held up by:", &client.node, "open connection"];
-    plugin.comes_to_say(&wait("drained", "--timeout=2s"), 1, &held);
+    patiently("only the one connection to hold it up", || {
+        let held = plugin.json(&wait("drained", "--timeout=0"), 1)["holding"].take();
+        let is_once = items(&held).count() == 1
+            && held[0]["nodes"] == json!([client.node])
+            && held[0]["message"]
+                .to_string()
+                .contains("has 1 open connection");
+        is_once.then_some(()).ok_or(held)
+    });
     assert_eq!(connection.ask(), pods[0].name);
     drop(connection);
     assert_eq!(waiting.finish(0)["met"], true);
@@ -183,6 +198,11 @@ pub fn the_charts_roles_are_enough_and_a_missing_one_is_named(cluster: &Cluster)
         plugin.json("explain svc/web --as=ada", 0)["caveats"],
         json!([])
     );
+    plugin.says("top svc/web --as=ada", 0, &pod);
+    plugin.comes_to_say("explain --as=ada", 0, &["Nothing is wrong"]);
+    let folder = tempfile::tempdir().expect("a folder");
+    let file = folder.path().join("bundle.tar.gz");
+    plugin.text(&format!("bundle --as=ada --file={}", file.display()), 0);
     let trace = plugin.start("trace svc/web --as=ada");
     trace.next("start");
     trace.signal(Signal::SIGINT);

@@ -1,10 +1,11 @@
 //! The admin API, over HTTP and against the real kernel.
 
 mod access;
-mod client;
+pub mod client;
 mod cost;
 mod flows;
 mod journal;
+mod overview;
 mod routing;
 
 use std::io::{Read, Write};
@@ -33,6 +34,7 @@ pub fn all_tests() -> Vec<libtest_mimic::Trial> {
         cost::tests(),
         flows::tests(),
         journal::tests(),
+        overview::tests(),
         routing::tests(),
     ];
     parts.into_iter().flatten().collect()

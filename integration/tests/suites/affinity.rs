@@ -174,7 +174,7 @@ fn pins_leave_with_their_endpoint() {
     bed.set_endpoints(&web, [one.endpoint(), two.endpoint()]);
     // No packet is sent meanwhile, so the pins have to go without being used.
     eventually("the endpoint to leave the ruleset", || {
-        let ruleset = bed.a.netns.nft("list ruleset");
+        let ruleset = Family::BOTH.map(|family| bed.a.routing(family)).concat();
         !leaving
             .ips
             .both()

@@ -54,6 +54,7 @@ mod selection;
 mod settings;
 mod source_ranges;
 mod table;
+mod traffic;
 mod transport;
 mod verdicts;
 
@@ -98,6 +99,7 @@ fn main() -> ExitCode {
         settings::tests(),
         source_ranges::tests(),
         table::tests(),
+        traffic::tests(),
         transport::tests(),
         verdicts::tests(),
     ];

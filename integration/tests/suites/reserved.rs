@@ -135,7 +135,7 @@ fn an_agent_frees_itself_from_an_earlier_table() {
     agent.wait_for_line(&["standing by"]);
     earlier.kill();
     agent.wait_for_line(&["in step with the cluster"]);
-    let table = bed.a.netns.nft("list table ip sluice");
+    let table = bed.a.routing(Family::V4);
     assert!(!table.contains(&frontend), "{table}");
     assert_eq!(agent.metric("sluice_commit_errors_total"), 0.0);
 }

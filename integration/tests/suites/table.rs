@@ -73,6 +73,7 @@ fn the_listing_loads_again_and_serves() {
     let plain = Service::new("plain").failover("enabled");
     let plain = bed.serve(&plain, [near.endpoint(), far.endpoint()]);
     bed.outside.assert_reaches(&web.external(&bed.a), &[&near]);
+    client.assert_refused(&web.cluster_ip().port(81));
     bed.proxy(&bed.a).terminate();
 
     let listing = Family::BOTH.map(|family| bed.a.table(family));
@@ -112,7 +113,7 @@ fn a_deleted_service_leaves_nothing() {
     let shape = || {
         Family::BOTH.map(|family| {
             bed.a
-                .table(family)
+                .routing(family)
                 .replace(|c: char| c.is_ascii_digit(), "")
                 .len()
         })

@@ -144,6 +144,10 @@ impl ListedChain {
         self.attachment.is_some()
     }
 
+    pub fn priority(&self) -> Option<i32> {
+        self.attachment.as_ref().map(|base| base.priority)
+    }
+
     pub fn is_on(&self, hook: Hook) -> bool {
         let attachment = self.attachment.as_ref();
         attachment.is_some_and(|base| base.hook == hook as u32)
@@ -179,7 +183,7 @@ impl ListedSet {
     /// The kernel itself gives a dynamic set a size.
     pub fn is(&self, family: Family, set: &Set) -> bool {
         self.signature == set.signature(family)
-            && (!self.limited || set.storage == Storage::Dynamic)
+            && (!self.limited || matches!(set.storage, Storage::Dynamic | Storage::Sized(_)))
     }
 
     /// The set is written inside a rule, and goes with it.

@@ -11,7 +11,7 @@ use netlink_bindings::utils::{finalize_nested_header, push_nested_header};
 use smallvec::SmallVec;
 
 use super::{Mapping, Name, Selector, Set, Storage, Verdict};
-use crate::netlink::{Error, Family, Protocol, attributes};
+use crate::netlink::{Error, Family, Protocol, attributes, nested};
 
 /// `NFTA_SET_ELEM_KEY_END`. The bindings number it one too low.
 const KEY_END: u16 = 10;
@@ -145,6 +145,32 @@ pub struct Element {
 pub enum Value {
     Data(Concat),
     Verdict(Box<Verdict>),
+    /// Only rules write these.
+    Counter(Counter),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Counter {
+    pub packets: u64,
+    /// Zero for an element without a timeout.
+    pub expires_in_millis: u64,
+}
+
+impl Counter {
+    /// Takes the attributes of an element.
+    fn read(element: &[u8]) -> Option<Self> {
+        const EXPIRATION: &[u16] = &[5];
+        const EXPRESSION_NAME: &[u16] = &[7, 1];
+        const PACKETS: &[u16] = &[7, 2, 2];
+        let number = |path| Some(u64::from_be_bytes(nested(element, path)?.try_into().ok()?));
+        if nested(element, EXPRESSION_NAME)? != c"counter".to_bytes_with_nul() {
+            return None;
+        }
+        Some(Self {
+            packets: number(PACKETS)?,
+            expires_in_millis: number(EXPIRATION).unwrap_or(0),
+        })
+    }
 }
 
 impl Element {
@@ -177,6 +203,13 @@ impl Element {
         }
     }
 
+    pub fn counter(&self) -> Option<Counter> {
+        match self.value {
+            Some(Value::Counter(counter)) => Some(counter),
+            _ => None,
+        }
+    }
+
     pub(super) fn write_key<P: Pusher>(&self, mut to: PushSetelemAttrs<P>) -> PushSetelemAttrs<P> {
         const CATCH_ALL: u32 = 2;
         if self.key.0.is_empty() {
@@ -203,7 +236,7 @@ impl Element {
             to = to.push_timeout((timeout.as_secs() * 1000).to_be());
         }
         match &self.value {
-            None => to,
+            None | Some(Value::Counter(_)) => to,
             Some(Value::Data(data)) => to.nested_data().push_value(&data.0).end_nested(),
             Some(Value::Verdict(verdict)) => verdict.write(to.nested_data()).end_nested(),
         }
@@ -214,7 +247,7 @@ impl Element {
         let key_end = attributes(from.get_buf()).find(|attribute| attribute.kind == KEY_END);
         let key_end = key_end.map(|end| DataAttrs::new(end.value).get_value());
         let value = match from.get_data() {
-            Err(_) => None,
+            Err(_) => Counter::read(from.get_buf()).map(Value::Counter),
             Ok(data) => Some(match data.get_verdict() {
                 Err(_) => Value::Data(data.get_value()?.into()),
                 Ok(verdict) => {

@@ -3,9 +3,10 @@
 mod compile;
 
 use std::ffi::CStr;
+use std::fmt;
 
 use super::{Name, Statement};
-use crate::netlink::{Family, attributes};
+use crate::netlink::{Family, attributes, nested};
 
 /// An object that a rule names. It cannot be deleted while the rule is there.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,26 +35,41 @@ impl Rule {
     }
 
     pub fn references(&self) -> impl Iterator<Item = Reference> {
-        // The attributes that lead from an expression to each name.
-        const KIND: &[u16] = &[1];
-        const SET: &[u16] = &[2, 1];
-        const CHAIN: &[u16] = &[2, 2, 2, 2];
-        attributes(&self.0).filter_map(|expression| {
-            let name = |path| name_at(expression.value, path);
-            match name(KIND)?.to_bytes() {
-                b"lookup" | b"dynset" => Some(Reference::Set(name(SET)?.into())),
-                b"immediate" => Some(Reference::Chain(name(CHAIN)?.into())),
-                _ => None,
-            }
-        })
+        attributes(&self.0).filter_map(|expression| reference(expression.value))
     }
 }
 
-fn name_at<'a>(mut value: &'a [u8], path: &[u16]) -> Option<&'a CStr> {
-    for &kind in path {
-        value = attributes(value).find(|it| it.kind == kind)?.value;
+/// The kinds of its expressions, each with the set or chain that it names.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for expression in attributes(&self.0) {
+            let kind = Name::from(name_at(expression.value, KIND).unwrap_or(c"?"));
+            match reference(expression.value) {
+                Some(Reference::Set(set)) => write!(f, "[{kind} @{set}]")?,
+                Some(Reference::Chain(chain)) => write!(f, "[{kind} {chain}]")?,
+                None => write!(f, "[{kind}]")?,
+            }
+        }
+        Ok(())
     }
-    CStr::from_bytes_until_nul(value).ok()
+}
+
+// The attributes that lead from an expression to each name.
+const KIND: &[u16] = &[1];
+const SET: &[u16] = &[2, 1];
+const CHAIN: &[u16] = &[2, 2, 2, 2];
+
+fn reference(expression: &[u8]) -> Option<Reference> {
+    let name = |path| name_at(expression, path);
+    match name(KIND)?.to_bytes() {
+        b"lookup" | b"dynset" => Some(Reference::Set(name(SET)?.into())),
+        b"immediate" => Some(Reference::Chain(name(CHAIN)?.into())),
+        _ => None,
+    }
+}
+
+fn name_at<'a>(expression: &'a [u8], path: &[u16]) -> Option<&'a CStr> {
+    CStr::from_bytes_until_nul(nested(expression, path)?).ok()
 }
 
 fn covers(listed: &[u8], sent: &[u8]) -> bool {

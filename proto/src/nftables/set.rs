@@ -99,6 +99,8 @@ pub enum Storage {
     Interval,
     /// `flags dynamic,timeout`
     Dynamic,
+    /// The same, with a `size`.
+    Sized(u32),
     /// `flags timeout`. Each element is added with this timeout.
     Timeout(Duration),
 }
@@ -144,7 +146,9 @@ impl Set {
         let storage = match self.storage {
             Storage::Plain => 0,
             Storage::Interval => SetFlags::Interval as u32 | SetFlags::Concat as u32,
-            Storage::Dynamic => SetFlags::Eval as u32 | SetFlags::Timeout as u32,
+            Storage::Dynamic | Storage::Sized(_) => {
+                SetFlags::Eval as u32 | SetFlags::Timeout as u32
+            }
             Storage::Timeout(_) => SetFlags::Timeout as u32,
         };
         Signature {
@@ -157,8 +161,8 @@ impl Set {
         }
     }
 
-    /// Writes every attribute but the table's name. There is no size, because
-    /// the kernel would allocate all of it at once.
+    /// Writes every attribute but the table's name. Few sets have a size, because
+    /// the kernel allocates a table for all of it at once.
     pub(super) fn write(&self, family: Family, id: u32, buffer: &mut Vec<u8>) {
         let Signature { flags, key, data } = self.signature(family);
         let mut set = PushSetAttrs::new(buffer)
@@ -171,7 +175,9 @@ impl Set {
         if let Some(data) = data {
             set = set.push_data_type(data.id).push_data_len(data.len);
         }
-        if self.storage == Storage::Interval {
+        if let Storage::Sized(size) = self.storage {
+            set.nested_desc().push_size(size).end_nested();
+        } else if self.storage == Storage::Interval {
             let mut fields = set.nested_desc().nested_concat();
             for field in self.key {
                 let field = fields.nested_elem().push_len(field.len(family));

@@ -58,6 +58,8 @@ pub enum Statement<'a> {
     /// `update @MAP { KEY timeout TIMEOUT : DATA }`, with the map's own selectors.
     /// A set has no data.
     Update(&'a Set, Duration),
+    /// `update @SET { KEY timeout TIMEOUT counter }`. It fails if a new element does not fit.
+    Count(&'a [Selector], &'a Set, Option<Duration>),
     /// `delete @MAP { KEY : DATA }`, with the map's own selectors.
     Delete(&'a Set),
     /// `ct state & new == 0`

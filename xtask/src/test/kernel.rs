@@ -37,6 +37,7 @@ const SELECTION: &[&str] = &[
     "preflight::a_clean_node",
     "source_ranges::",
     "table::",
+    "traffic::",
     "verdicts::",
 ];
 

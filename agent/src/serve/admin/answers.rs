@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use http::StatusCode;
 use serde::Serialize;
+use sluice_engine::kernel::ReadError;
 use sluice_engine::problems::describe;
 use sluice_engine::routing::{ObjectName, Snapshot};
 use sluice_engine::sync::Engine;
@@ -14,15 +15,16 @@ use sluice_proto::admin as api;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, mpsc, oneshot};
 
-use super::query::{Refusal, Topic};
+use super::query::{Refusal, Scope, Topic};
 use super::text::{MOST_BYTES, Text};
 use super::unsent::{Answer, Unsent};
-use super::{flows, view};
+use super::{flows, summary, table, traffic, view};
 use crate::kernel::flows::Conntrack;
 use crate::kernel::{self, Socket};
 use crate::process::spawn_vital;
 use crate::queue::Queue;
 use crate::serve::relay::Listening;
+use crate::traffic::Counters;
 
 /// Including the one whose answer is being built.
 const MOST_REQUESTS: usize = 32;
@@ -44,16 +46,21 @@ enum Error {
     TooLarge,
     #[error("the client has hung up")]
     HungUp,
+    #[error("the agent has not caught up with the cluster yet, so it counts nothing")]
+    Starting,
     #[error(transparent)]
     Kernel(#[from] kernel::Error),
+    #[error(transparent)]
+    Read(#[from] ReadError),
 }
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Error::Starting => StatusCode::SERVICE_UNAVAILABLE,
             Error::TooLarge => StatusCode::UNPROCESSABLE_ENTITY,
-            Error::HungUp | Error::Kernel(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            Error::HungUp | Error::Kernel(_) | Error::Read(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         (status, describe(&error))
     }
@@ -76,11 +83,12 @@ pub struct Answers {
 
 impl Answers {
     /// Call it on the runtime that serves the connections.
-    pub fn start(queue: Queue, listening: Listening) -> std::io::Result<Self> {
+    pub fn start(queue: Queue, counters: Counters, listening: Listening) -> std::io::Result<Self> {
         let (jobs, receiver) = mpsc::unbounded_channel();
         let builder = Builder {
             runtime: Handle::current(),
             queue,
+            counters,
             listening,
             next_question: Instant::now(),
             unsent: Unsent::new(),
@@ -114,6 +122,7 @@ impl Answers {
 struct Builder {
     runtime: Handle,
     queue: Queue,
+    counters: Counters,
     listening: Listening,
     next_question: Instant,
     unsent: Unsent,
@@ -142,6 +151,19 @@ impl Builder {
                 let conntrack = opened(&mut self.conntrack, Conntrack::open)?;
                 write_json(&mut text, &flows::list(conntrack, query)?)?;
             }
+            Topic::Summaries(scope) => write_json(&mut text, &self.summaries(scope))?,
+            Topic::Traffic(scope) => {
+                let conntrack = opened(&mut self.conntrack, Conntrack::open)?;
+                let mut reader = self.counters.lock();
+                if !reader.refresh()? {
+                    return Err(Error::Starting);
+                }
+                write_json(&mut text, &traffic::read(&mut reader, conntrack, &scope)?)?;
+            }
+            Topic::Table => {
+                let socket = opened(&mut self.table, Socket::open)?;
+                write_json(&mut text, &table::read(socket)?)?;
+            }
         }
         write_raw(&mut text, "\n")?;
         let answer = self.runtime.block_on(self.unsent.admit(text));
@@ -150,7 +172,7 @@ impl Builder {
 
     /// Writes an [`api::ServiceRouting`].
     fn service(&mut self, name: ObjectName, client: &Client, text: &mut Text) -> Result<(), Error> {
-        let ((applied, suspensions), ports) = self.ask(move |engine| {
+        let ((applied, suspensions), ports) = self.ask_for_ports(move |engine| {
             let routing = engine.routing();
             let routes = routing.routes_of(&name);
             let ports = routes.filter_map(|(id, _)| routing.snapshot(&id));
@@ -172,7 +194,7 @@ impl Builder {
 
     /// Writes an [`api::EndpointRouting`].
     fn endpoint(&mut self, ip: IpAddr, text: &mut Text) -> Result<(), Error> {
-        let (applied, ports) = self.ask(move |engine| {
+        let (applied, ports) = self.ask_for_ports(move |engine| {
             let routing = engine.routing();
             let listings = routing.listings_of(ip);
             let ports = listings.filter_map(|(id, _, at)| Some((routing.snapshot(id)?, at)));
@@ -185,23 +207,42 @@ impl Builder {
         write_last_field(text, "listings", listings)
     }
 
-    /// The loop runs `question`, which takes snapshots and copies no endpoint.
-    /// It returns the answer's small fields, and the ports.
-    fn ask<F: Send + 'static, T: Send + 'static>(
+    fn summaries(&mut self, scope: Scope) -> api::Summaries {
+        let (unapplied, mut ports) = self.ask(|engine| {
+            let ports: Vec<_> = engine.routing().snapshots().collect();
+            (engine.unapplied(), ports)
+        });
+        ports.retain(|it| scope.has(&it.port.service));
+        summary::of(ports, |name| {
+            unapplied.as_ref().is_some_and(|it| !it.contains(name))
+        })
+    }
+
+    /// `question` returns the answer's small fields, and the ports.
+    fn ask_for_ports<F: Send + 'static, T: Send + 'static>(
         &mut self,
         question: impl FnOnce(&Engine) -> (F, Vec<T>) + Send + 'static,
     ) -> Result<(F, Vec<T>), Error> {
+        let (fields, ports) = self.ask(question);
+        if ports.len() > MOST_PORTS {
+            return Err(Error::TooLarge);
+        }
+        Ok((fields, ports))
+    }
+
+    /// The loop runs `question`, which takes snapshots and copies no endpoint.
+    fn ask<T: Send + 'static>(
+        &mut self,
+        question: impl FnOnce(&Engine) -> T + Send + 'static,
+    ) -> T {
         std::thread::sleep(self.next_question.saturating_duration_since(Instant::now()));
-        let ((fields, ports), took) = self.queue.read_blocking(|engine| {
+        let (reply, took) = self.queue.read_blocking(|engine| {
             let began = Instant::now();
             let reply = question(engine);
             (reply, began.elapsed())
         });
         self.next_question = Instant::now() + took * PAUSE;
-        if ports.len() > MOST_PORTS {
-            return Err(Error::TooLarge);
-        }
-        Ok((fields, ports))
+        reply
     }
 }
 

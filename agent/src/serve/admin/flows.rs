@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::{Stream, StreamExt, stream};
 use jiff::Timestamp;
 use sluice_proto::admin::{self as api, FlowLine};
-use sluice_proto::conntrack::Flow;
+use sluice_proto::conntrack::{Flow, State};
 use sluice_proto::netlink::Family;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
@@ -31,7 +31,10 @@ pub fn list(conntrack: &mut Conntrack, query: FlowQuery) -> Result<api::Flows, E
             return;
         }
         matching += 1;
-        let list = if flow.closed { &mut closed } else { &mut open };
+        let list = match flow.state {
+            State::Open => &mut open,
+            _ => &mut closed,
+        };
         if list.len() < MOST_FLOWS {
             list.push(to_api(flow));
         }
@@ -94,6 +97,8 @@ fn to_api(flow: &Flow<'_>) -> api::Flow {
         destination: flow.destination,
         endpoint: flow.reply_source,
         replied: flow.replied,
-        closed: flow.closed,
+        masqueraded_as: Some(flow.reply_destination).filter(|seen| *seen != flow.source),
+        closing: matches!(flow.state, State::ClosedByClient | State::Closing),
+        closed: flow.state == State::Closed,
     }
 }

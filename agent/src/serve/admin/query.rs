@@ -11,6 +11,7 @@ use sluice_engine::routing::ObjectName;
 pub enum Query {
     Time,
     Status,
+    Settings,
     Large(Topic),
     /// Those that this source makes from now on.
     NewFlows(IpAddr),
@@ -23,6 +24,27 @@ pub enum Topic {
     Service(ObjectName),
     Endpoint(IpAddr),
     Flows(FlowQuery),
+    Summaries(Scope),
+    Traffic(Scope),
+    Table,
+}
+
+/// Which Services.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Scope {
+    All,
+    Namespace(String),
+    Service(ObjectName),
+}
+
+impl Scope {
+    pub fn has(&self, service: &ObjectName) -> bool {
+        match self {
+            Self::All => true,
+            Self::Namespace(namespace) => service.parts().0 == namespace,
+            Self::Service(name) => service == name,
+        }
+    }
 }
 
 /// At least one is given, and both are of one family.
@@ -41,8 +63,8 @@ pub struct JournalQuery {
 
 pub type Refusal = (StatusCode, String);
 
-const PATHS: &str = "the paths are /v1/status, /v1/time, /v1/services/NAMESPACE/NAME, \
-    /v1/endpoints/IP, /v1/flows and /v1/journal";
+const PATHS: &str = "the paths are /v1/status, /v1/time, /v1/settings, /v1/services, \
+    /v1/services/NAMESPACE/NAME, /v1/endpoints/IP, /v1/flows, /v1/traffic, /v1/table and /v1/journal";
 
 impl Query {
     pub fn parse(uri: &Uri) -> Result<Self, Refusal> {
@@ -51,6 +73,10 @@ impl Query {
         let query = match *uri.path().split('/').collect::<Vec<_>>() {
             ["", "v1", "time"] => Self::Time,
             ["", "v1", "status"] => Self::Status,
+            ["", "v1", "settings"] => Self::Settings,
+            ["", "v1", "table"] => Self::Large(Topic::Table),
+            ["", "v1", "traffic"] => Self::Large(Topic::Traffic(parameters.scope()?)),
+            ["", "v1", "services"] => Self::Large(Topic::Summaries(parameters.scope()?)),
             ["", "v1", "services", namespace, name] => {
                 Self::Large(Topic::Service(ObjectName::new(namespace, name)))
             }
@@ -93,16 +119,29 @@ impl Parameters {
         }
     }
 
-    fn journal(&mut self) -> Result<JournalQuery, Refusal> {
+    fn scope(&mut self) -> Result<Scope, Refusal> {
+        match (self.0.remove("namespace"), self.service()?) {
+            (None, None) => Ok(Scope::All),
+            (Some(namespace), None) => Ok(Scope::Namespace(namespace)),
+            (None, Some(service)) => Ok(Scope::Service(service)),
+            (Some(_), Some(_)) => Err(bad("give namespace or service, not both".to_owned())),
+        }
+    }
+
+    fn service(&mut self) -> Result<Option<ObjectName>, Refusal> {
         let service = self.0.remove("service").map(|text| {
             let parts = text
                 .split_once('/')
                 .map(|(namespace, name)| ObjectName::new(namespace, name));
             parts.ok_or_else(|| bad(format!("service {text:?} is not NAMESPACE/NAME")))
         });
+        service.transpose()
+    }
+
+    fn journal(&mut self) -> Result<JournalQuery, Refusal> {
         Ok(JournalQuery {
             since: self.take("since", "a sequence number")?,
-            service: service.transpose()?,
+            service: self.service()?,
             follow: self.take("follow", "true or false")?.unwrap_or(false),
         })
     }
@@ -130,6 +169,11 @@ mod tests {
                 "/v1/endpoints/web",
                 400,
                 "the endpoint \"web\" is not an IP address",
+            ),
+            (
+                "/v1/traffic?namespace=a&service=a/b",
+                400,
+                "give namespace or service, not both",
             ),
             ("/v1/flows", 400, "give endpoint=IP, source=IP or both"),
             (

@@ -12,6 +12,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::Value;
 use sluice_engine::problems::describe;
 use sluice_proto::admin as api;
 use socket2::SockRef;
@@ -29,6 +30,7 @@ use crate::process;
 use crate::queue::Queue;
 use crate::serve::http::{Connections, Listener, Servers, Site, answer_once, http1};
 use crate::serve::relay::Listening;
+use crate::traffic::Counters;
 
 /// They are counted apart, so that they take no room from clients that are answered.
 const REFUSED_CONNECTIONS: usize = 16;
@@ -38,27 +40,33 @@ const UNSENT_BYTES: u32 = 32 << 10;
 /// Each has the kernel run a filter for every new connection of the node.
 const FLOW_FOLLOWERS: usize = 16;
 
+/// What the API answers from.
+pub struct Sources {
+    pub node: String,
+    pub settings: Value,
+    pub observer: Observer,
+    pub queue: Queue,
+    pub counters: Counters,
+    pub listening: Listening,
+}
+
 struct Server {
     node: String,
+    settings: Value,
     observer: Observer,
     answers: Answers,
     flow_followers: Arc<Semaphore>,
 }
 
 /// Serves on a thread of its own, whose failure is the process's.
-pub fn start(
-    servers: Servers,
-    address: SocketAddr,
-    node: String,
-    observer: Observer,
-    queue: Queue,
-    listening: Listening,
-) {
+pub fn start(servers: Servers, address: SocketAddr, sources: Sources) {
     let serve = async move {
+        let answers = Answers::start(sources.queue, sources.counters, sources.listening);
         let server = Arc::new(Server {
-            node,
-            observer,
-            answers: Answers::start(queue, listening).context("cannot start the admin API")?,
+            node: sources.node,
+            settings: sources.settings,
+            observer: sources.observer,
+            answers: answers.context("cannot start the admin API")?,
             flow_followers: Semaphore::new(FLOW_FOLLOWERS).into(),
         });
         server.serve(servers, address).await
@@ -145,6 +153,7 @@ impl Server {
                 Ok(small(StatusCode::OK, &api::Time { time }))
             }
             Query::Status => Ok(small(StatusCode::OK, &self.status())),
+            Query::Settings => Ok(small(StatusCode::OK, &self.settings)),
             Query::Large(topic) => self.answers.about(topic).await.map(body::large_json),
             Query::NewFlows(source) => self.follow_flows(source),
             Query::Journal(query) => {

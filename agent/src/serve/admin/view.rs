@@ -15,17 +15,6 @@ use crate::serve::relay::Listening;
 /// Without the kernel's side. The frontends are in the order of the route's.
 pub fn port_routing(snapshot: &Snapshot, listening: &Listening) -> api::PortRouting {
     let route = &*snapshot.route;
-    let conflicts = route
-        .conflicts
-        .iter()
-        .map(|(frontend, winner)| api::Conflict {
-            address: (frontend.ip, frontend.port).into(),
-            winner: winner.to_string(),
-        });
-    let omitted = route.omitted.iter().map(|&(at, reason)| api::Omitted {
-        address: (at.ip, at.port).into(),
-        reason,
-    });
     let localhost = route.localhost.iter().map(|at| {
         let address = (at.ip, at.port).into();
         api::Localhost {
@@ -43,12 +32,26 @@ pub fn port_routing(snapshot: &Snapshot, listening: &Listening) -> api::PortRout
             .map(|&(at, exposure)| frontend(route, at, exposure))
             .collect(),
         localhost: localhost.collect(),
-        conflicts: conflicts.collect(),
-        omitted: omitted.collect(),
+        conflicts: conflicts(route).collect(),
+        omitted: omitted(route).collect(),
         endpoints: targets
             .map(|target| endpoint(snapshot, target, &pools))
             .collect(),
     }
+}
+
+pub fn conflicts(route: &Route) -> impl Iterator<Item = api::Conflict> {
+    route.conflicts.iter().map(|(at, winner)| api::Conflict {
+        address: (at.ip, at.port).into(),
+        winner: winner.to_string(),
+    })
+}
+
+pub fn omitted(route: &Route) -> impl Iterator<Item = api::Omitted> {
+    route.omitted.iter().map(|&(at, reason)| api::Omitted {
+        address: (at.ip, at.port).into(),
+        reason,
+    })
 }
 
 pub fn listing(snapshot: &Snapshot, target: Target) -> api::Listing {

@@ -142,6 +142,7 @@ impl Plight {
                 format!("the container {container} is not running in {pods}: {reason}")
             }
             Self::Held(Obstacle::Condition(why)) => format!("not ready: {pods}: {why}"),
+            Self::Held(Obstacle::NodeNotReady) => format!("on a node that is not ready: {pods}"),
             Self::Deleting => format!("terminating, and no longer ready: {pods}"),
             Self::Starting => format!("not started yet: {pods}"),
         }

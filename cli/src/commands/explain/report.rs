@@ -3,17 +3,19 @@
 use std::net::SocketAddr;
 
 use itertools::Itertools;
+use jiff::Timestamp;
 use serde::Serialize;
 use sluice_proto::admin::{self as api, Pool, Reason};
 
 use super::cause::{self, Cause};
 use super::compare::{Frontend, Traffic, View};
+use super::symptom::{self, Symptom};
 use crate::bypass;
-use crate::cluster::pod::Pod;
-use crate::cluster::service::Service;
-use crate::cluster::slice::{Conditions, PodRef, Slice};
+use crate::cluster::inventory::Objects;
+use crate::cluster::slice::{Conditions, PodRef};
 use crate::error::Result;
-use crate::summary::{self, Group, Remark, count, group, names};
+use crate::fleet::{self, traffic::Totals};
+use crate::summary::{self, Group, Remark, count, group, names, remarks};
 use crate::suspensions::{self, Suspended};
 use crate::terminal::{Page, Report, Span, Tone};
 
@@ -40,9 +42,13 @@ pub struct Explanation {
     suspensions: Vec<Suspended>,
     /// Of ports without an endpoint.
     causes: Vec<Cause>,
+    /// Of endpoints that seem not to work.
+    symptoms: Vec<Symptom>,
     lagging_pods: Vec<String>,
     disagreements: Vec<Group<Remark>>,
     unconfirmed: Vec<Group<Remark>>,
+    /// The nodes whose connections are not all known.
+    traffic_unknown: Vec<Group<Remark>>,
     pub caveats: Vec<String>,
     #[serde(skip)]
     pub all: bool,
@@ -60,12 +66,19 @@ struct Endpoint {
 }
 
 impl Explanation {
+    /// `now` is when the objects were read.
     pub fn new(
-        service: &Service,
-        slices: &[Slice],
-        pods: &[Pod],
+        objects: &Objects,
         answers: &[(&str, Result<View>)],
+        mut totals: Totals,
+        now: Timestamp,
     ) -> Self {
+        let Objects {
+            service,
+            slices,
+            pods,
+            ..
+        } = objects;
         let views = answers
             .iter()
             .filter_map(|(node, view)| Some((*node, view.as_ref().ok()?)));
@@ -88,6 +101,7 @@ impl Explanation {
             .flat_map(|&(node, view)| view.suspensions.iter().map(move |it| (node, it)));
         let mut frontends = gather(&views, |view| view.frontends.clone());
         frontends.sort_by(|a, b| a.what.cmp(&b.what));
+        let traffic = totals.take(&service.id()).endpoints;
         Self {
             service: service.id(),
             nodes_asked: answers.len(),
@@ -96,22 +110,31 @@ impl Explanation {
             endpoints: endpoints.collect(),
             suspensions: suspensions::merge(suspended),
             causes: cause::causes(service, slices, pods),
+            symptoms: symptom::symptoms(objects, &traffic, &fleet::unreachable(answers), now),
             lagging_pods: cause::lagging(service, slices, pods),
             disagreements: gather(&views, |view| view.differences.iter().map_into().collect()),
             unconfirmed: group(doubts),
+            traffic_unknown: remarks(totals.gaps.iter().map(|(node, why)| (&**node, why))),
             caveats: Vec::new(),
             all: false,
         }
     }
 
-    pub fn has_differences(&self) -> bool {
+    /// Whether a second look may find less. A lost node explains a pile, and is slow to ask.
+    pub fn may_pass(&self) -> bool {
+        let has = |kind| self.symptoms.iter().any(|symptom| symptom.kind == kind);
+        self.has_differences() || has(symptom::Kind::PileUp) && !has(symptom::Kind::NodeLost)
+    }
+
+    fn has_differences(&self) -> bool {
         !self.disagreements.is_empty() || !self.lagging_pods.is_empty()
     }
 
     pub fn is_sound(&self) -> bool {
         let mut frontends = self.frontends.iter().map(|group| &group.what);
         let lost = frontends.any(|what| what.lost_to.is_some() || what.omitted.is_some());
-        self.causes.is_empty() && self.unconfirmed.is_empty() && !self.has_differences() && !lost
+        let has_trouble = !self.causes.is_empty() || !self.symptoms.is_empty();
+        !has_trouble && self.unconfirmed.is_empty() && !self.has_differences() && !lost
     }
 
     fn place(&self, nodes: &[String]) -> String {
@@ -260,6 +283,7 @@ impl Report for Explanation {
         page.abridged_table(&ENDPOINT_HEADER, rows.collect(), most);
         suspensions::add_to(page, &self.suspensions);
         page.list(Tone::Bad.on("No endpoint gets traffic:"), &self.causes);
+        page.list(Tone::Bad.on("Endpoints in trouble:"), &self.symptoms);
         page.list(
             Tone::Bad.on("The slices lag behind these pods:"),
             &self.lagging_pods,
@@ -269,13 +293,21 @@ impl Report for Explanation {
             Tone::Bad.on("Nodes that are not confirmed:"),
             &self.unconfirmed,
         );
+        page.list(
+            Tone::Warning.on("Nodes whose connections are not all known:"),
+            &self.traffic_unknown,
+        );
         let troubled = self.disagreements.iter().chain(&self.unconfirmed);
         let troubled = troubled.flat_map(|group| &group.nodes).unique().count();
         let (agreeing, asked) = (self.nodes_asked - troubled, count(self.nodes_asked, "node"));
-        let tone = if troubled == 0 { Tone::Good } else { Tone::Bad };
+        let (tone, but) = match (troubled, &self.symptoms[..]) {
+            (0, []) => (Tone::Good, ""),
+            (_, []) => (Tone::Bad, ""),
+            _ => (Tone::Bad, ", but some endpoints are in trouble"),
+        };
         page.gap();
         page.line(tone.on(format!(
-            "API, agent and kernel agree on {agreeing} of {asked}."
+            "API, agent and kernel agree on {agreeing} of {asked}{but}."
         )));
         bypass::add_to(page, &self.caveats);
     }

@@ -6,10 +6,14 @@ use sluice_proto::admin as api;
 use super::cause::{self, Kind};
 use super::compare::{self, View};
 use super::report::Explanation;
-use crate::cluster::fixtures::{address, endpoints, items, pods, port, service, slice, suspension};
+use crate::clock::at;
+use crate::cluster::fixtures::{
+    address, endpoints, items, objects, pods, port, service, slice, suspension,
+};
 use crate::cluster::pod::Obstacle;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::fleet::health::Health;
+use crate::fleet::traffic::Totals;
 use crate::terminal::Report;
 
 /// What the agent thinks, and the numbers of the pods in the kernel's slots.
@@ -52,6 +56,11 @@ fn view(listed: &str, routing: &api::ServiceRouting, health: Health) -> View {
         health,
         false,
     )
+}
+
+/// The slices say the same as the pods.
+fn explanation(listed: &str, answers: &[(&str, Result<View>)]) -> Explanation {
+    Explanation::new(&objects(listed, listed), answers, Totals::default(), at(0))
 }
 
 #[test]
@@ -122,7 +131,7 @@ fn agreement_counts_only_from_an_agent_that_is_in_step() {
             ..routing("1 Ready", Some("1"))
         };
         let answers = [("a", Ok(view("1", &routing, health)))];
-        let report = Explanation::new(&service(), &[slice("1")], &pods("1"), &answers);
+        let report = explanation("1", &answers);
         assert_eq!(report.is_sound(), sound, "{applied} {health}");
     }
 }
@@ -131,7 +140,7 @@ fn agreement_counts_only_from_an_agent_that_is_in_step() {
 fn frontends_that_nobody_can_use_say_why() {
     let explain = |routing: &api::ServiceRouting| {
         let answers = [("a", Ok(view("1", routing, Health::Healthy)))];
-        Explanation::new(&service(), &[slice("1")], &pods("1"), &answers)
+        explanation("1", &answers)
     };
     let mut routing = routing("1 Ready", Some("1"));
     let port = &mut routing.ports[0];
@@ -169,7 +178,7 @@ fn a_node_port_on_localhost_says_whether_it_is_relayed() {
     ]);
     routing.ports[0].localhost = serde_json::from_value(localhost).unwrap();
     let answers = [("a", Ok(view("1", &routing, Health::Healthy)))];
-    let report = Explanation::new(&service(), &[slice("1")], &pods("1"), &answers);
+    let report = explanation("1", &answers);
     let page = report.page().to_string();
     let row = |address| page.lines().find(|line| line.contains(address)).unwrap();
     assert!(row("127.0.0.1:30080").ends_with("endpoints; relayed by the agent"));
@@ -181,7 +190,7 @@ fn a_suspension_is_no_disagreement_and_shows_its_evidence() {
     let mut routing = routing("1 Ready, 2 Suspended", Some("1"));
     routing.suspensions = vec![suspension("2", 5000)];
     let answers = [("a", Ok(view("1, 2", &routing, Health::Healthy)))];
-    let report = Explanation::new(&service(), &[slice("1, 2")], &pods("1, 2"), &answers);
+    let report = explanation("1, 2", &answers);
     assert!(report.is_sound());
     expect![[r#"
         PORT      ENDPOINT       POD    NODE  READY  SERVING  TERMINATING  TRAFFIC
@@ -286,7 +295,7 @@ fn a_thousand_nodes_are_merged_and_the_odd_ones_named() {
         .enumerate()
         .map(|(n, name)| (&**name, answer(n)))
         .collect_vec();
-    let report = Explanation::new(&service(), &[slice(listed)], &pods(listed), &answers);
+    let report = explanation(listed, &answers);
     expect![[r#"
         Service shop/web
 

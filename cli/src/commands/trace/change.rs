@@ -5,7 +5,8 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 
-use crate::cluster::pod::{Exit, Identity};
+use super::probes::Failure;
+use crate::cluster::pod::{Exit, Identity, Probe};
 use crate::cluster::slice::{Conditions, State};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,15 +36,19 @@ impl Step {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Change {
     pub number: usize,
-
     pub pod: Identity,
     /// Whether the pod itself is watched. If not, only its slices tell of it.
     pub watched: bool,
     pub direction: Direction,
-    pub probe: Option<(Timestamp, String)>,
+    /// The failures in a row that have made it unready, as far as they were seen.
+    pub failures: Vec<Failure>,
+    pub probe: Option<Probe>,
+    /// The node controller has set its Ready condition.
+    pub is_overruled: bool,
+    pub deployment: Option<String>,
     pub deleted: Option<Timestamp>,
     /// When the Ready condition changed.
     pub condition: Option<Timestamp>,
@@ -70,7 +75,19 @@ impl Change {
     pub fn awaits_probe(&self) -> bool {
         let ending = self.deleted.or(self.gone).is_some() || !self.exits.is_empty();
         let unready = self.direction == Direction::Out && self.condition.is_some();
-        unready && !ending && self.probe.is_none()
+        unready && !ending && !self.is_overruled && self.failures.is_empty()
+    }
+
+    /// When what led to one of its steps was seen. On another watch, that can be a little later.
+    pub fn cause_of(&self, index: usize) -> Option<Timestamp> {
+        let step = &self.steps[index];
+        let is_first = self.steps[..index].iter().all(|it| it.ip != step.ip);
+        let stopped = self.condition.or(self.gone);
+        match step.conditions {
+            Some(conditions) if conditions.terminating && conditions.serving => self.deleted,
+            _ if is_first => stopped.into_iter().chain(self.deleted).min(),
+            _ => stopped,
+        }
     }
 
     /// Whether the slices have yet to follow what the pod did.

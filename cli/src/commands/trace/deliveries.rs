@@ -46,6 +46,11 @@ impl Deliveries {
         self.0.get(version)?.1.get(node)
     }
 
+    pub fn first_receipt(&self, version: &Version) -> Option<Timestamp> {
+        let (_, by_node) = self.0.get(version)?;
+        by_node.values().map(|it| it.received.middle()).min()
+    }
+
     pub fn has_applied(&self, version: &Version, node: &str) -> bool {
         let delivery = self.get(version, node);
         delivery.is_some_and(|delivery| delivery.applied.is_some())

@@ -1,12 +1,12 @@
 //! A change as a list of hops, each timed from its cause.
 
-use itertools::Itertools;
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::change::{Change, Direction, Step};
 use super::deliveries::{Deliveries, Delivery};
 use super::exit;
+use super::order::in_order;
 use crate::clock::{Window, seconds};
 use crate::history::History;
 use crate::summary::{self, count, names};
@@ -60,7 +60,9 @@ impl Hop {
     fn seen(self, at: Timestamp, cause: Option<Timestamp>) -> Self {
         Self {
             at: Some(at),
-            took_seconds: cause.map(|cause| seconds(cause, at)),
+            took_seconds: cause
+                .filter(|cause| *cause <= at)
+                .map(|cause| seconds(cause, at)),
             ..self
         }
     }
@@ -75,34 +77,36 @@ impl Hop {
 
 /// `over` says that what has not come by now is unknown, and not merely still to come.
 pub fn hops(change: &Change, history: &History, deliveries: &Deliveries, over: bool) -> Vec<Hop> {
-    // Each group stays together, at the time by which it had certainly begun.
-    let alone = pod_hops(change, history, over).into_iter();
-    let mut groups = alone.map(|(at, hop)| (at, vec![hop])).collect_vec();
+    let change = &in_order(change, deliveries);
+    let mut hops = pod_hops(change, history, over);
     for (index, step) in change.steps.iter().enumerate() {
-        let earlier = &change.steps[..index];
-        let first = earlier.iter().all(|earlier| earlier.ip != step.ip);
-        let (cause, hop) = slice_hop(change, step, first);
-        let place = cause.map_or(step.at, |cause| cause.max(step.at));
-        groups.push((
-            place,
-            [vec![hop], node_hops(step, history, deliveries)].concat(),
-        ));
+        let mut place = step.at;
+        let of_step = [
+            vec![slice_hop(change, index)],
+            node_hops(step, history, deliveries),
+        ];
+        for hop in of_step.concat() {
+            // A hop without a time follows all that came of its step.
+            place = place.max(hop.at.unwrap_or(place));
+            hops.push((hop.at.unwrap_or(place), hop));
+        }
     }
     if change.awaits_slice() {
         let hop = Hop::unknown(Kind::Slice, "slice controller", "no slice has followed");
-        groups.push((Timestamp::MAX, vec![hop]));
+        hops.push((Timestamp::MAX, hop));
     }
-    groups.sort_by_key(|(at, _)| *at);
-    groups.into_iter().flat_map(|(_, hops)| hops).collect()
+    // The sort is stable, so a cause stays ahead of an effect at the same time.
+    hops.sort_by_key(|(at, _)| *at);
+    hops.into_iter().map(|(_, hop)| hop).collect()
 }
 
+/// Each after its place in time.
 fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, Hop)> {
     let mut hops = Vec::new();
     let kubelet = |kind, what: &str| Hop::unknown(kind, "kubelet", what);
-    let probe = change.probe.as_ref().filter(|_| change.deleted.is_none());
-    if let Some(((at, message), condition)) = probe.zip(change.condition) {
-        let hop = kubelet(Kind::Probe, message).seen(*at, None);
-        hops.push((condition.min(*at), hop));
+    let probe = change.failures.first().filter(|_| change.deleted.is_none());
+    if let Some((at, message)) = probe {
+        hops.push((*at, kubelet(Kind::Probe, message).seen(*at, None)));
     } else if change.awaits_probe() {
         let hop = kubelet(Kind::Probe, "no Event told of a failed probe");
         hops.push((Timestamp::MIN, hop));
@@ -116,9 +120,17 @@ fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, H
         let actor = format!("container {}", exit.container);
         let code = exit.code;
         let hop = |what: &str| Hop::unknown(Kind::Exit, &actor, format!("{what} with code {code}"));
-        let window = exit::window(change, history, reported);
+        let mut window = exit::window(change, history, reported);
+        // The kubelet's second can begin before the deletion, at which the container still ran.
+        if let Some((window, deleted)) = window.as_mut().zip(change.deleted.filter(|at| at < seen))
+        {
+            window.narrow(deleted);
+        }
         hops.push(match window {
-            Some(window) => (window.latest, hop("exited").within(window, change.deleted)),
+            Some(window) => (
+                window.middle(),
+                hop("exited").within(window, change.deleted),
+            ),
             None => (*seen, hop("had exited by now,").seen(*seen, None)),
         });
         if change.condition.is_some_and(|unready| *seen <= unready) {
@@ -130,8 +142,7 @@ fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, H
         hops.push((Timestamp::MAX, hop));
     }
     if let Some(at) = change.condition {
-        let what = format!("set Ready to {}", change.direction == Direction::In);
-        hops.push((at, kubelet(Kind::Condition, &what).seen(at, cause)));
+        hops.push((at, condition_hop(change).seen(at, cause)));
     } else if change.watched && !change.has_pod_news() {
         let hop = kubelet(Kind::Condition, "no change of the pod was seen");
         hops.push((Timestamp::MIN, hop));
@@ -147,14 +158,19 @@ fn pod_hops(change: &Change, history: &History, over: bool) -> Vec<(Timestamp, H
     hops
 }
 
-/// Also returns when its cause was seen, which on another watch can be a little later.
-fn slice_hop(change: &Change, step: &Step, first: bool) -> (Option<Timestamp>, Hop) {
-    let stopped = change.condition.or(change.gone);
-    let cause = match step.conditions {
-        Some(conditions) if conditions.terminating && conditions.serving => change.deleted,
-        _ if first => stopped.into_iter().chain(change.deleted).min(),
-        _ => stopped,
-    };
+fn condition_hop(change: &Change) -> Hop {
+    let what = format!("set Ready to {}", change.direction == Direction::In);
+    match &change.pod.node {
+        Some(node) if change.is_overruled => {
+            let what = format!("{what}, because the node {node} does not answer or is not ready");
+            Hop::unknown(Kind::Condition, "node controller", what)
+        }
+        _ => Hop::unknown(Kind::Condition, "kubelet", what),
+    }
+}
+
+fn slice_hop(change: &Change, index: usize) -> Hop {
+    let step = &change.steps[index];
     let slice = step.version.0.split_once('/').map_or("", |(_, name)| name);
     let what = match step.conditions {
         None => format!("removed it from {slice}"),
@@ -174,7 +190,7 @@ fn slice_hop(change: &Change, step: &Step, first: bool) -> (Option<Timestamp>, H
     };
     let what = format!("{what}, version {}", step.version.1);
     let hop = Hop::unknown(Kind::Slice, actor, what);
-    (cause, hop.seen(step.at, cause))
+    hop.seen(step.at, change.cause_of(index))
 }
 
 fn node_hops(step: &Step, history: &History, deliveries: &Deliveries) -> Vec<Hop> {

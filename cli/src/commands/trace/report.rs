@@ -10,7 +10,7 @@ use super::exit::{self, Finding, Order};
 use super::hops::{self, Hop, Kind};
 use crate::bypass;
 use crate::clock::{Offset, seconds};
-use crate::cluster::pod::Identity;
+use crate::cluster::pod::{Identity, Probe};
 use crate::history::History;
 use crate::summary::{Group, Remark, count, duration, estimate, remarks};
 use crate::terminal::{Page, Report, Span, Tone};
@@ -74,6 +74,11 @@ pub struct Account {
     began: Timestamp,
     late: bool,
     pub hops: Vec<Hop>,
+    /// The one that has made the pod unready.
+    probe: Option<Probe>,
+    failures_seen: usize,
+    #[serde(skip)]
+    deployment: Option<String>,
     pub exits: Vec<Finding>,
     /// The hops that the text has shown before.
     #[serde(skip)]
@@ -90,7 +95,7 @@ impl Account {
     ) -> Self {
         let hops = hops::hops(change, history, deliveries, over);
         let observed = hops.iter().find_map(|hop| hop.at);
-        let began = printed.map(|p| p.began).or(change.deleted).or(observed);
+        let began = printed.map(|p| p.began).or(observed);
         let exits = change.exits.iter().filter(|_| over);
         Self {
             number: change.number,
@@ -107,6 +112,9 @@ impl Account {
             began: began.unwrap_or(change.last_news),
             late: change.late,
             hops,
+            probe: change.probe.clone().filter(|_| change.deleted.is_none()),
+            failures_seen: change.failures.len(),
+            deployment: change.deployment.clone(),
             exits: exits
                 .map(|exit| exit::judge(change, history, deliveries, exit))
                 .collect(),
@@ -162,6 +170,16 @@ impl Account {
         let is_new = |hop: &&Hop| hop.in_text && !self.printed.iter().flatten().contains(hop);
         let rows = self.hops.iter().filter(is_new).map(|hop| self.row(hop));
         page.table(&["AT", "TOOK", "ACTOR", "HOP"], rows);
+        if let Some(probe) = &self.probe {
+            let seen = match i32::try_from(self.failures_seen) {
+                Ok(0) => "",
+                Ok(seen) if seen < probe.failure_threshold => {
+                    " Fewer failures were seen, so the first may have been earlier."
+                }
+                _ => " The fault began up to a period before the first failure.",
+            };
+            page.line(format!("The probe has {probe}.{seen}"));
+        }
         if self.late {
             let note = "A watch was interrupted, so the API's hops may have been seen late.";
             page.line(Tone::Warning.on(note));
@@ -180,13 +198,20 @@ impl Account {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Totals {
     pub changes: usize,
     /// Changes in which a container exited while routed.
     pub flagged: usize,
     /// Other changes in which a slice, a node or an exit was not seen, or the order is in doubt.
     pub unconfirmed: usize,
+    #[serde(skip)]
+    deleted: usize,
+    #[serde(skip)]
+    turned_ready: usize,
+    /// That of the last pod that was deleted.
+    #[serde(skip)]
+    deployment: Option<String>,
 }
 
 impl Totals {
@@ -198,6 +223,32 @@ impl Totals {
             self.changes += 1;
             self.flagged += usize::from(flagged);
             self.unconfirmed += usize::from(!flagged && account.is_unconfirmed());
+            self.turned_ready += usize::from(account.cause == Cause::Ready);
+            if account.cause == Cause::Deleted {
+                self.deleted += 1;
+                self.deployment.clone_from(&account.deployment);
+            }
+        }
+    }
+
+    fn add_to(&self, page: &mut Page) {
+        let changes = count(self.changes, "change");
+        page.line("");
+        page.line(format!(
+            "{changes}: {} with an exit while routed, {} unconfirmed.",
+            self.flagged, self.unconfirmed
+        ));
+        if self.deleted == 0 {
+            return;
+        }
+        page.line(format!(
+            "Pods deleted: {}. Pods that turned ready: {}.",
+            self.deleted, self.turned_ready
+        ));
+        if let Some(name) = &self.deployment {
+            page.line(format!(
+                "A trace sees no requests. `kubectl sluice drill deploy/{name}` says which a rollout drops, and what to change."
+            ));
         }
     }
 }
@@ -228,14 +279,7 @@ impl Report for Line {
             }
             Self::Notice(notice) => page.line(Tone::Warning.on(notice)),
             Self::Change(account) => account.add_to(page),
-            Self::End(totals) => {
-                let changes = count(totals.changes, "change");
-                page.line("");
-                page.line(format!(
-                    "{changes}: {} with an exit while routed, {} unconfirmed.",
-                    totals.flagged, totals.unconfirmed
-                ));
-            }
+            Self::End(totals) => totals.add_to(page),
         }
     }
 }

@@ -14,8 +14,8 @@ use super::exit::Order;
 use super::report::{Account, Cause, Line, Totals};
 use super::timeline::Timeline;
 use crate::clock::{Offset, at};
-use crate::cluster::fixtures::{address, items, pods, service, slice, suspension};
-use crate::cluster::pod::Exit;
+use crate::cluster::fixtures::{address, items, pods, probe, service, slice, suspension};
+use crate::cluster::pod::{Exit, Obstacle};
 use crate::cluster::slice::Slice;
 use crate::cluster::watch::{ServiceUpdate, Update};
 use crate::fleet::journal::{Gap, News};
@@ -32,6 +32,14 @@ fn offset(node: &str, now: i64) -> Offset {
 
 fn pod_update(text: &str) -> ServiceUpdate {
     let mut pod = pods(text).remove(0);
+    pod.deployment = Some("web".into());
+    if text.contains("probed") {
+        let container = "app".to_owned();
+        pod.obstacle = Some(Obstacle::Probe { container });
+        pod.readiness_probes = vec![probe()];
+    } else if text.contains("overruled") {
+        pod.obstacle = Some(Obstacle::NodeNotReady);
+    }
     if let Some((_, stamp)) = text.split_once("exited@") {
         let finished = Some(at(stamp.parse().unwrap()));
         let (container, code) = ("app".to_owned(), 0);
@@ -269,7 +277,7 @@ fn news_is_sorted_into_changes_in_whatever_order_it_comes() {
     use Cause::{Listed, Ready, Unlisted, Unready};
     for (script, expected) in [
         (
-            "1 a 7 1 NotReady; 2 slice 7 1 unready, 2; 3 pod 1 unready; 4 probe failed",
+            "1 a 7 1 NotReady; 2 slice 7 1 unready, 2; 3 pod 1 unready; 4 probe Readiness probe failed",
             vec![Unready],
         ),
         (
@@ -345,4 +353,86 @@ fn a_suspension_is_told_by_the_plugins_clock_and_excuses_no_early_exit() {
     "#]]
     .assert_eq(&text(&lines[..1]));
     assert_eq!(totals(&lines), [1, 1, 0]);
+}
+
+#[test]
+fn a_frozen_pod_is_told_from_its_first_failed_probe() {
+    let script = "1000 probe Readiness probe failed: a blip
+                  21000 probe Readiness probe failed: timeout; 25000 probe Liveness probe failed
+                  31000 probe (combined from similar events): Readiness probe failed: timeout
+                  41000 pod 1 unready probed; 41002 probe Readiness probe failed: timeout
+                  41020 slice 7 1 unready, 2; 41025 a 7 1 NotReady";
+    expect![[r#"
+
+        #1 web-1 turned unready at 00:00:21.000 UTC
+        UID uid-1, 10.1.0.1 on a
+        AT                TOOK     ACTOR             HOP
+        0.00 ms           -        kubelet           Readiness probe failed: timeout
+        20.0 s            20.0 s   kubelet           set Ready to false
+        20.0 s            20.0 ms  slice controller  listed it as not ready in web-abc, version 7
+        20.0 s ± 1.00 ms  4.00 ms  a                 received the slice
+        20.0 s ± 1.00 ms  1.00 ms  a                 committed: stops sending to it (not ready)
+        The probe has a period of 10 s, a timeout of 1 s and a failure threshold of 3. The fault began up to a period before the first failure.
+    "#]].assert_eq(&text(&play(&["a"], script)));
+}
+
+#[test]
+fn a_lost_nodes_pods_are_withdrawn_by_the_node_controller() {
+    let script = "100 pod 1 unready overruled; 120 slice 7 1 unready, 2; 125 b 7 1 NotReady";
+    expect![[r#"
+
+        #1 web-1 turned unready at 00:00:00.100 UTC
+        UID uid-1, 10.1.0.1 on a
+        AT                 TOOK     ACTOR             HOP
+        0.00 ms            -        node controller   set Ready to false, because the node a does not answer or is not ready
+        20.0 ms            20.0 ms  slice controller  listed it as not ready in web-abc, version 7
+        24.0 ms ± 1.00 ms  4.00 ms  b                 received the slice
+        25.0 ms ± 1.00 ms  1.00 ms  b                 committed: stops sending to it (not ready)
+    "#]].assert_eq(&text(&play(&["b"], script)));
+}
+
+#[test]
+fn a_rollout_is_in_order_has_no_impossible_time_and_points_to_the_drill() {
+    // The nodes hear before the plugin, the pods' watch is behind, and the stamps are cut down.
+    let script = "1610 a 7 1 Terminating; 1612 b 7 1 Terminating; 1615 slice 7 1 draining, 2
+                  1616 pod 1 deleting; 1700 pod 3; 1720 slice 8 1 draining, 2, 3; 1722 a 8 3 Ready
+                  1723 b 8 3 Ready; 1900 pod 1 unready deleting exited@61000
+                  1920 slice 9 1 stopped, 2, 3; 1921 a 9; 1922 b 9";
+    let script = format!("{script}; 2800 watch reset");
+    let lines = play(&["a", "b"], &script);
+    let causes = accounts(&lines).map(|account| account.cause).collect_vec();
+    assert_eq!(causes, [Cause::Deleted, Cause::Ready]);
+    for account in accounts(&lines) {
+        assert!(account.hops.iter().map(|hop| hop.at.unwrap()).is_sorted());
+        assert!(
+            account
+                .hops
+                .iter()
+                .skip(1)
+                .all(|hop| hop.took_seconds >= Some(0.0))
+        );
+    }
+    let mut totals = Totals::default();
+    lines.iter().for_each(|line| totals.add(line));
+    expect![[r#"
+
+        #1 web-1 was deleted at 00:00:01.609 UTC
+        UID uid-1, 10.1.0.1 on a
+        AT                 TOOK     ACTOR             HOP
+        0.00 ms            -        API client        deleted the pod
+        0.00 ms            0.00 ms  slice controller  listed it as terminating and serving in web-abc, version 7
+        0.00 ms ± 1.00 ms  0.00 ms  a                 received the slice
+        1.00 ms ± 1.00 ms  1.00 ms  a                 committed: stops sending to it (terminating, and another is ready)
+        2.00 ms ± 1.00 ms  2.00 ms  b                 received the slice
+        3.00 ms ± 1.00 ms  1.00 ms  b                 committed: stops sending to it (terminating, and another is ready)
+        146 ms ± 146 ms    146 ms   container app     exited with code 0
+        291 ms             146 ms   kubelet           set Ready to false
+        311 ms             20.0 ms  slice controller  listed it as terminating, not serving in web-abc, version 9
+        313 ms ± 1.00 ms   2.00 ms  2 nodes           applied it, with no change for this pod
+        Too close to call: app may have exited while a, b still sent to it.
+
+        2 changes: 0 with an exit while routed, 1 unconfirmed.
+        Pods deleted: 1. Pods that turned ready: 1.
+        A trace sees no requests. `kubectl sluice drill deploy/web` says which a rollout drops, and what to change.
+    "#]].assert_eq(&(text(&lines[1..2]) + &text(&[Line::End(totals)])));
 }

@@ -1,15 +1,17 @@
 //! Sorts what is seen into changes, and says when each is ready to print. It has no clock of its own.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::change::{Change, Direction, Step};
 use super::deliveries::Deliveries;
+use super::probes::Failures;
 use super::report::{Account, Line};
 use crate::clock::seconds;
-use crate::cluster::pod::{Identity, Pod};
+use crate::cluster::event::is_of_readiness;
+use crate::cluster::pod::{Identity, Obstacle, Pod};
 use crate::cluster::service::Service;
 use crate::cluster::slice::{Slice, State};
 use crate::cluster::watch::{ServiceUpdate, Update};
@@ -22,7 +24,7 @@ use crate::suspensions;
 const MEMORY: SignedDuration = SignedDuration::from_secs(120);
 /// How long a change that looks whole stays open for what was overtaken.
 const SETTLE_SECONDS: f64 = 1.0;
-/// How long to wait for a hop before it is shown as unknown. Also how old a probe's failure may be.
+/// How long to wait for a hop before it is shown as unknown.
 const PATIENCE_SECONDS: f64 = 10.0;
 
 #[derive(Default)]
@@ -30,8 +32,7 @@ pub struct Timeline {
     namespace: String,
     history: History,
     deliveries: Deliveries,
-    /// By UID, the last failure that no change has taken yet.
-    probes: HashMap<String, (Timestamp, String)>,
+    failures: Failures,
     /// Oldest first, each with what has been printed of it.
     open: Vec<(Change, Option<Account>)>,
     count: usize,
@@ -135,18 +136,30 @@ impl Timeline {
             Transition::Ready => Direction::In,
             _ => Direction::Out,
         };
-        let probe = match transition {
-            Transition::Ready | Transition::Unready => self.probes.remove(&pod.uid),
+        let status = self.status(&pod.uid).cloned().unwrap_or_default();
+        let probe = match &status.obstacle {
+            Some(Obstacle::Probe { container }) => status.readiness_probe(container),
             _ => None,
         };
+        let is_overruled = status.obstacle == Some(Obstacle::NodeNotReady);
+        let failures = match transition {
+            Transition::Ready | Transition::Unready => self.failures.take(&pod.uid, probe, at),
+            _ => Vec::new(),
+        };
         let change = self.change(at, pod, direction, Source::Pod);
+        change.deployment = change.deployment.take().or(status.deployment.clone());
         match transition {
             Transition::Deleted => change.deleted = Some(at),
             Transition::Exited(exit) => change.exits.push((at, exit)),
             Transition::Ready => change.condition = Some(at),
+            Transition::Unready if is_overruled => {
+                change.condition = Some(at);
+                change.is_overruled = true;
+            }
             Transition::Unready => {
                 change.condition = Some(at);
-                change.probe = probe.filter(|(failed, _)| seconds(*failed, at) < PATIENCE_SECONDS);
+                change.probe = probe.cloned();
+                change.failures = failures;
             }
         }
     }
@@ -160,18 +173,21 @@ impl Timeline {
         if is_listed || self.open.iter().any(|(change, _)| change.pod.uid == id.uid) {
             self.change(at, &id, Direction::Out, Source::Pod).gone = Some(at);
         }
-        self.probes.remove(&id.uid);
+        self.failures.forget(&id.uid);
     }
 
     fn see_probe(&mut self, at: Timestamp, uid: String, message: String) {
+        if !is_of_readiness(&message) {
+            return;
+        }
         let is_watched = self.status(&uid).is_some();
         let mut changes = self.open.iter_mut().map(|(change, _)| change);
         match changes.rfind(|change| change.pod.uid == uid) {
             // The kubelet sends the Event and the status side by side, so either can come first.
             Some(change) if change.direction == Direction::Out && change.condition.is_some() => {
-                change.probe.get_or_insert((at, message));
+                change.failures.push((at, message));
             }
-            _ if is_watched => drop(self.probes.insert(uid, (at, message))),
+            _ if is_watched => self.failures.add(uid, (at, message)),
             _ => {}
         }
     }
@@ -249,10 +265,13 @@ impl Timeline {
     }
 
     /// The notices, the changes that are over, and the first part of those that wait for an exit.
+    /// No change is first printed before an earlier one.
     pub fn due(&mut self, now: Timestamp) -> Vec<Line> {
         let mut lines = self.take_notices();
+        let mut is_earlier_unprinted = false;
         for (change, mut printed) in std::mem::take(&mut self.open) {
-            let settled = seconds(change.last_news, now) >= self.patience(&change);
+            let is_its_turn = printed.is_some() || !is_earlier_unprinted;
+            let settled = is_its_turn && seconds(change.last_news, now) >= self.patience(&change);
             let running = self.status(&change.pod.uid).is_some_and(|pod| pod.running);
             let over = settled && !(change.deleted.is_some() && running);
             if over || settled && printed.is_none() {
@@ -260,6 +279,7 @@ impl Timeline {
                 printed = Some(account.clone());
                 lines.push(Line::Change(account.into()));
             }
+            is_earlier_unprinted |= printed.is_none();
             if !over {
                 self.open.push((change, printed));
             }

@@ -8,11 +8,12 @@ use itertools::Itertools;
 use serde::Serialize;
 use sluice_proto::admin::{self as api, Reason};
 
+use super::connections::Connection;
 use crate::cluster::pod::Pod;
 use crate::cluster::service::Service;
 use crate::cluster::slice::{Slice, State};
 use crate::fleet::health::Health;
-use crate::summary::{self, count};
+use crate::summary;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "camelCase")]
@@ -37,11 +38,13 @@ pub enum Finding {
     /// It does not send to the pod, and is not meant to.
     Exempt,
     Holds(String),
+    /// Only these hold it up.
+    Connected(Vec<Connection>),
 }
 
 impl Finding {
     pub fn holds(&self) -> bool {
-        matches!(self, Self::Holds(_))
+        matches!(self, Self::Holds(_) | Self::Connected(_))
     }
 }
 
@@ -223,6 +226,7 @@ impl Subject {
 
     /// Connections count whether or not they came through a Service.
     pub fn judge_flows(&self, answers: &[api::Flows]) -> Finding {
+        let is_open = |flow: &api::Flow| !flow.closed && !flow.closing;
         let counts = |flow: &&api::Flow| {
             let translated = flow.destination != flow.endpoint;
             // On the node's own address, only the port tells whose a connection is.
@@ -231,22 +235,18 @@ impl Subject {
                 true => translated,
                 false => self.ports.contains(&flow.endpoint.port()),
             };
-            ours && !flow.closed && (flow.replied || translated)
+            ours && is_open(flow) && (flow.replied || translated)
         };
         let flows = answers.iter().flat_map(|answer| &answer.flows);
-        let open = flows.filter(counts).collect_vec();
+        let open = flows.filter(counts).map_into().collect_vec();
         // Open flows are listed first, so after a closed one no open one was left out.
-        let cut =
-            |answer: &api::Flows| answer.omitted > 0 && answer.flows.iter().all(|f| !f.closed);
-        match open.first() {
-            Some(flow) => {
-                let (open, from) = (count(open.len(), "open connection"), flow.source.ip());
-                Finding::Holds(format!("has {open} to it, as from {from}"))
-            }
-            None if answers.iter().any(cut) => {
-                Finding::Holds("has too many connections to list".to_owned())
-            }
-            None => Finding::Done,
+        let is_cut = |answer: &api::Flows| answer.omitted > 0 && answer.flows.iter().all(is_open);
+        if !open.is_empty() {
+            Finding::Connected(open)
+        } else if answers.iter().any(is_cut) {
+            Finding::Holds("has too many connections to list".to_owned())
+        } else {
+            Finding::Done
         }
     }
 }

@@ -44,7 +44,7 @@ impl Facts<'_> {
         let uid = request.pod.as_ref();
         let (cause, evidence) = match uid.and_then(|uid| self.timeline.history.pod(uid)) {
             None => self.without_pod(operation),
-            Some(pod) => self.with_pod(operation, pod),
+            Some(pod) => self.with_pod(request, pod),
         };
         let mut failure = Failure {
             operation: export::operation(request),
@@ -91,12 +91,17 @@ impl Facts<'_> {
         (Cause::Unknown, vec![evidence, others])
     }
 
-    fn with_pod(&self, request: &Operation, pod: &Life) -> Finding {
+    fn with_pod(&self, request: &Request, pod: &Life) -> Finding {
+        // A repeated SYN that is drawn anew can reach a pod long after the connection was opened.
+        let was_redrawn = !request.operation.connected && !request.tried_before.is_empty();
+        let request = &request.operation;
         let deleted = pod.deleted.filter(|&at| at <= request.ended + WATCH_LAG);
         let cutting_exit = self.cutting_exit(request, pod);
         let (cause, detail) = match (deleted, cutting_exit) {
             (None, None) => return self.in_service(request, pod),
-            (Some(at), _) if self.reached_late(request, pod, at) => self.late(request, pod),
+            (Some(at), _) if was_redrawn || self.reached_late(request, pod, at) => {
+                self.late(request, pod)
+            }
             _ => self.in_flight(request, pod, cutting_exit),
         };
         let deletion = deleted.map(|at| {

@@ -85,6 +85,9 @@ pub struct Settings {
     pub max_errors: usize,
     pub client_image: String,
     pub client_node: String,
+    /// The value of `--context`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

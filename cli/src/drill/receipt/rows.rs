@@ -158,41 +158,6 @@ impl Receipt {
         rows
     }
 
-    pub(super) fn advice_rows(&self) -> Vec<(&'static str, String)> {
-        let advice = &self.advice;
-        let gaps = Spread::of(advice.gap_seconds.iter().copied());
-        let Some((gaps, shutdown)) = gaps.zip(advice.shutdown) else {
-            let why = "no sample: no deletion was seen to reach the nodes, so no delay is advised";
-            return vec![("Gap", why.to_owned())];
-        };
-        let bound = if advice.lower_bound { "at least " } else { "" };
-        let worst = duration(gaps.max_seconds);
-        let median = duration(gaps.p50_seconds);
-        let samples = count(gaps.samples, "sample");
-        let gap = format!(
-            "{bound}{worst} from a deletion to the last node's commit (the worst of {samples}; median {median})"
-        );
-        let delay = format!(
-            "{bound}{} s, for that gap and a short request of {}, with a margin of {} (now: {})",
-            shutdown.pre_stop_seconds,
-            duration(shutdown.short_request_seconds),
-            duration(shutdown.pre_stop_margin_seconds),
-            self.subject.containers.first().map_or(String::new(), hook),
-        );
-        let grace = format!(
-            "at least {} s, for that delay and a request of {}, with a margin of {} (now: {} s)",
-            shutdown.grace_seconds,
-            duration(shutdown.longest_request_seconds),
-            duration(shutdown.grace_margin_seconds),
-            self.subject.grace_seconds,
-        );
-        vec![
-            ("Gap", gap),
-            ("preStop delay", delay),
-            ("Grace period", grace),
-        ]
-    }
-
     /// By title, the most frequent first, and direct requests last.
     pub(super) fn causes(&self) -> Vec<(String, Vec<&Failure>)> {
         let groups = self.failures.iter().into_group_map_by(|one| title(one));
@@ -244,6 +209,21 @@ impl Receipt {
         let own = self.operations.iter().filter(|o| o.was_routed_to(&pod.uid));
         let accepted = own.clone().filter(|o| o.outcome == Outcome::Accepted);
         let failed = own.filter(|o| o.outcome.is_failure());
+        let all = self
+            .operations
+            .iter()
+            .filter(|o| o.traffic != Traffic::Direct);
+        let has_untied = all
+            .clone()
+            .any(|o| o.outcome == Outcome::Accepted && o.pod.is_none());
+        let is_none_tied = all.clone().all(|o| o.pod.is_none());
+        let accepted = match accepted.count() {
+            0 if has_untied => None,
+            count if has_untied => Some(format!("at least {count}")),
+            count => Some(count.to_string()),
+        };
+        let is_failed_unknown = is_none_tied && all.clone().any(|o| o.outcome.is_failure());
+        let failed = (!is_failed_unknown).then(|| failed.count().to_string());
         let or_unknown = |time: Option<String>| time.unwrap_or("unknown".to_owned());
         vec![
             pod.name.clone(),
@@ -252,8 +232,8 @@ impl Receipt {
             or_unknown(last_departure.map(after)),
             or_unknown(pod.signal.map(|at| format!("by {}", after(at.latest)))),
             or_unknown(exit),
-            accepted.count().to_string(),
-            failed.count().to_string(),
+            or_unknown(accepted),
+            or_unknown(failed),
         ]
     }
 }

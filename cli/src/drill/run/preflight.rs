@@ -33,6 +33,7 @@ pub struct Setup<'a> {
     pub options: &'a Options,
     pub nodes: Vec<Node>,
     pub image: String,
+    context: Option<String>,
     authorities: Option<String>,
 }
 
@@ -69,6 +70,7 @@ impl<'a> Setup<'a> {
             options,
             nodes,
             image,
+            context: context.options.connection.context.clone(),
             authorities,
         })
     }
@@ -99,6 +101,7 @@ impl<'a> Setup<'a> {
             max_errors: options.max_errors,
             client_image: self.image.clone(),
             client_node: String::new(),
+            context: self.context.clone(),
         }
     }
 }

@@ -155,6 +155,8 @@ impl Story {
                 destination: connection.destination,
                 endpoint: address(words[0]),
                 replied: false,
+                masqueraded_as: None,
+                closing: false,
                 closed: false,
             };
             if let Some(first) = word("tried=") {

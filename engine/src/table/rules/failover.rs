@@ -8,11 +8,11 @@ use std::time::Duration;
 use sluice_proto::conntrack::status::{ASSURED, CONFIRMED, DYING, SEEN_REPLY};
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::Statement::{self, In, NotIn, Reply, Status, Update};
-use sluice_proto::nftables::{Chain, Interface, Name, Rule, Selector, Set, Verdict};
+use sluice_proto::nftables::{Chain, Interface, Rule, Selector, Set};
 use sluice_proto::nftables::{Element, Operation, Storage};
 use sluice_proto::packet::{self, ACK, RST, SYN, Unreachable};
 
-use super::{DROP, ORIGINAL, RETURN, Rules, flags, goto, regular};
+use super::{DROP, ORIGINAL, RETURN, Rules, flags, goto, jump, regular};
 use crate::routing::Resets;
 use crate::table::sets::{FRONTEND, SetId};
 use crate::table::{Scope, Unit};
@@ -100,8 +100,7 @@ impl Rules<'_> {
         if self.0.failover.is_none() {
             return Vec::new();
         }
-        let sample = Statement::Verdict(Verdict::Jump(Name::fixed("sample")));
-        self.rule(&[UDP, In(ORIGINAL, &SetId::Watched.set()), sample])
+        self.rule(&[UDP, In(ORIGINAL, &SetId::Watched.set()), jump("sample")])
     }
 
     pub(super) fn failover(&self) -> [Chain; 6] {

@@ -6,9 +6,10 @@ use sluice_proto::nftables::Selector::Daddr;
 use sluice_proto::nftables::Statement::{self, In};
 use sluice_proto::nftables::{Chain, Hook, Rule, Verdict};
 
+use super::counting::turn_away;
 use super::{DROP, LATE, OUTPUT_LATE, PREROUTING_LATE, RETURN, Rules, base, goto, regular};
 use crate::routing::Mode;
-use crate::table::sets::{FRONTEND, SetId};
+use crate::table::sets::{FRONTEND, Refusal, SetId};
 
 const ACCEPT: Statement<'_> = Statement::Verdict(Verdict::Accept);
 
@@ -46,7 +47,7 @@ impl Rules<'_> {
                 [
                     // A node-local DNS cache, for one, listens on a cluster IP.
                     self.rule(&[Statement::ToLocal, RETURN]),
-                    self.rule(&[in_use, goto("refuse")]),
+                    self.rule(&[in_use, turn_away(Refusal::UndefinedPort)]),
                     self.rule(&[DROP]),
                 ],
             ),
@@ -72,8 +73,8 @@ impl Rules<'_> {
                 ACCEPT,
             ]));
         }
-        rules.extend(self.listed(SetId::Elsewhere, DROP));
-        rules.extend(self.rule(&[goto("refuse")]));
+        rules.extend(self.listed(SetId::Elsewhere, turn_away(Refusal::LocalPolicy)));
+        rules.extend(self.rule(&[turn_away(Refusal::NoEndpoint)]));
         rules
     }
 

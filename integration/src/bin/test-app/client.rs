@@ -48,6 +48,9 @@ pub fn obey() -> io::Result<()> {
                     Err(failure) => Err(failure.clone()),
                 },
             ),
+            Order::Abandon { address, count } => {
+                (0..count).for_each(|_| tally.record(abandon(address)));
+            }
             Order::Stream(address) => {
                 let streamed = streamed.clone();
                 thread::spawn(move || stream(address, &streamed));
@@ -72,6 +75,15 @@ fn stream(address: SocketAddr, tally: &Mutex<Tally>) {
 
 fn get(address: SocketAddr, path: &str) -> Result<String, Failure> {
     ask(&connect(address, HANDSHAKE)?, path)
+}
+
+fn abandon(address: SocketAddr) -> Result<String, Failure> {
+    let mut stream = connect(address, PATIENCE)?;
+    // With a FIN, as an ordinary client closes.
+    let sent = SockRef::from(&stream).set_linger(None);
+    let sent = sent.and_then(|()| stream.write_all(b"GET / HTTP/1.1\r\n\r\n"));
+    sent.map(|()| String::new())
+        .map_err(|error| Failure::Other(format!("asking: {error}")))
 }
 
 fn start_load(address: SocketAddr, attempt: Attempt, tally: &Arc<Mutex<Tally>>) {

@@ -1,4 +1,5 @@
 //! Answers HTTP with the pod's name. `/ready/true` and `/ready/false` set the outcome of `/ready`.
+//! After `/freeze` it takes no more connections from the kernel.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -11,6 +12,7 @@ pub struct Server {
     listener: TcpListener,
     name: String,
     ready: AtomicBool,
+    frozen: AtomicBool,
 }
 
 impl Server {
@@ -19,6 +21,7 @@ impl Server {
             listener: TcpListener::bind((Ipv4Addr::UNSPECIFIED, TARGET_PORT))?,
             name: env::var("HOSTNAME").map_err(io::Error::other)?,
             ready: ready.into(),
+            frozen: false.into(),
         })
     }
 
@@ -26,6 +29,9 @@ impl Server {
         let server = &self;
         thread::scope(|scope| {
             for stream in server.listener.incoming().flatten() {
+                while server.frozen.load(Ordering::Relaxed) {
+                    thread::park();
+                }
                 scope.spawn(move || server.converse(&stream));
             }
         });
@@ -39,6 +45,7 @@ impl Server {
             if let Some(Ok(ready)) = path.strip_prefix("/ready/").map(str::parse) {
                 self.ready.store(ready, Ordering::Relaxed);
             }
+            self.frozen.fetch_or(path == "/freeze", Ordering::Relaxed);
             let status = match path == "/ready" && !self.ready.load(Ordering::Relaxed) {
                 true => "503 Service Unavailable",
                 false => "200 OK",

@@ -182,7 +182,11 @@ pub fn nothing_is_changed_without_consent_or_reason(cluster: &Cluster) {
         ("--sample --dry-run", 0, "make the namespace sluice-drill-"),
         ("deploy/web", 3, "nothing was changed: there was no answer"),
         ("deploy/none", 3, "not found"),
-        ("deploy/web --port=81", 3, "with --port: 80"),
+        (
+            "deploy/web --port=81",
+            3,
+            "has no port 81; its TCP ports are 80",
+        ),
         (
             "deploy/web --client-label=app=web",
             3,

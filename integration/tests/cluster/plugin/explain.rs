@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use sluice_integration::cluster::{App, Cluster, Namespace};
-use sluice_integration::json::items;
+use sluice_integration::json::{items, text};
 
 use super::runner::Plugin;
 
@@ -133,6 +133,48 @@ fn assert_causes_are_named(space: &Namespace, plugin: &Plugin) {
         plugin.comes_to_say(&format!("explain svc/{name}"), code, &[words]);
     }
     plugin.says("explain svc/none", 3, "not found");
+}
+
+pub fn explain_goes_from_an_address_a_pod_or_a_namespace(cluster: &Cluster) {
+    let space = cluster.namespace("plugin-survey");
+    let plugin = Plugin::new(cluster, &space.name);
+    plugin.says(
+        "explain",
+        3,
+        "routes no Service in the namespace plugin-survey",
+    );
+    let web = space.deploy(&App::new("web").service_type("NodePort"));
+    let pod = web.wait_for_ready(1).remove(0);
+    plugin.comes_to_say("explain", 0, &["Nothing is wrong with 1 Service in"]);
+
+    let ip = web.address.ip();
+    for (subject, code, role) in [
+        (ip.to_string(), 0, "the cluster IP of"),
+        (web.address.to_string(), 0, "the cluster IP of"),
+        (format!("{ip}:81"), 1, "has no port 81"),
+        (
+            web.at_node_port(&cluster.nodes[0]).to_string(),
+            0,
+            "a NodePort of",
+        ),
+        (pod.address().to_string(), 0, "an endpoint of"),
+        (format!("pod/{}", pod.name), 0, "an endpoint of"),
+    ] {
+        let words = [role, "Service plugin-survey/web\n", &pod.name];
+        plugin.comes_to_say(&format!("explain {subject}"), code, &words);
+    }
+    plugin.says("explain 203.0.113.250", 3, "is no frontend or endpoint");
+
+    space.deploy(&App::new("empty").replicas(0));
+    let words = [
+        "plugin-survey/empty\n  no endpoint for 80/TCP: the selector",
+        "1 of 2 Services",
+    ];
+    plugin.comes_to_say("explain ns/plugin-survey", 1, &words);
+    let everywhere = plugin.json("explain -A", 1);
+    let names = items(&everywhere["services"]).map(|it| text(&it["service"]));
+    let ours = names.filter(|name| name.starts_with("plugin-survey/"));
+    assert_eq!(Vec::from_iter(ours), ["plugin-survey/empty"]);
 }
 
 pub fn explain_and_wait_see_slices_that_lag(cluster: &Cluster) {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -143,11 +143,17 @@ impl Running {
     /// Skips to the next line of a type.
     #[track_caller]
     pub fn next(&self, kind: &str) -> Value {
+        self.wait_for(|value| value["type"] == kind)
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, is_wanted: impl Fn(&Value) -> bool) -> Value {
+        let deadline = Instant::now() + 2 * PATIENCE;
         loop {
             match self.read() {
-                Some(value) if value["type"] == kind => return value,
-                Some(_) => {}
-                None => panic!("the plugin ended without a {kind}"),
+                Some(value) if is_wanted(&value) => return value,
+                Some(_) if Instant::now() < deadline => {}
+                _ => panic!("the plugin has not printed what was expected"),
             }
         }
     }

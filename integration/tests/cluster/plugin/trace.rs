@@ -11,7 +11,7 @@ use sluice_integration::json::{field, items, number};
 use super::runner::{Plugin, Running};
 
 /// Returns once the trace has begun, on a Service whose pods are all routed.
-fn begin(
+pub fn begin(
     cluster: &Cluster,
     plugin: &Plugin,
     web: &Workload,
@@ -32,7 +32,7 @@ fn hops<'a>(change: &'a Value, kind: &'a str) -> impl Iterator<Item = &'a Value>
     items(&change["hops"]).filter(move |hop| hop["kind"] == kind)
 }
 
-fn time(hop: &Value) -> Timestamp {
+pub fn time(hop: &Value) -> Timestamp {
     serde_json::from_value(hop["at"].clone()).expect("a hop that was observed")
 }
 
@@ -82,11 +82,12 @@ pub fn trace_follows_a_probe_and_a_deletion_to_each_kernel(cluster: &Cluster) {
         change["pod"],
         json!({"name": pod.name, "uid": uid, "node": pod.node, "addresses": [pod.ip]})
     );
-    let kinds = Vec::from_iter(items(&change["hops"]).take(5).map(|hop| &hop["kind"]));
+    let kinds = Vec::from_iter(items(&change["hops"]).take(4).map(|hop| &hop["kind"]));
     assert_eq!(
         json!(kinds),
-        json!(["probe", "condition", "slice", "receipt", "commit"])
+        json!(["probe", "condition", "slice", "receipt"])
     );
+    assert!(items(&change["hops"]).map(time).is_sorted(), "{change}");
     assert!(
         change["hops"][0]["what"]
             .to_string()
@@ -111,6 +112,7 @@ pub fn trace_follows_a_probe_and_a_deletion_to_each_kernel(cluster: &Cluster) {
         time(exit).duration_since(since).as_secs_f64() + number(&exit["uncertaintySeconds"]);
     assert!(latest >= PRE_STOP.into(), "{exit}");
     assert_eq!(change["exits"][0]["order"], "unroutedFirst");
+    assert!(items(&change["hops"]).map(time).is_sorted(), "{change}");
 
     trace.signal(Signal::SIGINT);
     assert_eq!(

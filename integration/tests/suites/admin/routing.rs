@@ -208,7 +208,9 @@ fn flows_show_who_is_connected_to_whom() {
                 source: flow.source,
                 destination: flow.target.address,
                 endpoint: target(&pod, family),
+                masqueraded_as: None,
                 replied: true,
+                closing: false,
                 closed: false,
             };
             (flow, entry)

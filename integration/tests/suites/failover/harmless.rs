@@ -87,7 +87,9 @@ fn a_policy_against_the_node_and_its_masqueraded_clients_moves_no_pod() {
     bed.b.netns.set_sysctl("ipv4/icmp_ratemask", "6168");
     for (port, policy) in (80..).zip(POLICIES) {
         filter_from(&bed.b, "forward", &bed.a, policy);
-        let web = scene.serve(Service::new(&format!("web-{port}")).port(port).node_port());
+        let web = Service::new(&format!("web-{port}")).port(port).node_port();
+        // It waits for no new probe: the last round's can still be under way to the same endpoints.
+        let web = bed.serve(&web.failover("enabled"), scene.pods().map(Pod::endpoint));
         let node_port = web.node_port(&bed.a);
         knock(
             &scene,

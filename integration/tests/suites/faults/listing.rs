@@ -55,6 +55,7 @@ impl Listing {
             let elements: BTreeSet<_> = match name.trim_start_matches("local-") {
                 "slots" => without_order(elements),
                 "lease" | "offered" | "retried" | "answering" | "served" | "sampled" => continue,
+                name if name.contains("counted") || name.starts_with("clients-") => continue,
                 name if name.starts_with("pins/") || name.starts_with("pin-ports/") => continue,
                 _ => elements.map(str::to_owned).collect(),
             };

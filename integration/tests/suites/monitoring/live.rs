@@ -5,7 +5,10 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use serde_json::json;
-use sluice_integration::{Bed, Launch, Pod, Service, eventually_eq, plan, wait_for, wait_within};
+use sluice_integration::{
+    Bed, Launch, Pod, Protocol, Service, eventually_eq, plan, wait_for, wait_within,
+};
+use sluice_proto::admin;
 
 use super::controller;
 use super::prometheus::{Prometheus, Series, discovered};
@@ -20,7 +23,7 @@ fn every_query_has_data_and_only_faults_raise_alerts() {
     let _controller = controller::start(&bed);
     for (node, address) in [(&bed.a, "0.0.0.0:10249"), (&bed.b, "[::]:10249")] {
         let launch = Launch::default().config(json!({"metricsBindAddress": address}));
-        bed.spawn_proxy(node, &launch);
+        bed.spawn_proxy(node, &launch.flag("--service-metrics=10"));
     }
     // One node is scraped over each family, one is in the middle of a rollout, and one pod has ended.
     let agents = [
@@ -34,7 +37,10 @@ fn every_query_has_data_and_only_faults_raise_alerts() {
     let pod = bed.a.pod("web");
     controller::put_pod(&bed, &pod, "web");
     bed.api.put_service(&controller::service("web", "web"));
-    bed.api.put_service(&controller::service("idle", "none"));
+    let idle = bed.set_service(&controller::service("idle", "none"));
+    pod.assert_refused(&idle.cluster_ip().protocol(Protocol::Tcp));
+    // This reads the counters at once.
+    bed.proxy(&bed.a).get(admin::PORT, "/v1/traffic");
 
     each_node_is_one_target(&prometheus);
     every_query_has_data(&bed, &pod, &prometheus);

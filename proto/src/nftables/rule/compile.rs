@@ -1,8 +1,9 @@
 //! The expressions behind each statement: what `nft --debug=netlink` shows.
 
+mod dynset;
+
 use std::ffi::CStr;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use netlink_bindings::nftables::{
     CtKeys, FibFlags, MetaKeys, NatRangeFlags, PushExprAttrs, PushExprListAttrs,
@@ -10,6 +11,7 @@ use netlink_bindings::nftables::{
 use netlink_bindings::traits::Pusher;
 use netlink_bindings::utils::{finalize_nested_header, push_header, push_nested_header};
 
+use self::dynset::Dynset;
 use crate::netlink::Family;
 use crate::nftables::set::{padded_len, source_offset};
 use crate::nftables::{Concat, Interface, Mapping, Selector, Set, Statement};
@@ -55,12 +57,6 @@ impl Register {
 enum Comparison {
     Equal = 0,
     NotEqual = 1,
-}
-
-#[derive(Clone, Copy)]
-enum Dynset {
-    Update(Duration),
-    Delete,
 }
 
 struct Compiler {
@@ -127,8 +123,9 @@ impl Compiler {
                 self.lookup(key, map, Register::FIRST, Some(Register::VERDICT), false);
             }
             Statement::Dnat(key, maps) => self.dnat(key, maps),
-            Statement::Update(map, timeout) => self.dynset(map, Dynset::Update(timeout)),
-            Statement::Delete(map) => self.dynset(map, Dynset::Delete),
+            Statement::Update(map, timeout) => self.dynset(map.key, map, Dynset::Update(timeout)),
+            Statement::Count(key, set, timeout) => self.dynset(key, set, Dynset::Count(timeout)),
+            Statement::Delete(map) => self.dynset(map.key, map, Dynset::Delete),
             Statement::NotNew => {
                 const NEW: u32 = 1 << 3;
                 self.state_bit(NEW, Comparison::Equal);
@@ -356,33 +353,6 @@ impl Compiler {
             .push_family(family.number().into())
             .push_reg_addr_min(Register::FIRST.number())
             .push_reg_proto_min(Register::FIRST.after(&[Selector::Daddr], family).number());
-    }
-
-    fn dynset(&mut self, map: &Set, operation: Dynset) {
-        const SET_NAME: u16 = 1;
-        const OPERATION: u16 = 3;
-        const KEY: u16 = 4;
-        const DATA: u16 = 5;
-        const TIMEOUT: u16 = 6;
-        let data_at = Register::FIRST.after(map.key, self.family);
-        self.load(map.key, Register::FIRST);
-        self.load(data(map), data_at);
-        let (code, timeout) = match operation {
-            Dynset::Update(timeout) => {
-                let millis = timeout.as_secs() * 1000 + u64::from(timeout.subsec_millis());
-                (1u32, Some(millis.to_be_bytes()))
-            }
-            Dynset::Delete => (2, None),
-        };
-        let name = [map.name.as_bytes(), &[0]].concat();
-        let [code, key, data] = [code, Register::FIRST.number(), data_at.number()];
-        let [code, key, data] = [code, key, data].map(u32::to_be_bytes);
-        let mut attributes = vec![(SET_NAME, &*name), (OPERATION, &code), (KEY, &key)];
-        if map.mapping.is_some() {
-            attributes.push((DATA, &data));
-        }
-        attributes.extend(timeout.as_ref().map(|millis| (TIMEOUT, &millis[..])));
-        self.untyped(c"dynset", &attributes);
     }
 
     /// Writes an expression that the bindings lack, or get wrong.

@@ -136,6 +136,7 @@ fn every_open_connection_holds_up_a_drain() {
         ("1", "", 0, true),
         ("1", "direct", 0, false),
         ("1", "replied closed", 9, false),
+        ("1", "replied closing", 9, false),
         ("1 host", "replied", 0, true),
         ("1 host", "replied direct ssh", 0, false),
         ("1 host", "replied direct ssh", 9, true),
@@ -152,6 +153,8 @@ fn every_open_connection_holds_up_a_drain() {
             },
             endpoint,
             replied: traits.contains("replied"),
+            masqueraded_as: None,
+            closing: traits.contains("closing"),
             closed: traits.contains("closed"),
         };
         let flows = api::Flows {

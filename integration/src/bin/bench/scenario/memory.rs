@@ -50,6 +50,13 @@ pub fn large(run: &mut Run, report: &mut Report) {
 /// Returns the peak.
 fn sluice(rig: &mut Rig, report: &mut Report, storm: u32, most: f64) -> f64 {
     let agent = rig.start(&Contender::Sluice.launch());
+    // The start has connected to each Service, and the agent keeps a count for each.
+    wait_within(Duration::from_secs(120), "the counters to be read", || {
+        let counted = agent.metric("sluice_connections_total");
+        (counted >= f64::from(rig.shape.services))
+            .then_some(())
+            .ok_or(counted)
+    });
     let measure = format!("resident after the start, {}", rig.shape);
     report
         .figure(measure, Bytes, usage::resident(&agent))

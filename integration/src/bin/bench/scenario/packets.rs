@@ -53,6 +53,10 @@ pub fn race(plan: Plan, nodes: [(&Station, Shape); 2]) -> Speeds {
     let medians = |rounds: Vec<[f64; 2]>| [0, 1].map(|n| median(rounds.iter().map(|r| r[n])));
     let mut rng = fastrand::Rng::with_seed(0);
     let mut connect = |(node, shape): (&Station, Shape)| node.connect(rng.u32(..shape.services));
+    // An endpoint's first connection makes its counter, which is paid for once.
+    for node in (0..plan.count(30_000)).flat_map(|_| nodes) {
+        connect(node);
+    }
     let handshakes = (0..plan.count(10_000))
         .map(|_| nodes.map(|node| connect(node).handshake.as_secs_f64()))
         .collect();

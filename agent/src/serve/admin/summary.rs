@@ -1,0 +1,44 @@
+//! A few words on each Service.
+
+use std::net::SocketAddr;
+
+use itertools::Itertools;
+use sluice_engine::routing::{Exposure, ObjectName, Snapshot};
+use sluice_proto::admin as api;
+
+use super::view;
+
+pub fn of(mut ports: Vec<Snapshot>, is_applied: impl Fn(&ObjectName) -> bool) -> api::Summaries {
+    ports.sort_unstable_by(|a, b| a.port.cmp(&b.port));
+    let services = ports.chunk_by(|a, b| a.port.service == b.port.service);
+    let summary = |ports: &[Snapshot]| of_service(ports, is_applied(&ports[0].port.service));
+    api::Summaries {
+        services: services.map(summary).collect(),
+    }
+}
+
+fn of_service(ports: &[Snapshot], applied: bool) -> api::ServiceSummary {
+    let ids = ports.iter().map(|it| view::port(&it.port)).collect_vec();
+    let mut addresses = Vec::new();
+    for (id, snapshot) in ids.iter().zip(ports) {
+        for &(frontend, exposure) in &snapshot.route.frontends {
+            if exposure == Exposure::ClusterIp {
+                addresses.push((id, SocketAddr::new(frontend.ip, frontend.port)));
+            }
+        }
+        addresses.extend(snapshot.memberships.ready().map(|it| (id, it.into())));
+    }
+    api::ServiceSummary {
+        service: ports[0].port.service.to_string(),
+        applied,
+        digest: api::digest(addresses),
+        conflicts: ports
+            .iter()
+            .flat_map(|it| view::conflicts(&it.route))
+            .collect(),
+        omitted: ports
+            .iter()
+            .flat_map(|it| view::omitted(&it.route))
+            .collect(),
+    }
+}
