@@ -6,10 +6,11 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
+use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::TcpStream;
 use tokio::net::tcp::WriteHalf;
-use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::timeout;
 
 /// For each direction, while bytes are on their way.
@@ -37,12 +38,19 @@ pub async fn relay(mut client: TcpStream, frontend: SocketAddr) -> io::Result<()
     SockRef::from(&server).set_linger(None)
 }
 
+/// A refusal shows with the first read. `TcpSocket::connect` would also fail for a server that has
+/// answered and reset before this task wakes, and lose that answer.
 async fn dial(frontend: SocketAddr) -> io::Result<TcpStream> {
     let socket = Socket::new(Domain::for_address(frontend), Type::STREAM, None)?;
     configure(&socket)?;
     socket.set_nonblocking(true)?;
-    let socket = TcpSocket::from_std_stream(socket.into());
-    socket.connect(frontend).await
+    match socket.connect(&frontend.into()) {
+        Err(error) if Errno::from_io_error(&error) != Some(Errno::INPROGRESS) => return Err(error),
+        _ => {}
+    }
+    let stream = TcpStream::from_std(socket.into())?;
+    stream.writable().await?;
+    Ok(stream)
 }
 
 /// Why one direction has ended.

@@ -5,7 +5,8 @@ use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use sluice_integration::{Bed, Launch, Pod, Program, Proxy, eventually, wait_for};
+use nix::sys::signal::Signal;
+use sluice_integration::{Bed, Family, Launch, Pod, Program, Proxy, eventually, wait_for};
 use socket2::SockRef;
 
 use super::{PORT, UNBOUND, iptables_mode, start, web};
@@ -13,6 +14,7 @@ use super::{PORT, UNBOUND, iptables_mode, start, web};
 tests![
     a_large_transfer_arrives_whole_after_a_half_close,
     a_reset_is_passed_on,
+    an_answer_and_reset_before_the_relay_wakes_are_passed_on,
     connections_past_the_limit_are_reset_and_starve_nothing,
 ];
 
@@ -22,7 +24,7 @@ const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
 /// A Service whose one endpoint is a listener of the test's.
 struct Registry {
     listener: TcpListener,
-    _pod: Pod,
+    pod: Pod,
     bed: Bed,
 }
 
@@ -36,11 +38,7 @@ impl Registry {
             .set_read_timeout(PATIENCE)
             .expect("a timeout");
         bed.serve(&web(), [pod.endpoint().port(SERVER_PORT)]);
-        Self {
-            listener,
-            _pod: pod,
-            bed,
-        }
+        Self { listener, pod, bed }
     }
 
     fn dial(&self) -> io::Result<TcpStream> {
@@ -105,6 +103,28 @@ fn a_large_transfer_arrives_whole_after_a_half_close() {
     });
     let after = agent.memory_kib(|status| status.rssanon);
     assert!(after < before + 8192, "from {before} KiB to {after} KiB");
+}
+
+fn an_answer_and_reset_before_the_relay_wakes_are_passed_on() {
+    let registry = Registry::start(&iptables_mode(Program::Sluice));
+    let node = &registry.bed.a;
+    let agent = registry.bed.proxy(node);
+    registry.pod.fall_silent();
+    let client = wait_for("the port to open", || registry.dial());
+    let to_server = format!("-p tcp --reply-port-src {SERVER_PORT}");
+    eventually("the relay's SYN", || {
+        !node.conntrack(Family::V4, &to_server).is_empty()
+    });
+    agent.signal(Signal::SIGSTOP);
+    registry.pod.recover();
+    let (mut server, _) = registry.listener.accept().expect("the repeated SYN");
+    server.write_all(b"denied").expect("room to write");
+    reset(server);
+    agent.signal(Signal::SIGCONT);
+    assert_eq!(
+        read_all(&client),
+        ("denied".to_owned(), Some(ErrorKind::ConnectionReset))
+    );
 }
 
 fn a_reset_is_passed_on() {
