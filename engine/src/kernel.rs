@@ -34,6 +34,11 @@ pub trait Kernel {
 
     fn table(&mut self, family: Family) -> Result<Found, ReadError>;
 
+    /// The same in linear time, for when nobody writes. The result may be [`Found::is_partial`].
+    fn survey(&mut self, family: Family) -> Result<Found, ReadError> {
+        self.table(family)
+    }
+
     /// Dumps a set in portions. A dump may skip or repeat elements while the set changes.
     fn elements(
         &mut self,

@@ -42,11 +42,11 @@ impl Kernel for Netfilter {
     }
 
     fn table(&mut self, family: Family) -> Result<Found, ReadError> {
-        // A survey pays only while nobody writes, and only the loop can know that.
-        match self.monitor {
-            Some(_) => Ok(self.socket.survey(family)?),
-            None => Ok(self.socket.table(family)?),
-        }
+        Ok(self.socket.table(family)?)
+    }
+
+    fn survey(&mut self, family: Family) -> Result<Found, ReadError> {
+        Ok(self.socket.survey(family)?)
     }
 
     fn elements(

@@ -1,8 +1,8 @@
 //! Reads a large table back in linear time.
 //!
 //! Each step of a dump walks the set again from its start, so 250,000 slots take seconds.
-//! Their keys follow from the classes, though, and can be looked up. If that finds as many
-//! as the kernel counts, there are no others.
+//! Their keys follow from the classes, though, and can be looked up. That cannot find a stranger's
+//! slots. So the result is partial, unless the kernel counts a set's elements and has no more.
 
 use sluice_engine::routing::Frontend;
 use sluice_engine::table::sets::{Lane, SetId, frontend_key};
@@ -12,50 +12,52 @@ use sluice_proto::nftables::{Concat, Element, Name, Query, Reply};
 
 use super::{Error, Socket};
 
-/// Fewer slots are dumped sooner than they are looked up.
-const MANY: u32 = 20_000;
+/// Classes with room for fewer slots are dumped sooner than they are looked up.
+const MANY: usize = 30_000;
 
 /// Each key is answered in a datagram of its own, and all must fit into a buffer of the default size.
 const RUN: u32 = 32;
 
 impl Socket {
-    /// Gives what [`Self::table`] gives. It is faster only while nobody writes to the table.
+    /// It is faster than [`Self::table`] only while nobody writes to the table.
     pub fn survey(&mut self, family: Family) -> Result<Found, Error> {
-        match self.look_up(family)? {
-            Some(found) => Ok(found),
-            None => self.table(family),
-        }
-    }
-
-    /// `None` if lookups do not pay, or do not account for every slot.
-    fn look_up(&mut self, family: Family) -> Result<Option<Found>, Error> {
         let mut found = self.outline(family)?;
-        let large = Lane::ALL.into_iter().filter_map(|lane| {
-            let count = found.slot_count(lane).filter(|&count| count >= MANY)?;
-            Some((lane, SetId::Slots(lane).set().name, count as usize))
-        });
-        let large: Vec<_> = large.collect();
-        if large.is_empty() {
-            return Ok(None);
-        }
+        let slots = Lane::ALL.map(|lane| SetId::Slots(lane).set().name);
         for set in found.sets_to_read() {
-            if large.iter().all(|(_, slots, _)| *slots != set) {
+            if !slots.contains(&set) {
                 self.elements(family, &set, |elements| found.add_elements(&set, elements))?;
             }
         }
-        for (lane, set, count) in large {
-            let mut seen = 0;
-            for (frontend, class) in Vec::from_iter(found.classes(lane)) {
-                let slots = self.leading_slots(&set, frontend, class)?;
-                seen += slots.len();
-                found.add_elements(&set, slots);
-            }
-            let catch_all = Element::new(Concat::default());
-            if seen != count || self.element(family, &set, &catch_all)?.is_some() {
-                return Ok(None);
+        for (lane, set) in Lane::ALL.into_iter().zip(slots) {
+            let room = found.classes(lane).map(|(_, class)| class as usize);
+            if room.sum::<usize>() < MANY {
+                self.elements(family, &set, |elements| found.add_elements(&set, elements))?;
+            } else {
+                self.look_up_slots(lane, &mut found)?;
             }
         }
-        Ok((!found.dedup()).then_some(found))
+        // A dump that repeats some elements has skipped others.
+        match found.dedup() {
+            true => self.table(family),
+            false => Ok(found),
+        }
+    }
+
+    fn look_up_slots(&mut self, lane: Lane, found: &mut Found) -> Result<(), Error> {
+        let set = SetId::Slots(lane).set().name;
+        let mut seen = 0;
+        for (frontend, class) in Vec::from_iter(found.classes(lane)) {
+            let slots = self.leading_slots(&set, frontend, class)?;
+            seen += slots.len();
+            found.add_elements(&set, slots);
+        }
+        found.is_partial |= found
+            .slot_count(lane)
+            .is_none_or(|all| all as usize != seen);
+        // No count includes this one.
+        let catch_all = self.element(found.family(), &set, &Element::new(Concat::default()))?;
+        found.add_elements(&set, Vec::from_iter(catch_all));
+        Ok(())
     }
 
     /// A frontend's slots, up to the first that is empty.

@@ -54,6 +54,11 @@ impl Audits {
     /// Brings the next audit forward, and has it excuse no difference.
     pub fn doubt(&mut self, now: Instant) {
         self.in_doubt = true;
+        self.hasten(now);
+    }
+
+    /// Brings the next audit forward.
+    pub fn hasten(&mut self, now: Instant) {
         self.next = self.next.min(now);
     }
 

@@ -40,8 +40,19 @@ pub struct Ruleset {
 pub fn read(kernel: &mut dyn Kernel, routing: &Routing) -> Result<Vec<Found>, ReadError> {
     routing
         .families()
-        .map(|family| kernel.table(family))
+        .map(|family| kernel.survey(family))
         .collect()
+}
+
+/// Dumps the tables of which [`read`] may have missed a part.
+pub fn complete(found: &mut [Found], kernel: &mut dyn Kernel) -> Result<(), ReadError> {
+    for found in found.iter_mut().filter(|found| found.is_partial) {
+        let family = found.family();
+        // Two large tables are never in memory together.
+        *found = Found::absent(family);
+        *found = kernel.table(family)?;
+    }
+    Ok(())
 }
 
 impl Ruleset {

@@ -17,6 +17,7 @@ use super::pending::Pending;
 use super::repairs::{Cause, Repairs};
 use super::ruleset::{self, Resynced, Ruleset};
 use super::state::Counts;
+use super::triage::Blame;
 use super::turn::Turn;
 use crate::event::{Origin, Stamp};
 use crate::failover::Suspension;
@@ -213,7 +214,7 @@ impl Writer {
         turn.begin_waiting();
         self.audits.note_repair();
         let began = turn.kernel.now();
-        let outcome = self.resync(turn);
+        let outcome = self.resync(&cause, turn);
         let now = turn.kernel.now();
         let took = now - began;
         let families: Vec<_> = turn.desired.routing.families().collect();
@@ -247,9 +248,9 @@ impl Writer {
         }
     }
 
-    fn resync(&mut self, turn: &mut Turn<'_>) -> Result<Resynced, ruleset::Error> {
+    fn resync(&mut self, cause: &Cause, turn: &mut Turn<'_>) -> Result<Resynced, ruleset::Error> {
         self.ruleset.forget();
-        let found = match self.found.take() {
+        let mut found = match self.found.take() {
             Some(found) => found,
             None => {
                 // The last repair may have failed to switch this on again.
@@ -257,6 +258,14 @@ impl Writer {
                 ruleset::read(turn.kernel, &turn.desired.routing)?
             }
         };
+        // What a survey misses may be what the audit found, or what is in a Service's way.
+        let blame = self.repairs.blame().max(self.ruleset.set_aside().blame());
+        if matches!(cause, Cause::Audit) || blame == Blame::Service {
+            ruleset::complete(&mut found, turn.kernel)?;
+        }
+        if found.iter().any(|found| found.is_partial) {
+            self.audits.hasten(turn.began);
+        }
         turn.desired.inherit(&found);
         self.pending().add_everything(&turn.desired.routing, &found);
         self.ruleset.resync(found, self.repairs.blame(), turn)

@@ -15,6 +15,8 @@ pub struct Found {
     family: Family,
     pub(super) exists: bool,
     dormant: bool,
+    /// Slots were looked up by key, and the kernel may have others.
+    pub is_partial: bool,
     pub(super) chains: HashMap<Name, (ListedChain, Vec<Rule>)>,
     pub(super) sets: HashMap<Name, ListedSet>,
     pub(super) members: HashMap<Name, Vec<Element>>,
@@ -64,6 +66,7 @@ impl Found {
             family,
             exists: false,
             dormant: false,
+            is_partial: false,
             chains: HashMap::new(),
             sets: HashMap::new(),
             members: HashMap::new(),

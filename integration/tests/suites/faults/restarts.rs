@@ -131,7 +131,7 @@ fn a_restart_with_nothing_changed_writes_nothing() {
     scene.stop_traffic();
 }
 
-/// From 20,000 slots on, the agent looks them up by key, which cannot find a stray.
+/// The agent looks so many slots up by key, which cannot find a stray. An audit then does.
 fn a_large_table_is_read_back_with_its_strays() {
     let bed = Bed::without_proxies();
     let ips = Vec::from_iter((1..=10).map(|n| format!("203.0.113.{n}")));
@@ -140,20 +140,38 @@ fn a_large_table_is_read_back_with_its_strays() {
     let endpoints = (1..=650).map(|n| Endpoint::at(plan::SPARE.nth(n)).node("elsewhere"));
     let slice = Slice::new("wide", endpoints);
     bed.api.put_slice_of(Family::V4, &slice);
-    let written_at_start = || {
+    let start = || {
         let agent = bed.spawn_proxy(&bed.a, &sluice());
         agent.wait_for_line(&[IN_STEP]);
+        agent
+    };
+    let written_at_start = || {
+        let agent = start();
         let written = agent.metric("sluice_elements_written_total");
         agent.terminate();
         written
     };
+    let put_slot = |key: &str| {
+        let slot = format!("add element ip sluice slots {{ {key} : 10.9.9.9 . 80 }}");
+        bed.a.netns.nft(&slot);
+    };
     assert!(written_at_start() > 21_000.0);
     assert_eq!(written_at_start(), 0.0);
-    for key in ["203.0.113.1 . tcp . 80 . 700", "*"] {
-        let stray = format!("add element ip sluice slots {{ {key} : 10.9.9.9 . 80 }}");
-        bed.a.netns.nft(&stray);
-        assert_eq!(written_at_start(), 1.0, "{key}");
-    }
+    put_slot("*");
+    assert_eq!(written_at_start(), 1.0);
+
+    put_slot("203.0.113.1 . tcp . 80 . 700");
+    let agent = start();
+    agent.wait_for_line(&[IN_STEP, "wrote nothing"]);
+    agent.wait_for_line(&["after an audit", "wrote 1 element"]);
+    agent.terminate();
+
+    // Behind a gap, a slot is out of the lookups' sight and in the way of the write.
+    let keys = "203.0.113.1 . tcp . 80 . 5, 203.0.113.1 . tcp . 80 . 6";
+    let gap = format!("delete element ip sluice slots {{ {keys} }}");
+    bed.a.netns.nft(&gap);
+    put_slot("203.0.113.1 . tcp . 80 . 6");
+    assert_eq!(written_at_start(), 3.0);
 }
 
 fn changed_settings_apply_without_a_loss() {

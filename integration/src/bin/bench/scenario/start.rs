@@ -10,7 +10,9 @@
 //! faster. Starts and references take turns.
 //!
 //! For the restart, the agent is killed and one endpoint is replaced. The clock stops
-//! when the next agent has committed that.
+//! when the next agent has committed that. At the larger size, the table also gets a slot that
+//! no plan has. The kernel's count of elements then vouches for nothing, so the agent does
+//! just what it does under a kernel that has no count.
 
 use std::thread;
 use std::time::Instant;
@@ -44,7 +46,17 @@ pub fn usual(run: &mut Run, report: &mut Report) {
 
 pub fn large(run: &mut Run, report: &mut Report) {
     let plan = run.plan;
-    sluice(run.rig(plan.large()), report, plan.count(3));
+    let rig = run.rig(plan.large());
+    let cold = sluice(rig, report, plan.count(3));
+    let stray = "add element ip sluice slots { 203.0.113.1 . tcp . 80 . 0 : 203.0.113.2 . 80 }";
+    let uncounted = median((0..plan.count(3)).map(|_| {
+        rig.station.node.netns.nft(stray);
+        time_restart(rig).0
+    }));
+    let measure = "restart without the kernel's count of elements / cold start";
+    report
+        .ratio(measure, Seconds, [uncounted, cold])
+        .target(AtMost(1.2));
 }
 
 fn sluice(rig: &mut Rig, report: &mut Report, rounds: u32) -> f64 {
@@ -91,7 +103,7 @@ fn download(rig: &Rig, query: &str) -> (f64, f64) {
     (began.elapsed().as_secs_f64(), bytes as f64)
 }
 
-fn cold_start(rig: &Rig) -> f64 {
+pub fn cold_start(rig: &Rig) -> f64 {
     rig.clear();
     let mut began = Instant::now();
     let loaded = commits::last_during(&rig.station.node.netns, || {
@@ -112,7 +124,8 @@ fn kube_proxy(rig: &Rig, mode: Contender) -> f64 {
     took.as_secs_f64()
 }
 
-fn restart(rig: &mut Rig, report: &mut Report) {
+/// The time, and the number of elements written.
+fn time_restart(rig: &mut Rig) -> (f64, f64) {
     let change = rig.workload.change();
     rig.writer.write(&change);
     let (mut began, mut written) = (Instant::now(), 0.0);
@@ -125,7 +138,11 @@ fn restart(rig: &mut Rig, report: &mut Report) {
             (written > 0.0).then_some(written).ok_or(written)
         });
     });
-    let took = (committed - began).as_secs_f64();
+    ((committed - began).as_secs_f64(), written)
+}
+
+fn restart(rig: &mut Rig, report: &mut Report) {
+    let (took, written) = time_restart(rig);
     report.figure(
         "restart on a full table, one endpoint behind",
         Seconds,
