@@ -60,7 +60,8 @@ impl Shares {
     }
 }
 
-/// What a Service takes descriptors for. A port counts once for each address.
+/// What a Service takes descriptors for. A health check port counts once for each family, and a
+/// NodePort on localhost once for each address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     CheckPort,

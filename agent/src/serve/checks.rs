@@ -1,4 +1,4 @@
-//! The servers behind each Service's `healthCheckNodePort`.
+//! The servers behind each Service's `healthCheckNodePort`: one for each port and family.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -14,70 +14,131 @@ use tokio::task::JoinHandle;
 use super::http::{BindError, Response, Servers, Site, verdict};
 use crate::observe::Health;
 
-/// The Service that each address answers for, and its number of local endpoints.
-type Answers = HashMap<SocketAddr, (ObjectName, usize)>;
+#[derive(Default)]
+struct Checks {
+    checks: HashMap<(ObjectName, Family), HealthCheck>,
+    addresses: Vec<Addresses>,
+    /// The check that each listener answers with.
+    listeners: HashMap<SocketAddr, (ObjectName, Family)>,
+}
 
 pub async fn serve(
     servers: Servers,
     health: Arc<Health>,
     mut updates: mpsc::UnboundedReceiver<Vec<CheckUpdate>>,
 ) {
-    let (mut checks, mut addresses) = (HashMap::new(), Vec::new());
-    let answers = Arc::new(Mutex::new(Answers::new()));
+    let checks = Arc::new(Mutex::new(Checks::default()));
     let mut listeners = HashMap::<SocketAddr, JoinHandle<BindError>>::new();
     let mut batch = Vec::new();
     while updates.recv_many(&mut batch, usize::MAX).await > 0 {
-        for update in batch.drain(..).flatten() {
-            match update {
-                CheckUpdate::Service(name, family, Some(check)) => {
-                    checks.insert((name, family), check);
-                }
-                CheckUpdate::Service(name, family, None) => drop(checks.remove(&(name, family))),
-                CheckUpdate::Addresses(new) => addresses = new,
-            }
-        }
-        let wanted = plan(&checks, &addresses);
+        let Some(wanted) = checks.lock().unwrap().update(batch.drain(..).flatten()) else {
+            continue;
+        };
         // A port must be free before a wildcard can take it over, or the reverse.
         let unwanted = listeners.extract_if(|address, _| !wanted.contains_key(address));
         for (_, listener) in unwanted.collect::<Vec<_>>() {
             listener.abort();
             drop(listener.await);
         }
-        for (&address, (service, _)) in &wanted {
+        for (address, (service, _)) in wanted {
             listeners.entry(address).or_insert_with(|| {
-                let (answers, health) = (answers.clone(), health.clone());
-                let handler = move |_: &str| answer(answers.lock().unwrap().get(&address), &health);
-                tokio::spawn(servers.clone().serve_check(site(address, service), handler))
+                let site = site(address, &service);
+                tokio::spawn(listen(
+                    servers.clone(),
+                    site,
+                    checks.clone(),
+                    health.clone(),
+                ))
             });
         }
-        *answers.lock().unwrap() = wanted;
     }
 }
 
-fn plan(checks: &HashMap<(ObjectName, Family), HealthCheck>, addresses: &[Addresses]) -> Answers {
-    let is_wildcard = addresses.iter().all(|family| family.all_selected);
-    let mut answers = Answers::new();
-    for addresses in addresses {
-        let ips: Vec<IpAddr> = match (addresses.all_selected, addresses.family) {
-            (true, Family::Ip) => vec![Ipv4Addr::UNSPECIFIED.into()],
-            (true, Family::Ip6) => vec![Ipv6Addr::UNSPECIFIED.into()],
-            (false, _) => addresses.node_ports.clone(),
-        };
-        for ((service, family), check) in checks {
-            // kube-proxy's wildcard takes both families, and a load balancer may probe by either.
-            let stands_in =
-                is_wildcard && !checks.contains_key(&(service.clone(), addresses.family));
-            if *family != addresses.family && !stands_in {
-                continue;
+async fn listen(
+    servers: Servers,
+    site: Site,
+    checks: Arc<Mutex<Checks>>,
+    health: Arc<Health>,
+) -> BindError {
+    let address = site.address;
+    let answers_on = |ip| checks.lock().unwrap().answers_on(ip);
+    let checks = checks.clone();
+    let handler = move |_: &str| answer(checks.lock().unwrap().at(address), &health);
+    servers.serve_check(site, answers_on, handler).await
+}
+
+impl Checks {
+    /// Returns the listeners that are wanted, unless only numbers of endpoints have changed.
+    fn update(
+        &mut self,
+        updates: impl Iterator<Item = CheckUpdate>,
+    ) -> Option<HashMap<SocketAddr, (ObjectName, Family)>> {
+        let mut has_moved = false;
+        for update in updates {
+            match update {
+                CheckUpdate::Service(name, family, check) => {
+                    let old = match check {
+                        Some(check) => self.checks.insert((name, family), check),
+                        None => self.checks.remove(&(name, family)),
+                    };
+                    has_moved |= old.map(|old| old.port) != check.map(|new| new.port);
+                }
+                CheckUpdate::Addresses(addresses) => {
+                    has_moved |= addresses != self.addresses;
+                    self.addresses = addresses;
+                }
             }
-            let answer = (service.clone(), check.local_endpoints);
-            answers.extend(
-                ips.iter()
-                    .map(|&ip| ((ip, check.port).into(), answer.clone())),
-            );
+        }
+        if !has_moved {
+            return None;
+        }
+        self.plan();
+        Some(self.listeners.clone())
+    }
+
+    fn plan(&mut self) {
+        let is_everywhere = self.addresses.iter().all(|family| family.all_selected);
+        self.listeners.clear();
+        for addresses in &self.addresses {
+            let Some(ip) = address_to_bind(addresses) else {
+                continue;
+            };
+            for (key @ (service, family), check) in &self.checks {
+                // kube-proxy's wildcard takes both families, and a load balancer may probe by either.
+                let stands_in = is_everywhere
+                    && !self
+                        .checks
+                        .contains_key(&(service.clone(), addresses.family));
+                if *family == addresses.family || stands_in {
+                    self.listeners.insert((ip, check.port).into(), key.clone());
+                }
+            }
         }
     }
-    answers
+
+    fn answers_on(&self, ip: IpAddr) -> bool {
+        let mut families = self.addresses.iter();
+        let of_family = families.find(|addresses| addresses.family == Family::of(ip));
+        of_family.is_some_and(|it| it.all_selected || it.node_ports.contains(&ip))
+    }
+
+    /// The Service that a listener answers for, and its number of local endpoints.
+    fn at(&self, listener: SocketAddr) -> Option<(&ObjectName, usize)> {
+        let key @ (service, _) = self.listeners.get(&listener)?;
+        Some((service, self.checks.get(key)?.local_endpoints))
+    }
+}
+
+/// Several addresses share the wildcard, because a listener for each would multiply the descriptors.
+fn address_to_bind(addresses: &Addresses) -> Option<IpAddr> {
+    match (addresses.all_selected, &*addresses.node_ports) {
+        (false, []) => None,
+        (false, &[only]) => Some(only),
+        _ => Some(match addresses.family {
+            Family::Ip => Ipv4Addr::UNSPECIFIED.into(),
+            Family::Ip6 => Ipv6Addr::UNSPECIFIED.into(),
+        }),
+    }
 }
 
 fn site(address: SocketAddr, service: &ObjectName) -> Site {
@@ -85,7 +146,7 @@ fn site(address: SocketAddr, service: &ObjectName) -> Site {
     Site::of_service(address, service, "health check", reason)
 }
 
-fn answer(check: Option<&(ObjectName, usize)>, health: &Health) -> Response {
+fn answer(check: Option<(&ObjectName, usize)>, health: &Health) -> Response {
     let live = health.is_live();
     let ((namespace, name), count) = check.map_or_else(Default::default, |c| (c.0.parts(), c.1));
     let body = json!({

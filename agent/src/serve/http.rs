@@ -5,7 +5,7 @@ mod listener;
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use sluice_engine::routing::ObjectName;
+use socket2::SockRef;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tracing::info;
@@ -121,19 +122,25 @@ impl Servers {
     /// Returns only if the site may not wait for its port.
     pub async fn serve(self, site: Site, handler: impl Handler) -> BindError {
         match self.listen(&site).await {
-            Ok(listener) => self.answer_all(&listener, handler).await,
+            Ok(listener) => self.answer_all(&listener, |_| true, handler).await,
             Err(error) => error,
         }
     }
 
     /// The same for a Service's health check, which also waits for a descriptor to spare.
-    pub async fn serve_check(self, site: Site, handler: impl Handler) -> BindError {
+    /// It resets a connection unless `answers_on` passes the address that was dialled.
+    pub async fn serve_check(
+        self,
+        site: Site,
+        answers_on: impl Fn(IpAddr) -> bool,
+        handler: impl Handler,
+    ) -> BindError {
         let bind = || -> io::Result<(Place, Listener)> {
             let place = descriptors::take(Use::CheckPort)?;
             Ok((place, Listener::bind(site.address, site.dual_stack)?))
         };
         match self.bind_patiently(&site, bind).await {
-            Ok((_place, listener)) => self.answer_all(&listener, handler).await,
+            Ok((_place, listener)) => self.answer_all(&listener, answers_on, handler).await,
             Err(error) => error,
         }
     }
@@ -180,9 +187,19 @@ impl Servers {
         }
     }
 
-    async fn answer_all(&self, listener: &Listener, handler: impl Handler) -> ! {
+    async fn answer_all(
+        &self,
+        listener: &Listener,
+        answers_on: impl Fn(IpAddr) -> bool,
+        handler: impl Handler,
+    ) -> ! {
         loop {
             let (stream, mut connections) = listener.accept(&self.connections).await;
+            if !stream.local_addr().is_ok_and(|own| answers_on(own.ip())) {
+                // If this fails, the connection is closed all the same.
+                let _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+                continue;
+            }
             let connection = answer_once(stream, handler.clone());
             connections.spawn(connection).await;
         }

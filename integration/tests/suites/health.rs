@@ -1,12 +1,13 @@
 //! The proxy's own health, and that of Services with a health check port.
 
-use std::net::SocketAddr;
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpStream};
 
 use serde_json::{Value, json};
 use sluice_integration::bed::User;
 use sluice_integration::network::Response;
 use sluice_integration::{
-    Bed, Family, Host, Launch, Protocol, Proxy, Resource, Service, Slice, eventually,
+    Bed, Family, Host, Ips, Launch, Protocol, Proxy, Resource, Service, Slice, eventually,
     eventually_eq, plan, wait_for,
 };
 
@@ -19,6 +20,7 @@ tests![
     a_health_check_port_counts_local_ready_addresses,
     a_health_check_port_counts_each_family_on_its_own,
     a_health_check_port_listens_on_the_node_port_addresses_while_it_is_needed,
+    a_health_check_port_has_one_listener_for_the_addresses_of_a_family,
 ];
 
 #[track_caller]
@@ -239,4 +241,60 @@ fn a_health_check_port_listens_on_the_node_port_addresses_while_it_is_needed() {
             bed.outside.get((ip, port).into(), "/").is_err()
         });
     }
+}
+
+fn a_health_check_port_has_one_listener_for_the_addresses_of_a_family() {
+    let range = plan::PUBLIC.part(1, 4);
+    let bed = Bed::without_proxies();
+    let launch = Launch::default().config(json!({"nodePortAddresses": range.cidrs()}));
+    let agent = bed.start_proxy(&bed.a, &launch);
+    let backend = bed.a.pod("backend");
+    let web = Service::new("web").exposed().external_local();
+    let port = bed.serve(&web, [backend.endpoint()]).health_check_port();
+    let listeners = || {
+        let tables = [agent.proc().tcp(), agent.proc().tcp6()];
+        let sockets = tables.into_iter().flat_map(|table| table.expect("sockets"));
+        let listening = sockets.filter(|socket| socket.state == procfs::net::TcpState::Listen);
+        listening
+            .filter(|socket| socket.local_address.port() == port)
+            .count()
+    };
+    let wait_for_answers = |ips: Ips| {
+        for ip in ips.both() {
+            wait_for_count(&bed.outside, (ip, port).into(), 1);
+        }
+    };
+
+    for number in 1..=3 {
+        bed.a.add_addresses("eth0", range.nth(number));
+        (1..=number).for_each(|number| wait_for_answers(range.nth(number)));
+        assert_eq!(listeners(), 2);
+    }
+    for (client, ips) in [(&bed.outside, bed.a.ips), (&*bed.a, Ips::LOOPBACK)] {
+        for ip in ips.both() {
+            let answer = client.get((ip, port).into(), "/");
+            let is_reset = |error: &io::Error| {
+                matches!(
+                    error.kind(),
+                    ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+                )
+            };
+            assert!(
+                matches!(&answer, Err(ureq::Error::Io(error)) if is_reset(error)),
+                "{answer:?}"
+            );
+        }
+    }
+
+    // With one address left, the others do not even get a handshake.
+    for number in 2..=3 {
+        bed.a.remove_addresses("eth0", range.nth(number));
+    }
+    for ip in bed.a.ips.both() {
+        eventually("the port to close", || {
+            let outcome = bed.outside.netns.enter(|| TcpStream::connect((ip, port)));
+            outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        });
+    }
+    wait_for_answers(range.nth(1));
 }
