@@ -1,5 +1,6 @@
 //! Problems that last: each is logged when it begins, and counted until it ends.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::error::Error;
 use std::hash::Hash;
@@ -51,12 +52,35 @@ impl ProblemKind {
     }
 }
 
+/// The end of a message that many problems share. When it changes, none of them begins anew.
+#[derive(Clone, Debug, Default)]
+pub struct Reason(Arc<Mutex<String>>);
+
+impl Reason {
+    pub fn set(&self, text: String) {
+        *self.0.lock().unwrap() = text;
+    }
+}
+
+fn explained(message: &str, reason: Option<&Reason>) -> String {
+    match reason {
+        Some(reason) => format!("{message}: {}", reason.0.lock().unwrap()),
+        None => message.to_owned(),
+    }
+}
+
+#[derive(Debug, Default)]
+struct Open {
+    /// Several parts of the agent may report the same.
+    reporters: u32,
+    reason: Option<Reason>,
+}
+
 /// Every problem that is going on.
 #[derive(Debug, Default)]
 pub struct Board {
     counts: [AtomicI64; ProblemKind::ALL.len()],
-    /// Several parts of the agent may report the same.
-    open: Mutex<BTreeMap<Problem, u32>>,
+    open: Mutex<BTreeMap<Problem, Open>>,
 }
 
 impl Board {
@@ -69,44 +93,53 @@ impl Board {
         const MOST: usize = 100;
         let open = self.open.lock().unwrap();
         let mut kinds = ProblemKind::ALL.map(|kind| {
-            let first = Problem {
-                kind: kind.label().to_owned(),
-                message: String::new(),
-            };
-            let problems = open.range(first..).map(|(problem, _)| problem);
-            problems.take_while(move |problem| problem.kind == kind.label())
+            let problems = open.range(problem(kind, String::new())..);
+            problems.take_while(move |(problem, _)| problem.kind == kind.label())
         });
         let mut listed = Vec::new();
         for _ in 0..MOST {
             listed.extend(kinds.iter_mut().filter_map(Iterator::next));
         }
         listed.truncate(MOST);
-        listed.sort();
-        listed.into_iter().map(shorten).collect()
+        listed.sort_by_key(|&(problem, _)| problem);
+        let shown = |(problem, open): (&Problem, &Open)| Problem {
+            kind: problem.kind.clone(),
+            message: shorten(&explained(&problem.message, open.reason.as_ref())),
+        };
+        listed.into_iter().map(shown).collect()
     }
 
-    fn add(&self, kind: ProblemKind, message: String, by: i32) {
-        let problem = Problem {
-            kind: kind.label().to_owned(),
-            message,
-        };
+    fn begin(&self, kind: ProblemKind, message: String, reason: Option<Reason>) {
         let mut open = self.open.lock().unwrap();
-        let reporters = open.remove(&problem).unwrap_or(0).saturating_add_signed(by);
-        if reporters > 0 {
-            open.insert(problem, reporters);
+        let open = open.entry(problem(kind, message)).or_default();
+        open.reporters += 1;
+        open.reason = reason;
+        self.counts[kind as usize].fetch_add(1, Ordering::SeqCst);
+    }
+
+    fn end(&self, kind: ProblemKind, message: String) {
+        let mut open = self.open.lock().unwrap();
+        if let Entry::Occupied(mut entry) = open.entry(problem(kind, message)) {
+            entry.get_mut().reporters -= 1;
+            if entry.get().reporters == 0 {
+                entry.remove();
+            }
         }
-        self.counts[kind as usize].fetch_add(by.into(), Ordering::SeqCst);
+        self.counts[kind as usize].fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+fn problem(kind: ProblemKind, message: String) -> Problem {
+    Problem {
+        kind: kind.label().to_owned(),
+        message,
     }
 }
 
 /// A message may quote a value of any length. The log has it whole.
-fn shorten(problem: &Problem) -> Problem {
+fn shorten(message: &str) -> String {
     const MOST_BYTES: usize = 1000;
-    let end = problem.message.floor_char_boundary(MOST_BYTES);
-    Problem {
-        kind: problem.kind.clone(),
-        message: problem.message[..end].to_owned(),
-    }
+    message[..message.floor_char_boundary(MOST_BYTES)].to_owned()
 }
 
 /// The problems of one kind that one part of the agent knows of, by their subject.
@@ -128,20 +161,34 @@ impl<K: Clone + Eq + Hash> Problems<K> {
 
     /// Replaces a subject's problems. Returns whether any is new.
     pub fn set(&mut self, subject: &K, messages: impl IntoIterator<Item = String>) -> bool {
-        let messages: BTreeSet<_> = messages.into_iter().collect();
-        if messages.is_empty() && self.open.is_empty() {
+        self.set_with_reasons(subject, messages.into_iter().map(|message| (message, None)))
+    }
+
+    /// The same, for messages that may end in a reason which they share with others.
+    pub fn set_with_reasons(
+        &mut self,
+        subject: &K,
+        problems: impl IntoIterator<Item = (String, Option<Reason>)>,
+    ) -> bool {
+        let problems: BTreeMap<_, _> = problems.into_iter().collect();
+        if problems.is_empty() && self.open.is_empty() {
             return false;
         }
-        let old = self.open.remove(subject).unwrap_or_default();
-        for begun in messages.difference(&old) {
-            warn!(problem = self.kind.label(), "{begun}");
-            self.board.add(self.kind, begun.clone(), 1);
+        let mut ended = self.open.remove(subject).unwrap_or_default();
+        let mut any_new = false;
+        for (message, reason) in &problems {
+            if !ended.remove(message) {
+                let line = explained(message, reason.as_ref());
+                warn!(problem = self.kind.label(), "{line}");
+                self.board.begin(self.kind, message.clone(), reason.clone());
+                any_new = true;
+            }
         }
-        for ended in old.difference(&messages) {
-            self.board.add(self.kind, ended.clone(), -1);
+        for message in ended {
+            self.board.end(self.kind, message);
         }
-        let any_new = !messages.is_subset(&old);
-        if !messages.is_empty() {
+        if !problems.is_empty() {
+            let messages = problems.into_keys().collect();
             self.open.insert(subject.clone(), messages);
         }
         any_new
@@ -152,7 +199,7 @@ impl<K> Problems<K> {
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) {
         let ended = self.open.extract_if(|subject, _| !keep(subject));
         for message in ended.flat_map(|(_, messages)| messages) {
-            self.board.add(self.kind, message, -1);
+            self.board.end(self.kind, message);
         }
     }
 }

@@ -298,6 +298,13 @@ impl Routing {
         self.claims.winner(frontend)
     }
 
+    /// The Services that have the frontends which these ports lose.
+    pub fn winners(&self, ports: &[Snapshot]) -> HashMap<Frontend, ObjectName> {
+        let lost = ports.iter().flat_map(|port| &port.route.conflicts);
+        lost.filter_map(|&frontend| Some((frontend, self.owner(frontend)?.service.clone())))
+            .collect()
+    }
+
     pub fn has_service(&self, name: &ObjectName) -> bool {
         self.services.contains_key(name)
     }

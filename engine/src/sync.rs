@@ -6,6 +6,7 @@
 mod audit;
 mod audits;
 mod batches;
+mod conflicts;
 mod desired;
 mod failing_over;
 mod gate;

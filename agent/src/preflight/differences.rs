@@ -60,7 +60,7 @@ impl<'a> Plan<'a> {
                 plan.add_node_port(frontend, service);
                 plan.relayed.insert(frontend, service.clone());
             }
-            for (frontend, _) in &route.conflicts {
+            for frontend in &route.conflicts {
                 plan.losers.insert(*frontend, service.clone());
             }
             let endpoints = snapshot.memberships.list();

@@ -177,7 +177,7 @@ impl Claims {
             let claims = self.0.entry(frontend).or_default();
             let place = claims.partition_point(|other| *other < claim);
             if place == 0 {
-                affected.extend(claims.iter().map(|loser| loser.port.clone()));
+                affected.extend(claims.first().map(|loser| loser.port.clone()));
             }
             claims.reserve_exact(1);
             claims.insert(place, claim);
@@ -193,7 +193,7 @@ impl Claims {
             let won = claims.first().is_some_and(|c| c.port == claimant.id);
             claims.retain(|claim| claim.port != claimant.id);
             if won {
-                affected.extend(claims.iter().map(|rival| rival.port.clone()));
+                affected.extend(claims.first().map(|winner| winner.port.clone()));
             }
             if !claims.is_empty() {
                 self.0.insert(frontend, claims);
@@ -221,8 +221,8 @@ impl Claims {
             let rival = self.winner(frontend).filter(|port| **port != claimant.id);
             if let Some(omission) = claimant.omission(frontend, exposure, reserved) {
                 omitted.push((frontend, omission));
-            } else if let Some(rival) = rival {
-                conflicts.push((frontend, rival.service.clone()));
+            } else if rival.is_some() {
+                conflicts.push(frontend);
             } else if exposure == Exposure::NodePort && frontend.ip.is_loopback() {
                 localhost.push(frontend);
             } else {

@@ -87,8 +87,9 @@ pub struct Route {
     pub frontends: Vec<(Frontend, Exposure)>,
     /// Where the agent relays the NodePort. These are not in the table.
     pub localhost: Box<[Frontend]>,
-    /// Frontends that the port asks for, and the Services that have them instead.
-    pub conflicts: Vec<(Frontend, ObjectName)>,
+    /// Frontends that the port asks for, and that another has. If this said which, a new winner
+    /// would reroute every loser.
+    pub conflicts: Vec<Frontend>,
     /// Frontends that the port asks for, and that nobody gets.
     pub omitted: Box<[(Frontend, Omission)]>,
     pub internal_policy: Policy,

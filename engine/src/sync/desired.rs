@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use sluice_proto::admin::Omission;
 use sluice_proto::netlink::Family;
 
+use super::conflicts::Conflicts;
 use super::gate::node_problem;
 use super::output::RelayUpdate;
 use super::relays::Relays;
 use super::removals;
 use crate::problems::{Board, ProblemKind, Problems};
-use crate::routing::{Change, Frontend, Mismatch, PortChange, PortId, Routing, Settings, Update};
+use crate::routing::{Change, Frontend, Mismatch, PortChange, Routing, Settings, Update};
 use crate::table::Found;
 
 pub struct Desired {
@@ -22,7 +22,7 @@ pub struct Desired {
     node_ports_closed: bool,
     has_closed_node_ports: bool,
     relays: Relays,
-    conflicts: Problems<PortId>,
+    conflicts: Conflicts,
     node_problems: Problems<()>,
 }
 
@@ -45,7 +45,7 @@ impl Desired {
             node_ports_closed: false,
             has_closed_node_ports: false,
             relays: Relays::default(),
-            conflicts: Problems::new(board, ProblemKind::Conflict),
+            conflicts: Conflicts::new(board),
             node_problems: Problems::new(board, ProblemKind::Preflight),
         }
     }
@@ -61,7 +61,7 @@ impl Desired {
         };
         let changes = self.routing.apply(update);
         self.relays.note(&changes);
-        self.report_conflicts(&changes);
+        self.conflicts.note(&changes, &self.routing);
         if about_host {
             self.report_node();
         }
@@ -88,7 +88,7 @@ impl Desired {
     pub fn inherit_addresses(&mut self, served: &[Frontend]) {
         let changes = self.routing.inherit(served.iter().copied());
         self.relays.note(&changes);
-        self.report_conflicts(&changes);
+        self.conflicts.note(&changes, &self.routing);
     }
 
     pub fn relay_updates(&mut self) -> Vec<RelayUpdate> {
@@ -101,12 +101,6 @@ impl Desired {
 
     pub fn has_closed_node_ports(&self) -> bool {
         self.has_closed_node_ports
-    }
-
-    fn report_conflicts(&mut self, changes: &[PortChange]) {
-        for change in changes.iter().filter(|change| change.is_rerouted()) {
-            self.conflicts.set(&change.port, denied_frontends(change));
-        }
     }
 
     fn report_node(&mut self) {
@@ -124,27 +118,4 @@ impl Desired {
         }
         self.node_problems.set(&(), problems);
     }
-}
-
-/// A sentence for each frontend that a port asks for and does not get.
-fn denied_frontends(change: &PortChange) -> Vec<String> {
-    let Some(route) = &change.route else {
-        return Vec::new();
-    };
-    let service = &change.port.service;
-    let mut denied = Vec::new();
-    for (frontend, winner) in &route.conflicts {
-        denied.push(format!(
-            "Service {service} does not get {frontend}: Service {winner} has it"
-        ));
-    }
-    for (frontend, omission) in &route.omitted {
-        // That is a problem of the node, and not of each Service.
-        if *omission != Omission::NoNodePortAddress {
-            denied.push(format!(
-                "Service {service} does not get {frontend}: {omission}"
-            ));
-        }
-    }
-    denied
 }

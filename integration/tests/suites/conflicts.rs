@@ -1,10 +1,12 @@
 //! Two Services that claim one frontend.
 
 use serde_json::json;
-use sluice_integration::{Bed, Launch, Protocol, Served, Service, eventually, plan};
+use sluice_integration::{Bed, Family, Launch, Protocol, Served, Service, eventually, plan};
+use sluice_proto::admin as api;
 
 tests![
     the_oldest_service_wins_on_every_node_and_hands_over,
+    a_new_winner_costs_one_line_and_is_named_to_every_loser,
     a_cluster_ip_beats_an_older_external_ip,
     services_share_an_address_on_different_ports_and_protocols,
 ];
@@ -56,6 +58,35 @@ fn the_oldest_service_wins_on_every_node_and_hands_over() {
         node.assert_reaches(&shared.port(80), &[&young]);
     }
     agent.wait_for_metric(CONFLICTS, 0.0);
+}
+
+fn a_new_winner_costs_one_line_and_is_named_to_every_loser() {
+    const RIVALS: usize = 8;
+    let bed = Bed::without_proxies();
+    let agent = bed.start_proxy(&bed.a, &Launch::default());
+    let spec = json!({"externalIPs": [plan::PUBLIC.nth(1).v4], "ports": [{"port": 80}]});
+    // The order of their names is that of their ages.
+    let rival = |number| Service::new(&format!("rival-{number}")).single_stack(Family::V4);
+    let rivals = (0..RIVALS).map(|number| bed.api.put_service(&rival(number).spec(spec.clone())));
+    let rivals = Vec::from_iter(rivals);
+    let get = |path| agent.get(api::PORT, path).json();
+
+    for (number, winner) in rivals[..RIVALS - 1].iter().enumerate() {
+        bed.sync();
+        let name = format!("default/{}", winner.name());
+        let status: api::Status = serde_json::from_value(get("/v1/status")).expect("a status");
+        let names_it =
+            |problem: &&api::Problem| problem.message.contains(&format!("{name} has it"));
+        let naming = status.problems.iter().filter(names_it);
+        assert_eq!(naming.count(), RIVALS - 1 - number, "{status:?}");
+        let last = get("/v1/services/default/rival-7");
+        assert_eq!(last["ports"][0]["conflicts"][0]["winner"], name);
+        bed.api.delete(&winner.path());
+    }
+    agent.wait_for_metric(CONFLICTS, 0.0);
+    agent.wait_for_line(&["default/rival-7 now has"]);
+    let lines = ["does not get", "now has"].map(|words| agent.log().matches(words).count());
+    assert_eq!(lines, [RIVALS - 1; 2]);
 }
 
 fn a_cluster_ip_beats_an_older_external_ip() {

@@ -172,13 +172,14 @@ impl Builder {
 
     /// Writes an [`api::ServiceRouting`].
     fn service(&mut self, name: ObjectName, client: &Client, text: &mut Text) -> Result<(), Error> {
-        let ((applied, suspensions), ports) = self.ask_for_ports(move |engine| {
+        let ((applied, suspensions, winners), ports) = self.ask_for_ports(move |engine| {
             let routing = engine.routing();
             let routes = routing.routes_of(&name);
             let ports = routes.filter_map(|(id, _)| routing.snapshot(&id));
-            let ports = ports.take(MOST_PORTS + 1).collect();
+            let ports = Vec::from_iter(ports.take(MOST_PORTS + 1));
             let applied = engine.is_applied(Some(&name));
-            ((applied, engine.suspensions_of(&name)), ports)
+            let winners = routing.winners(&ports);
+            ((applied, engine.suspensions_of(&name), winners), ports)
         })?;
         let suspensions = view::suspensions(&suspensions);
         if ports.iter().map(addresses).sum::<usize>() > MOST_ADDRESSES {
@@ -186,7 +187,7 @@ impl Builder {
         }
         let table = opened(&mut self.table, Socket::open)?;
         let ports = ports.into_iter();
-        let ports = ports.map(|snapshot| read_port(&snapshot, &self.listening, table, client));
+        let ports = ports.map(|port| read_port(&port, &winners, &self.listening, table, client));
         write_raw(text, &format!(r#"{{"applied":{applied},"suspensions":"#))?;
         write_json(text, &suspensions)?;
         write_last_field(text, "ports", ports)
@@ -208,12 +209,12 @@ impl Builder {
     }
 
     fn summaries(&mut self, scope: Scope) -> api::Summaries {
-        let (unapplied, mut ports) = self.ask(|engine| {
+        let (unapplied, winners, mut ports) = self.ask(|engine| {
             let ports: Vec<_> = engine.routing().snapshots().collect();
-            (engine.unapplied(), ports)
+            (engine.unapplied(), engine.routing().winners(&ports), ports)
         });
         ports.retain(|it| scope.has(&it.port.service));
-        summary::of(ports, |name| {
+        summary::of(ports, &winners, |name| {
             unapplied.as_ref().is_some_and(|it| !it.contains(name))
         })
     }
@@ -262,11 +263,12 @@ fn addresses(port: &Snapshot) -> usize {
 
 fn read_port(
     snapshot: &Snapshot,
+    winners: &view::Winners,
     listening: &Listening,
     table: &mut Socket,
     client: &Client,
 ) -> Result<api::PortRouting, Error> {
-    let mut port = view::port_routing(snapshot, listening);
+    let mut port = view::port_routing(snapshot, winners, listening);
     for (shown, &(frontend, _)) in port.frontends.iter_mut().zip(&snapshot.route.frontends) {
         if client.is_closed() {
             return Err(Error::HungUp);

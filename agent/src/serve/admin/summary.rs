@@ -6,18 +6,23 @@ use itertools::Itertools;
 use sluice_engine::routing::{Exposure, ObjectName, Snapshot};
 use sluice_proto::admin as api;
 
-use super::view;
+use super::view::{self, Winners};
 
-pub fn of(mut ports: Vec<Snapshot>, is_applied: impl Fn(&ObjectName) -> bool) -> api::Summaries {
+pub fn of(
+    mut ports: Vec<Snapshot>,
+    winners: &Winners,
+    is_applied: impl Fn(&ObjectName) -> bool,
+) -> api::Summaries {
     ports.sort_unstable_by(|a, b| a.port.cmp(&b.port));
     let services = ports.chunk_by(|a, b| a.port.service == b.port.service);
-    let summary = |ports: &[Snapshot]| of_service(ports, is_applied(&ports[0].port.service));
+    let summary =
+        |ports: &[Snapshot]| of_service(ports, winners, is_applied(&ports[0].port.service));
     api::Summaries {
         services: services.map(summary).collect(),
     }
 }
 
-fn of_service(ports: &[Snapshot], applied: bool) -> api::ServiceSummary {
+fn of_service(ports: &[Snapshot], winners: &Winners, applied: bool) -> api::ServiceSummary {
     let ids = ports.iter().map(|it| view::port(&it.port)).collect_vec();
     let mut addresses = Vec::new();
     for (id, snapshot) in ids.iter().zip(ports) {
@@ -34,7 +39,7 @@ fn of_service(ports: &[Snapshot], applied: bool) -> api::ServiceSummary {
         digest: api::digest(addresses),
         conflicts: ports
             .iter()
-            .flat_map(|it| view::conflicts(&it.route))
+            .flat_map(|it| view::conflicts(&it.route, winners))
             .collect(),
         omitted: ports
             .iter()

@@ -1,10 +1,13 @@
 //! Routing's state, in the admin API's terms.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use jiff::Timestamp;
 use sluice_engine::failover::Suspension;
-use sluice_engine::routing::{Exposure, Frontend, Policy, PortId, Route, Snapshot, Target};
+use sluice_engine::routing::{
+    Exposure, Frontend, ObjectName, Policy, PortId, Route, Snapshot, Target,
+};
 use sluice_proto::admin as api;
 use sluice_proto::netlink::Protocol;
 
@@ -12,8 +15,15 @@ use crate::observe::ip_family;
 use crate::observe::journal::Record;
 use crate::serve::relay::Listening;
 
+/// The Service that has each frontend which another loses.
+pub type Winners = HashMap<Frontend, ObjectName>;
+
 /// Without the kernel's side. The frontends are in the order of the route's.
-pub fn port_routing(snapshot: &Snapshot, listening: &Listening) -> api::PortRouting {
+pub fn port_routing(
+    snapshot: &Snapshot,
+    winners: &Winners,
+    listening: &Listening,
+) -> api::PortRouting {
     let route = &*snapshot.route;
     let localhost = route.localhost.iter().map(|at| {
         let address = (at.ip, at.port).into();
@@ -32,7 +42,7 @@ pub fn port_routing(snapshot: &Snapshot, listening: &Listening) -> api::PortRout
             .map(|&(at, exposure)| frontend(route, at, exposure))
             .collect(),
         localhost: localhost.collect(),
-        conflicts: conflicts(route).collect(),
+        conflicts: conflicts(route, winners).collect(),
         omitted: omitted(route).collect(),
         endpoints: targets
             .map(|target| endpoint(snapshot, target, &pools))
@@ -40,10 +50,10 @@ pub fn port_routing(snapshot: &Snapshot, listening: &Listening) -> api::PortRout
     }
 }
 
-pub fn conflicts(route: &Route) -> impl Iterator<Item = api::Conflict> {
-    route.conflicts.iter().map(|(at, winner)| api::Conflict {
+pub fn conflicts(route: &Route, winners: &Winners) -> impl Iterator<Item = api::Conflict> {
+    route.conflicts.iter().map(|at| api::Conflict {
         address: (at.ip, at.port).into(),
-        winner: winner.to_string(),
+        winner: winners[at].to_string(),
     })
 }
 
