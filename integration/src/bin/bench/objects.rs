@@ -77,7 +77,7 @@ fn uid(ip: Ipv4Addr, kind: u32) -> String {
     format!("{:08x}-0000-4000-8000-{kind:012x}", ip.to_bits())
 }
 
-fn service_name(service: u32) -> String {
+pub fn service_name(service: u32) -> String {
     format!("service-{service}")
 }
 

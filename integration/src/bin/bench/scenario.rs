@@ -3,13 +3,16 @@
 mod affinity;
 mod audit;
 mod change;
+mod conflicts;
 mod cpu;
 mod failover;
 mod flows;
+mod health_checks;
 mod kernel_memory;
 mod leftovers;
 mod memory;
 mod packets;
+mod pools;
 mod repair;
 mod scale;
 mod start;
@@ -45,6 +48,12 @@ pub enum Scenario {
     Failover,
     /// A change, and kernel memory, when 1,000 Services have affinity
     Affinity,
+    /// A start and changes among 2,000 Services with affinity, against 200
+    Pools,
+    /// Listeners and CPU with 500 health check ports on 20 addresses, against 2
+    HealthChecks,
+    /// The log and CPU while 300 Services that claim one address are deleted
+    Conflicts,
     /// A change at each cluster size, for the chart
     Sweep,
     /// Cold start and restart at 5,000 × 50
@@ -72,6 +81,9 @@ impl Scenario {
             Self::Flows => flows::run,
             Self::Failover => failover::run,
             Self::Affinity => affinity::run,
+            Self::Pools => pools::run,
+            Self::HealthChecks => health_checks::run,
+            Self::Conflicts => conflicts::run,
             Self::Sweep => sweep::run,
             Self::StartLarge => start::large,
             Self::MemoryLarge => memory::large,
