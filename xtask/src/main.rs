@@ -2,6 +2,7 @@
 
 mod cluster;
 mod image;
+mod packages;
 mod process;
 mod soak;
 mod test;

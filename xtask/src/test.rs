@@ -1,7 +1,6 @@
 //! `cargo xtask test`
 
 mod kernel;
-mod packages;
 mod released;
 
 use std::fs::{self, File};
@@ -13,7 +12,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use walkdir::{DirEntry, WalkDir};
 
-use self::packages::Packages;
+use crate::packages::Packages;
 use crate::process::{self, announce};
 use crate::tools::{self, Tools};
 use crate::workspace::Workspace;

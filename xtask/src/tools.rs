@@ -2,6 +2,7 @@
 
 mod conda;
 mod debian;
+mod etcd;
 mod programs;
 mod release;
 
@@ -14,8 +15,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use self::programs::{
-    ACTIONLINT_VERSION, BUILD, CURL, ETCD_VERSION, HELM_VERSION, KIND_VERSION, KUBERNETES_VERSION,
-    Program,
+    ACTIONLINT_VERSION, BUILD, CURL, ETCD, ETCD_VERSION, HELM_VERSION, KIND_VERSION,
+    KUBERNETES_VERSION, Program,
 };
 pub use self::programs::{
     CHECKS, CLUSTER, FIREWALLS, GUEST, KIND, KUBE_PROXY, MONITORING, NODES, TEST_BED,
@@ -52,8 +53,18 @@ impl Tools {
         tools.pinned.push(downloads.clone());
         tools.pinned.extend(conda::installed(&prefix));
         tools.install_packages(&wanted)?;
+        if tools.missing(&wanted).contains(&ETCD)
+            && etcd::is_available()
+            && let Err(error) = etcd::unpack(&downloads)
+        {
+            announce("Skipping", &format!("Debian's etcd: {error:#}"));
+        }
         let conda = conda::NAMES.iter().find_map(|name| tools.find(name));
-        if let Some(conda) = conda.filter(|_| !tools.missing(&wanted).is_empty()) {
+        let has_some = tools
+            .missing(&wanted)
+            .iter()
+            .any(|&program| program != ETCD);
+        if let Some(conda) = conda.filter(|_| has_some) {
             // conda-forge does not have these versions for every processor.
             match conda::install(&conda, &prefix) {
                 Ok(folder) => tools.pinned.push(folder),

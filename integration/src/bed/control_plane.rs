@@ -176,10 +176,6 @@ fn start_etcd(netns: &Netns, directory: &TempDir) -> Process {
         &format!("--advertise-client-urls=http://{ETCD}"),
         "--listen-peer-urls=http://127.0.0.1:2380",
     ]);
-    // etcd 3.4 refuses to start on arm64 without this.
-    if cfg!(target_arch = "aarch64") {
-        command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
-    }
     Process::spawn("etcd", netns, &mut command)
 }
 
@@ -199,8 +195,6 @@ fn start_api_server(netns: &Netns, directory: &TempDir, flags: &[String]) -> Pro
         "--service-account-signing-key-file=tls.key",
         // Only tests write EndpointSlices.
         "--endpoint-reconciler-type=none",
-        // Streaming lists need a newer etcd than 3.4.
-        "--feature-gates=WatchList=false",
     ]);
     // No controller would finish deleting a namespace, so tests use them without creating them.
     // This flag adds up when repeated, so it is left out for a caller who gives it.

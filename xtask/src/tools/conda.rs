@@ -1,4 +1,4 @@
-//! etcd, Kubernetes, Helm, kind and actionlint from conda-forge.
+//! Kubernetes, Helm, kind and actionlint from conda-forge.
 
 use std::fs;
 use std::io;
@@ -7,9 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::programs::{
-    ACTIONLINT_VERSION, ETCD_VERSION, HELM_VERSION, KIND_VERSION, KUBERNETES_VERSION,
-};
+use super::programs::{ACTIONLINT_VERSION, HELM_VERSION, KIND_VERSION, KUBERNETES_VERSION};
 use crate::process::{self, announce};
 
 /// Written last. An environment cannot be built aside and moved, since it records its own path.
@@ -26,9 +24,7 @@ pub fn installed(prefix: &Path) -> Option<PathBuf> {
 pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
     announce(
         "Installing",
-        &format!(
-            "Kubernetes {KUBERNETES_VERSION}, etcd {ETCD_VERSION}, Helm, kind and actionlint from conda-forge"
-        ),
+        &format!("Kubernetes {KUBERNETES_VERSION}, Helm, kind and actionlint from conda-forge"),
     );
     if prefix.exists() {
         fs::remove_dir_all(prefix)
@@ -42,7 +38,6 @@ pub fn install(conda: &Path, prefix: &Path) -> Result<PathBuf> {
         .arg(prefix)
         .arg(format!("kubernetes-server={KUBERNETES_VERSION}"))
         .arg(format!("kubernetes-client={KUBERNETES_VERSION}"))
-        .arg(format!("etcd={ETCD_VERSION}"))
         .arg(format!("kubernetes-helm={HELM_VERSION}"))
         .arg(format!("kubernetes-kind={KIND_VERSION}"))
         .arg(format!("actionlint={ACTIONLINT_VERSION}"));

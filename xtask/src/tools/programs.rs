@@ -3,7 +3,7 @@
 use self::Source::{Actionlint, Debian, Etcd, Helm, Kind, Kubernetes};
 
 pub const KUBERNETES_VERSION: &str = "1.34.3";
-pub const ETCD_VERSION: &str = "3.4.16";
+pub const ETCD_VERSION: &str = "3.5.16";
 pub const HELM_VERSION: &str = "4.2.0";
 pub const KIND_VERSION: &str = "0.31.0";
 pub const ACTIONLINT_VERSION: &str = "1.7.12";
@@ -38,7 +38,7 @@ pub const BUILD: &[Program] = &[
 
 /// A control plane and nodes in namespaces, and the means to look at them.
 pub const TEST_BED: &[Program] = &[
-    Program("etcd", Etcd),
+    ETCD,
     Program("kube-apiserver", Kubernetes),
     Program("kubectl", Kubernetes),
     Program("ip", Debian("iproute2")),
@@ -50,7 +50,7 @@ pub const TEST_BED: &[Program] = &[
 
 /// What the virtual machine of `test --kernel` holds: a test bed, and enough to boot.
 pub const GUEST: &[Program] = &[
-    Program("etcd", Etcd),
+    ETCD,
     Program("kube-apiserver", Kubernetes),
     Program("kube-proxy", Kubernetes),
     Program("cat", Debian("coreutils")),
@@ -124,6 +124,7 @@ pub const CHECKS: &[Program] = &[
     CURL,
 ];
 
+pub const ETCD: Program = Program("etcd", Etcd);
 pub const CURL: Program = Program("curl", Debian("curl"));
 
 #[cfg(test)]

@@ -107,9 +107,6 @@ fn back_up(control: &ControlPlane, copy: &Path) -> std::process::Command {
     command
         .current_dir(copy)
         .args(line.split_terminator('\0').skip(1));
-    if cfg!(target_arch = "aarch64") {
-        command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
-    }
     command
 }
 

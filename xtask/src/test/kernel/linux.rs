@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
+use crate::packages::{Packages, unpack};
 use crate::process;
-use crate::test::packages::{Packages, unpack};
 
 const KERNEL_NAMES: &str = r"^linux-image-6\.1\.0-[0-9]+-amd64$";
 

@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::linux::Kernel;
+use crate::packages::Packages;
 use crate::process::announce;
-use crate::test::packages::Packages;
 use crate::tools::Tools;
 
 const QEMU: &str = "qemu-system-x86_64";

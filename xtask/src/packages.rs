@@ -14,15 +14,34 @@ use tempfile::{Builder, NamedTempFile, TempDir};
 
 use crate::process::{self, announce};
 
+/// The keys of Debian's releases. It also has those of the next one.
+pub const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
 pub struct Packages {
     cache: PathBuf,
+    /// A `sources.list` that takes the place of the machine's.
+    sources: Option<PathBuf>,
 }
 
 impl Packages {
     pub fn new(cache: PathBuf) -> Result<Self> {
         let lists = cache.join("apt/lists/partial");
         fs::create_dir_all(&lists).with_context(|| format!("cannot create {lists:?}"))?;
-        Ok(Self { cache })
+        Ok(Self {
+            cache,
+            sources: None,
+        })
+    }
+
+    /// The packages of one release of Debian, by its code name.
+    pub fn of_release(cache: PathBuf, release: &str) -> Result<Self> {
+        let mut packages = Self::new(cache)?;
+        let sources = packages.cache.join("apt/sources.list");
+        let line =
+            format!("deb [signed-by={KEYRING}] http://deb.debian.org/debian {release} main\n");
+        fs::write(&sources, line).with_context(|| format!("cannot write {sources:?}"))?;
+        packages.sources = Some(sources);
+        Ok(packages)
     }
 
     pub fn scratch(&self, prefix: &str) -> Result<NamedTempFile> {
@@ -80,6 +99,11 @@ impl Packages {
             .arg("--quiet=2")
             .arg(format!("-oDir::Cache={}", state.display()))
             .arg(format!("-oDir::State::Lists={}/lists", state.display()));
+        if let Some(sources) = &self.sources {
+            command
+                .arg(format!("-oDir::Etc::SourceList={}", sources.display()))
+                .arg("-oDir::Etc::SourceParts=/dev/null");
+        }
         command
     }
 }
