@@ -5,11 +5,13 @@
 
 mod backoff;
 mod compare;
+mod events;
 #[cfg(test)]
 pub mod fake;
 mod messages;
 mod objects;
 mod probation;
+mod streaming;
 #[cfg(test)]
 mod tests;
 
@@ -23,16 +25,16 @@ use fastrand::Rng;
 use tracing::{debug, info, warn};
 
 pub use compare::Comparison;
-pub use messages::{Cause, Kind, Output, Reading, Request, Warning};
+pub use messages::{Cause, Event, Kind, Output, Reading, Request, Warning};
 pub use objects::List;
 
-use crate::event::{Origin, Stamp};
 use crate::problems::Board;
 use crate::routing::{Change, ObjectName};
 use backoff::Backoff;
 use compare::{Schedule, is_older};
 use objects::Objects;
 use probation::{HEALTHY, Outcome, Probation};
+use streaming::Unstreamed;
 
 /// How long the server is asked to keep a watch open, in seconds.
 ///
@@ -65,14 +67,18 @@ pub struct Watcher<T> {
     /// No request is made before this time.
     resume: Instant,
     needs_reload: bool,
-    watch: Option<Watch>,
+    watch: Option<Watch<T>>,
+    /// It calls for an ordinary list, and lasts until that is over.
+    unstreamed: Option<Unstreamed>,
     /// What was last logged about the failure that is going on.
     failure: Option<String>,
     outputs: VecDeque<Output<T>>,
     unhashed: Option<(ObjectName, Bytes)>,
 }
 
-struct Watch {
+struct Watch<T> {
+    /// The initial events of a streaming list, until they have ended.
+    list: Option<List<T>>,
     from: String,
     length: Duration,
     asked: Instant,
@@ -101,6 +107,7 @@ impl<T> Watcher<T> {
             resume: now,
             needs_reload: false,
             watch: None,
+            unstreamed: None,
             failure: None,
             outputs: VecDeque::new(),
             unhashed: None,
@@ -115,16 +122,19 @@ impl<T> Watcher<T> {
         if std::mem::take(&mut self.needs_reload) {
             return Request::Reload;
         }
-        let Some(version) = self.version.clone() else {
-            self.end_doubt(now);
+        if self.unstreamed.is_some() {
             return Request::List;
-        };
+        }
+        if self.version.is_none() {
+            self.end_doubt(now);
+        }
         if self.doubtful {
             return Request::Version;
         }
         let length = Duration::from_secs(self.rng.u64(WATCH_SECONDS));
         self.watch = Some(Watch {
-            from: version.clone(),
+            list: self.version.is_none().then(List::default),
+            from: self.version.clone().unwrap_or_default(),
             length,
             asked: now,
             opened: None,
@@ -132,7 +142,10 @@ impl<T> Watcher<T> {
             trusted: None,
             compare: None,
         });
-        Request::Watch(version, length)
+        match &self.version {
+            Some(version) => Request::Watch(version.clone(), length),
+            None => Request::Stream(length),
+        }
     }
 
     pub fn output(&mut self) -> Option<Output<T>> {
@@ -181,6 +194,12 @@ impl<T> Watcher<T> {
         let objects = self.objects.replace(list);
         let plural = self.kind.plural;
         debug!("listed {} {plural} at version {version}", objects.len());
+        if let Some(Unstreamed { reason, is_routine }) = self.unstreamed.take() {
+            match is_routine {
+                true => debug!("the API server does not stream {plural}: {reason}"),
+                false => info!("listed {plural} in pages, since streaming them failed: {reason}"),
+            }
+        }
         self.listed = true;
         self.version = Some(version);
         let count = self.objects.digests.count();
@@ -188,12 +207,13 @@ impl<T> Watcher<T> {
         if !self.probation.keeps_failing() {
             self.outputs.push_back(Output::Current);
         }
-        self.send(Change::Replace(objects), None);
+        self.outputs
+            .push_back(Output::Change(Change::Replace(objects), None));
     }
 
     /// The server has accepted the watch.
     pub fn note_open(&mut self, now: Instant) {
-        if let Some(watch) = &mut self.watch {
+        if let Some(watch) = self.watch.as_mut().filter(|watch| watch.list.is_none()) {
             watch.opened = Some(now);
             watch.trusted = Some(now + self.probation.length());
             watch.compare = Some(self.schedule.due.max(now + SETTLING));
@@ -203,8 +223,10 @@ impl<T> Watcher<T> {
 
     /// Call it after the events in those bytes have been sent: a full queue is no silence.
     pub fn note_bytes(&mut self, now: Instant) {
-        if let Some(watch) = &mut self.watch {
-            watch.hung = now + watch.length + WATCH_GRACE;
+        match &mut self.watch {
+            Some(watch) if watch.list.is_some() => watch.note_list_bytes(now),
+            Some(watch) => watch.hung = now + watch.length + WATCH_GRACE,
+            None => {}
         }
     }
 
@@ -220,7 +242,10 @@ impl<T> Watcher<T> {
         let watch = self.watch.as_mut()?;
         if watch.hung <= now {
             let seconds = (watch.length + WATCH_GRACE).as_secs();
-            let message = format!("the API server has been silent for {seconds} s");
+            let message = match watch.list {
+                Some(_) => "the end of the list was not marked in time".to_owned(),
+                None => format!("the API server has been silent for {seconds} s"),
+            };
             self.fail(Cause::Other, message, now);
             return None;
         }
@@ -257,33 +282,6 @@ impl<T> Watcher<T> {
         }
     }
 
-    /// An object was added or modified.
-    pub fn take_object(&mut self, reading: Reading<T>, encoded: Bytes, mut stamp: Stamp) {
-        self.note_problems(&reading);
-        // Otherwise the last version that made sense stays in force.
-        if let Ok(object) = reading.object {
-            stamp.trigger = reading.trigger.filter(|_| object.is_some());
-            self.send_event(reading.name.clone(), &reading.version, object, stamp);
-        }
-        self.unhashed = Some((reading.name, encoded));
-        self.advance(reading.version);
-    }
-
-    pub fn take_deletion(&mut self, name: ObjectName, version: String, stamp: Stamp) {
-        self.objects.remove(&name);
-        self.send_event(name, &version, None, stamp);
-        self.advance(version);
-    }
-
-    /// The watch has reached this version, which is all that a bookmark says.
-    pub fn advance(&mut self, version: String) {
-        let is_trusted = self.watch.as_ref().is_some_and(|w| w.trusted.is_none());
-        if is_trusted || self.version.as_ref() != Some(&version) {
-            self.note_current();
-        }
-        self.version = Some(version);
-    }
-
     fn note_current(&mut self) {
         self.outputs.push_back(Output::Current);
         if self.failure.take().is_some() {
@@ -291,26 +289,12 @@ impl<T> Watcher<T> {
         }
     }
 
-    fn send_event(&mut self, name: ObjectName, version: &str, object: Option<T>, stamp: Stamp) {
-        let origin = Origin {
-            kind: self.kind.name,
-            name: name.clone(),
-            version: version.to_owned(),
-            deleted: object.is_none(),
-        };
-        let change = match object {
-            Some(object) => Change::Put(name, object),
-            None => Change::Remove(name),
-        };
-        self.send(change, Some((origin, stamp)));
-    }
-
-    fn send(&mut self, change: Change<T>, event: Option<(Origin, Stamp)>) {
-        self.outputs.push_back(Output::Change(change, event));
-    }
-
     /// The server has ended the watch cleanly.
     pub fn note_end(&mut self, now: Instant) {
+        if self.is_streaming() {
+            let message = "the watch has ended before the list";
+            return self.fail_streaming(Cause::Other, message.to_owned(), now);
+        }
         let Some(watch) = &self.watch else { return };
         self.doubtful |= (now - watch.asked).abs_diff(watch.length) > WATCH_TOLERANCE;
         let lasted = self.judge(false, now);
@@ -326,6 +310,10 @@ impl<T> Watcher<T> {
 
     /// The last request has failed, or the watch has.
     pub fn fail(&mut self, cause: Cause, message: String, now: Instant) {
+        if self.is_streaming() {
+            return self.fail_streaming(cause, message, now);
+        }
+        self.unstreamed = None;
         self.judge(cause != Cause::Broken, now);
         self.retry(cause, message, now);
     }
@@ -385,7 +373,8 @@ impl<T> Watcher<T> {
         self.failure = Some(message);
         if is_absent {
             self.outputs.push_back(Output::Absent);
-            self.send(Change::Replace(Vec::new()), None);
+            self.outputs
+                .push_back(Output::Change(Change::Replace(Vec::new()), None));
             self.resume = now + ABSENT_RECHECK;
         } else {
             self.outputs.push_back(Output::Failed);

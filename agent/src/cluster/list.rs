@@ -1,4 +1,4 @@
-//! Lists one kind of object, in pages. Each list is a consistent one, never a cache's.
+//! Lists one kind of object, in pages. Each list is a consistent one: no cache answers before it has caught up.
 
 use bytes::Bytes;
 use sluice_engine::routing::ObjectName;

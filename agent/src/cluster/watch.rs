@@ -9,7 +9,7 @@ use futures_util::future::{Fuse, FutureExt};
 use sluice_engine::event::Stamp;
 use sluice_engine::problems::describe;
 use sluice_engine::routing::ObjectName;
-use sluice_engine::watch::{Cause, Kind, List, Output, Reading, Request, Warning, Watcher};
+use sluice_engine::watch::{Cause, Event, Kind, List, Output, Reading, Request, Warning, Watcher};
 use sluice_proto::kubernetes::{self, Object, WatchDecoder, WatchEvent};
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
@@ -21,6 +21,15 @@ use super::list;
 use crate::config::Config;
 use crate::observe::{Feed, Metrics};
 use crate::queue::Queue;
+
+/// Without a resource version, the list is a consistent one.
+const STREAMING_LIST: &[(&str, &str)] = &[
+    ("sendInitialEvents", "true"),
+    ("resourceVersionMatch", "NotOlderThan"),
+];
+
+/// An annotation of a bookmark.
+const INITIAL_EVENTS_END: &str = "k8s.io/initial-events-end";
 
 #[derive(Clone)]
 pub struct Context {
@@ -72,7 +81,6 @@ impl<T: Resource> Follower<T> {
                 self.watcher.take_version(&version, Instant::now());
             }
             Request::List => {
-                self.feed.lists.inc();
                 let mut items = List::default();
                 let take = |encoded: Bytes| {
                     if let Some(reading) = read(&encoded, config) {
@@ -82,20 +90,27 @@ impl<T: Resource> Follower<T> {
                 let version = list::all::<T>(client, config, take).await?;
                 self.watcher.take_list(items, version, Instant::now());
             }
-            Request::Watch(version, length) => self.watch(&version, length).await?,
+            Request::Stream(length) => {
+                // Every list begins this way.
+                self.feed.lists.inc();
+                self.watch(STREAMING_LIST, length).await?;
+            }
+            Request::Watch(version, length) => {
+                self.watch(&[("resourceVersion", &version)], length).await?;
+            }
         }
         Ok(())
     }
 
-    async fn watch(&mut self, version: &str, length: Duration) -> Result<(), Error> {
+    async fn watch(&mut self, start: &[(&str, &str)], length: Duration) -> Result<(), Error> {
         let Context { client, config, .. } = self.context.clone();
         let parameters = [
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),
-            ("resourceVersion", version),
             ("timeoutSeconds", &length.as_secs().to_string()),
         ];
-        let mut body = client.watch(&list::path::<T>(&config, &parameters)).await?;
+        let path = list::path::<T>(&config, &[&parameters, start].concat());
+        let mut body = client.watch(&path).await?;
         self.watcher.note_open(Instant::now());
         let mut comparison = pin!(Fuse::terminated());
         let mut decoder = WatchDecoder::default();
@@ -128,7 +143,9 @@ impl<T: Resource> Follower<T> {
             let now = Instant::now();
             decoder.push(&chunk);
             // An event counts from its first byte.
-            while let Some(event) = decoder.next_event()? {
+            while self.watcher.deadline().is_some()
+                && let Some(event) = decoder.next_event()?
+            {
                 self.take(event, begun.take().unwrap_or(now))?;
                 self.send().await;
             }
@@ -141,29 +158,33 @@ impl<T: Resource> Follower<T> {
     }
 
     fn take(&mut self, event: WatchEvent, received: Instant) -> Result<(), Error> {
-        let stamp = || Stamp {
-            received,
-            decoded: Instant::now(),
-            trigger: None,
-        };
-        match event {
+        let event = match event {
             WatchEvent::Error(status) => return Err(status.into()),
             WatchEvent::Bookmark(encoded) => {
                 let meta = kubernetes::decode::<Object>(encoded)?.metadata;
-                self.watcher.advance(meta.resource_version);
+                match meta.annotation(INITIAL_EVENTS_END) {
+                    Some(b"true") => Event::InitialEventsEnd(meta.resource_version),
+                    _ => Event::Bookmark(meta.resource_version),
+                }
             }
             WatchEvent::Deleted(encoded) => {
                 let meta = kubernetes::decode::<Object>(encoded)?.metadata;
                 let name = ObjectName::new(&meta.namespace, &meta.name);
-                let version = meta.resource_version;
-                self.watcher.take_deletion(name, version, stamp());
+                Event::Deletion(name, meta.resource_version)
             }
             WatchEvent::Added(encoded) | WatchEvent::Modified(encoded) => {
-                if let Some(reading) = read(&encoded, &self.context.config) {
-                    self.watcher.take_object(reading, encoded, stamp());
-                }
+                let Some(reading) = read(&encoded, &self.context.config) else {
+                    return Ok(());
+                };
+                Event::Object(reading, encoded)
             }
-        }
+        };
+        let stamp = Stamp {
+            received,
+            decoded: Instant::now(),
+            trigger: None,
+        };
+        self.watcher.take_event(event, stamp);
         Ok(())
     }
 

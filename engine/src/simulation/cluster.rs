@@ -10,7 +10,7 @@ use crate::routing::fixtures::{self, name, port_name};
 use crate::routing::{
     Endpoint, Failover, Hint, Location, ObjectName, Policy, Service, ServicePort, Slice, State,
 };
-use crate::watch::fake::{Fault, Server};
+use crate::watch::fake::{Fault, Server, Streaming};
 
 pub const SERVICES: u8 = 4;
 pub const NODE_IP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 168, 0, 1));
@@ -161,6 +161,10 @@ impl Cluster {
 
     pub fn inject(&mut self, rng: &mut Rng, now: Instant) {
         let fault = rng.choice(Fault::ALL).unwrap();
+        // Another replica answers from now on, or a relay has changed.
+        let streaming = rng.choice(Streaming::ALL).unwrap();
+        self.services.streaming = streaming;
+        self.slices.streaming = streaming;
         if rng.bool() {
             self.services.inject(fault, now);
         }

@@ -4,4 +4,4 @@ mod client;
 mod server;
 
 pub use client::Client;
-pub use server::{Fault, Server};
+pub use server::{Fault, Server, Streaming};

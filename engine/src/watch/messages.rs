@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use bytes::Bytes;
+
 use crate::event::{Origin, Stamp};
 use crate::routing::{Change, ObjectName};
 
@@ -20,9 +22,23 @@ pub enum Request {
     Reload,
     /// Ask for the server's current version.
     Version,
+    /// A consistent streaming list, which goes on as a watch. Ask the server to end it after this time.
+    Stream(Duration),
+    /// A consistent ordinary list, after a streaming one has come to nothing.
     List,
     /// Watch from this version, and ask the server to end the watch after this time.
     Watch(String, Duration),
+}
+
+/// What a watch brings. Each has a resource version.
+#[derive(Debug)]
+pub enum Event<T> {
+    /// An object was added or modified. This also holds its encoding.
+    Object(Reading<T>, Bytes),
+    Deletion(ObjectName, String),
+    Bookmark(String),
+    /// The bookmark that makes a streaming list whole.
+    InitialEventsEnd(String),
 }
 
 #[derive(Debug)]

@@ -26,6 +26,10 @@ impl<T> Default for List<T> {
 }
 
 impl<T> List<T> {
+    pub(super) fn contains(&self, name: &ObjectName) -> bool {
+        self.names.contains(name)
+    }
+
     pub(super) fn add(&mut self, reading: Reading<T>, encoded: &[u8]) {
         self.names.insert(reading.name.clone());
         self.digests.put(&reading.name, encoded);

@@ -1,5 +1,7 @@
 //! Seeded histories of writes and faults, and single stories with tighter bounds.
 
+mod streaming;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,8 +9,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use fastrand::Rng;
 
-use super::fake::{Client, Fault, Server};
-use super::{Cause, Kind, List, Output, Reading, Request, Watcher};
+use super::fake::{Client, Fault, Server, Streaming};
+use super::{Cause, Event, Kind, List, Output, Reading, Request, Watcher};
 use crate::event::Stamp;
 use crate::routing::{Change, ObjectName};
 
@@ -96,7 +98,7 @@ impl Bench {
             self.now = self.client.deadline().min(end);
             self.step();
         }
-        // Back-off starts with seven quick attempts, and each may ask for the version first.
+        // Back-off starts with seven quick attempts. Each may ask for the version first, or list both ways.
         let allowed = 20 + time.as_secs() / 4;
         let made = self.client.requests - before;
         assert!(made as u64 <= allowed, "{made} requests in {time:?}");
@@ -104,6 +106,9 @@ impl Bench {
 
     fn history(&mut self, faults: &[Fault]) {
         for _ in 0..self.rng.u8(1..30) {
+            if self.rng.u8(..8) == 0 {
+                self.server.streaming = self.rng.choice(Streaming::ALL).unwrap();
+            }
             match self.rng.u8(..5) {
                 0 | 1 => {
                     let count = self.rng.usize(1..6);
@@ -230,6 +235,26 @@ fn outputs(watcher: &mut Watcher<u32>) -> String {
     format!("{outputs:?}")
 }
 
+fn object(name: &str, object: Result<Option<u32>, String>) -> Event<u32> {
+    let reading = Reading {
+        name: ObjectName::new("", name),
+        version: "2".to_owned(),
+        object,
+        remarks: Vec::new(),
+        warning: None,
+        trigger: None,
+    };
+    Event::Object(reading, Bytes::new())
+}
+
+fn stamp(now: Instant) -> Stamp {
+    Stamp {
+        received: now,
+        decoded: now,
+        trigger: None,
+    }
+}
+
 fn watching(period: Duration, now: Instant) -> Watcher<u32> {
     let mut watcher = watcher(period, now);
     watcher.take_list(List::default(), "1".to_owned(), now);
@@ -256,20 +281,7 @@ fn an_optional_api_is_absent_only_if_it_was_never_listed() {
 fn a_change_is_sent_before_it_is_hashed() {
     let now = Instant::now();
     let mut watcher = watching(900 * SECOND, now);
-    let reading = Reading {
-        name: ObjectName::new("", "a"),
-        version: "2".to_owned(),
-        object: Ok(Some(7)),
-        remarks: Vec::new(),
-        warning: None,
-        trigger: None,
-    };
-    let stamp = Stamp {
-        received: now,
-        decoded: now,
-        trigger: None,
-    };
-    watcher.take_object(reading, Bytes::new(), stamp);
+    watcher.take_event(object("a", Ok(Some(7))), stamp(now));
     assert!(matches!(watcher.output(), Some(Output::Change(..))));
     assert_eq!(watcher.objects.digests.count(), 0);
     outputs(&mut watcher);

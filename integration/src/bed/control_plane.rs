@@ -1,9 +1,9 @@
 //! etcd and an API server, in a network namespace of their own.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fs, io};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use ureq::http::Method;
 
 use crate::api::{Api, Resource};
+use crate::metrics::Metrics;
 use crate::network::{Ips, Netns, plan};
 use crate::process::Process;
 use crate::sandbox;
@@ -102,6 +103,12 @@ impl ControlPlane {
                 self.api.send(&Method::GET, &path, &[], &[])
             });
         }
+    }
+
+    /// The API server's.
+    pub fn metrics(&self) -> Metrics {
+        let text = io::read_to_string(self.api.stream("/metrics", "text/plain"));
+        Metrics::parse(&text.expect("a whole response"))
     }
 
     /// Where the nodes reach the API server.

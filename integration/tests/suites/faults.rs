@@ -20,6 +20,7 @@ mod restarts;
 mod scene;
 mod start;
 mod stderr;
+mod streaming;
 mod tampering;
 mod upgrades;
 
@@ -45,6 +46,7 @@ pub fn tests() -> Vec<libtest_mimic::Trial> {
         restarts::tests(),
         start::tests(),
         stderr::tests(),
+        streaming::tests(),
         tampering::tests(),
         upgrades::tests(),
     ];

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::server::{Fault, Server, Write};
+use super::server::{Fault, Server, Streaming, Write};
 use crate::event::{Origin, Stamp};
 use crate::routing::Change;
-use crate::watch::{Cause, Comparison, Kind, List, Output, Reading, Request, Watcher};
+use crate::watch::{Cause, Comparison, Event, Kind, List, Output, Reading, Request, Watcher};
 
 const CONFIG_SYNC_PERIOD: Duration = Duration::from_secs(15 * 60);
 
@@ -40,6 +40,8 @@ pub struct Client<T> {
     sent: Vec<Sent<T>>,
     /// How many requests have been made, comparisons included.
     pub requests: usize,
+    /// How many of those were ordinary lists in the place of streaming ones.
+    pub fallbacks: usize,
     /// The data has counted as current, and nothing has failed since.
     pub is_current: bool,
 }
@@ -53,6 +55,7 @@ impl<T: Clone + Debug + PartialEq> Client<T> {
             deadline: now,
             sent: Vec::new(),
             requests: 0,
+            fallbacks: 0,
             is_current: false,
         }
     }
@@ -105,11 +108,18 @@ impl<T: Clone + Debug + PartialEq> Client<T> {
                 watcher.take_version(&server.version.to_string(), now);
             }
             Request::List => {
+                self.fallbacks += 1;
                 let mut list = List::default();
                 let version = self.list(server, now, |write| {
                     watcher.take_item(&mut list, reading(write), &write.encoded);
                 })?;
                 watcher.take_list(list, version, now);
+            }
+            Request::Stream(length) => {
+                self.ask(server, now)?;
+                if self.send_initial_events(watcher, server, now)? {
+                    self.connect(server, server.version, length, now);
+                }
             }
             Request::Watch(version, length) => {
                 self.ask(server, now)?;
@@ -119,16 +129,51 @@ impl<T: Clone + Debug + PartialEq> Client<T> {
                 if version < server.oldest {
                     return Err(Cause::Refused(410, None));
                 }
-                let is_short = server.has(Fault::ShortWatches, now);
-                self.connection = Some(Connection {
-                    version,
-                    cuts: server.cuts.len(),
-                    end: Some(if is_short { now } else { now + length }),
-                    comparison: None,
-                });
+                self.connect(server, version, length, now);
             }
         }
         Ok(())
+    }
+
+    fn connect(&mut self, server: &Server<T>, version: usize, length: Duration, now: Instant) {
+        let is_short = server.has(Fault::ShortWatches, now);
+        self.connection = Some(Connection {
+            version,
+            cuts: server.cuts.len(),
+            end: Some(if is_short { now } else { now + length }),
+            comparison: None,
+        });
+    }
+
+    /// Returns whether the watch goes on.
+    fn send_initial_events(
+        &mut self,
+        watcher: &mut Watcher<T>,
+        server: &Server<T>,
+        now: Instant,
+    ) -> Result<bool, Cause> {
+        if server.streaming == Streaming::Refused {
+            return Err(Cause::Refused(422, None));
+        }
+        watcher.note_open(now);
+        if server.streaming == Streaming::Failing {
+            return Err(Cause::Refused(500, None));
+        }
+        let is_short = server.has(Fault::ShortLists, now);
+        let stride = if is_short { 2 } else { 1 };
+        for write in server.list().into_iter().step_by(stride) {
+            self.take(watcher, event(write), now);
+        }
+        if is_short {
+            watcher.note_end(now);
+        } else if server.streaming == Streaming::Offered {
+            self.take(
+                watcher,
+                Event::InitialEventsEnd(server.version.to_string()),
+                now,
+            );
+        }
+        Ok(!is_short)
     }
 
     fn ask(&mut self, server: &Server<T>, now: Instant) -> Result<(), Cause> {
@@ -196,20 +241,21 @@ impl<T: Clone + Debug + PartialEq> Client<T> {
         server: &Server<T>,
         now: Instant,
     ) {
+        for write in server.since(connection.version) {
+            connection.version = write.version;
+            self.take(watcher, event(write), now);
+        }
+    }
+
+    fn take(&mut self, watcher: &mut Watcher<T>, event: Event<T>, now: Instant) {
         let stamp = Stamp {
             received: now,
             decoded: now,
             trigger: None,
         };
-        for write in server.since(connection.version) {
-            connection.version = write.version;
-            match write.object {
-                Some(_) => watcher.take_object(reading(write), write.encoded.clone(), stamp),
-                None => watcher.take_deletion(write.name.clone(), write.version.to_string(), stamp),
-            }
-            self.send(watcher);
-            watcher.note_bytes(now);
-        }
+        watcher.take_event(event, stamp);
+        self.send(watcher);
+        watcher.note_bytes(now);
     }
 
     fn compare(
@@ -234,6 +280,13 @@ impl<T: Clone + Debug + PartialEq> Client<T> {
                 Output::Failed | Output::Absent => self.is_current = false,
             }
         }
+    }
+}
+
+fn event<T: Clone>(write: &Write<T>) -> Event<T> {
+    match write.object {
+        Some(_) => Event::Object(reading(write), write.encoded.clone()),
+        None => Event::Deletion(write.name.clone(), write.version.to_string()),
     }
 }
 

@@ -25,7 +25,7 @@ pub enum Fault {
     Throttle,
     /// Open watches bring bytes that cannot be decoded.
     Garbage,
-    /// Lists break off halfway for a while.
+    /// Lists break off halfway for a while. Streaming ones end cleanly there.
     ShortLists,
     /// Watches end cleanly, and for a while new ones end at once.
     ShortWatches,
@@ -48,6 +48,22 @@ impl Fault {
     pub const LENGTH: Duration = Duration::from_secs(60);
 }
 
+/// What becomes of a request for a streaming list.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Streaming {
+    Offered,
+    /// The feature gate is off.
+    Refused,
+    /// An ERROR event follows the 200, as with an old etcd.
+    Failing,
+    /// A relay drops the parameters. The objects come, and no bookmark marks their end.
+    Ignored,
+}
+
+impl Streaming {
+    pub const ALL: [Self; 4] = [Self::Offered, Self::Refused, Self::Failing, Self::Ignored];
+}
+
 /// One write. Without an object, it is a deletion.
 #[derive(Clone, Debug)]
 pub(super) struct Write<T> {
@@ -60,6 +76,7 @@ pub(super) struct Write<T> {
 #[derive(Debug)]
 pub struct Server<T> {
     pub(super) kind: &'static str,
+    pub streaming: Streaming,
     objects: BTreeMap<ObjectName, T>,
     /// Every write, oldest first. Other kinds use up versions too, so there are gaps.
     history: Vec<Write<T>>,
@@ -76,6 +93,7 @@ impl<T: Clone + Debug + PartialEq> Server<T> {
     pub fn new(kind: &'static str) -> Self {
         Self {
             kind,
+            streaming: Streaming::Offered,
             objects: BTreeMap::new(),
             history: Vec::new(),
             version: 1,

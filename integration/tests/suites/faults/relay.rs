@@ -30,7 +30,7 @@ pub enum Fault {
     Throttling,
     /// Leaves requests unanswered until the fault ends.
     Stalling,
-    /// Ends each list halfway, with a clean close.
+    /// Ends each list halfway, with a clean close. A streaming one ends between two events.
     CuttingLists,
     /// Gives lists in pages of one object, and refuses every page but the first.
     LosingPages,
@@ -42,6 +42,8 @@ pub enum Fault {
     Hiding,
     /// Answers in JSON, whatever was asked for.
     OnlyJson,
+    /// Drops the parameters that ask for a streaming list, which leaves a plain watch.
+    DroppingParameters,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,6 +89,10 @@ pub struct Request {
 impl Request {
     pub fn is_watch(&self) -> bool {
         self.parameter("watch").is_some()
+    }
+
+    pub fn is_streaming_list(&self) -> bool {
+        self.parameter("sendInitialEvents").is_some()
     }
 
     pub fn parameter(&self, name: &str) -> Option<&str> {
@@ -208,6 +214,17 @@ impl Shared {
             Fault::None | Fault::Stalling | Fault::Hiding | Fault::EndingWatches(_) => {
                 self.forward(path, stream)
             }
+            Fault::DroppingParameters => {
+                let path = path.replace("&sendInitialEvents=true", "");
+                self.forward(
+                    &path.replace("&resourceVersionMatch=NotOlderThan", ""),
+                    stream,
+                )
+            }
+            Fault::CuttingLists if request.is_streaming_list() => {
+                let events = initial_events(self.api.stream(path, PROTOBUF))?;
+                stream.write_all(&[OK, &events[..events.len() / 2].concat()].concat())
+            }
             Fault::Down => Ok(()),
             Fault::Throttling => refuse(stream, 429),
             Fault::CuttingLists | Fault::LosingPages if watch => refuse(stream, 410),
@@ -223,7 +240,11 @@ impl Shared {
             }
             Fault::Lagging(cached) => {
                 let Some(asked) = request.parameter("resourceVersion") else {
-                    return self.forward(path, stream);
+                    // Only an ordinary list can turn to etcd.
+                    return match watch {
+                        true => refuse(stream, 504),
+                        false => self.forward(path, stream),
+                    };
                 };
                 if asked.parse::<u64>().expect("a version") > cached {
                     // What a server says when its cache has not caught up within three seconds.
@@ -269,6 +290,21 @@ impl Shared {
             return Ok(());
         }
         stream.shutdown(Shutdown::Both).and(copied.map(drop))
+    }
+}
+
+/// The frames of a streaming list, without the bookmark that ends them.
+fn initial_events(mut body: impl Read) -> io::Result<Vec<Vec<u8>>> {
+    let mut frames = Vec::new();
+    loop {
+        let mut length = [0; 4];
+        body.read_exact(&mut length)?;
+        let mut frame = vec![0; u32::from_be_bytes(length) as usize];
+        body.read_exact(&mut frame)?;
+        if !frame.starts_with(&field(1, b"ADDED")) {
+            return Ok(frames);
+        }
+        frames.push([&length, &frame[..]].concat());
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
+use sluice_integration::bed::Lease;
 use sluice_integration::network::Commits;
 use sluice_integration::{Bed, Proxy, Resource, Service, eventually, wait_within};
 
@@ -16,6 +17,7 @@ tests![
     nothing_is_written_while_the_first_lists_stall,
     a_list_cut_short_deletes_nothing,
     a_list_that_loses_a_page_deletes_nothing,
+    a_relay_that_ignores_streaming_lists_gets_ordinary_ones,
     a_lagging_replica_takes_nothing_back,
     watches_that_end_in_an_error_event_leave_the_data_stale,
     watches_that_end_in_410_leave_the_data_stale,
@@ -140,6 +142,20 @@ fn assert_harmless(fault: Fault) {
     relay.set(Fault::None);
     scene.assert_caught_up();
     scene.stop_traffic();
+}
+
+fn a_relay_that_ignores_streaming_lists_gets_ordinary_ones() {
+    // A server that has the feature would mark the end even without the parameters.
+    let bed = Bed::around(Lease::private(&["--feature-gates=WatchList=false"]));
+    let relay = Relay::start(&bed.api, &bed.a);
+    relay.set(Fault::DroppingParameters);
+    let agent = bed.spawn_proxy(&bed.a, &relay.launch(sluice()));
+    // Nothing changes, so only the silence can tell.
+    for resource in RESOURCES {
+        agent.wait_for_line(&[&format!("listed {resource} in pages"), "not marked in time"]);
+    }
+    bed.sync();
+    assert_eq!(agent.metric("sluice_api_errors_total"), 0.0);
 }
 
 fn a_lagging_replica_takes_nothing_back() {
