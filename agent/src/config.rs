@@ -13,6 +13,7 @@ mod flags;
 mod merge;
 mod notes;
 mod number;
+mod scheduler;
 mod settings;
 mod sources;
 #[cfg(test)]
@@ -29,9 +30,11 @@ use self::command::Arguments;
 pub use self::command::{Action, Format, Probe};
 pub use self::document::Conntrack;
 use self::document::Document;
+pub use self::duration::GoDuration;
 pub use self::error::Error;
 pub use self::file::ConfigFile;
 use self::notes::Note;
+pub use self::scheduler::unknown_scheduler;
 pub use self::settings::Config;
 
 /// What the agent was asked to do, and with which settings.

@@ -115,6 +115,7 @@ pub fn reason(reason: Reason) -> &'static str {
         Reason::OtherNode => "hinted for another node",
         Reason::NotLocal => "Local policy",
         Reason::Suspended => "suspended by failover",
+        Reason::ZeroWeight => "weight 0",
         Reason::Removed => "no longer listed",
         Reason::Unknown => "for a reason that this plugin does not know",
     }

@@ -3,6 +3,7 @@
 //! This module knows nothing of sockets, clocks or nftables. The work for an
 //! update is proportional to the object in it, not to the cluster.
 
+mod balancing;
 mod claims;
 mod endpoints;
 #[cfg(any(test, feature = "fake"))]
@@ -14,17 +15,21 @@ mod ports;
 mod relay;
 mod reserved;
 mod route;
+mod selection;
 mod sizes;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
+use std::time::Instant;
 
 use itertools::Itertools;
 use sluice_proto::admin::Reason;
 use sluice_proto::netlink::{Family, Protocol};
 
+use balancing::Balancing;
+pub use balancing::{BUCKETS, Balance, DEFAULT_WEIGHT, Draw, Hash, Member, PoolShares, Shares};
 use claims::{Claimant, Claims};
 pub use endpoints::Endpoints;
 pub use host::{
@@ -65,12 +70,14 @@ pub struct Routing {
     interfaces: Vec<IpAddr>,
     /// What the kernel is known to be able to do.
     resets: Option<Resets>,
+    can_hash: bool,
 
     shapes: Vec<Shape>,
     addresses: Vec<Addresses>,
     reserved: Reserved,
     claims: Claims,
     ports: Ports,
+    balancing: Balancing,
 }
 
 impl Routing {
@@ -85,10 +92,12 @@ impl Routing {
             listed_node: None,
             interfaces: Vec::new(),
             resets: None,
+            can_hash: false,
             shapes: Vec::new(),
             addresses: Vec::new(),
             claims: Claims::default(),
             ports: Ports::default(),
+            balancing: Balancing::default(),
         };
         routing.follow_host();
         routing
@@ -151,23 +160,48 @@ impl Routing {
     /// From now on, the shapes have failover's rules whenever a Service uses it.
     pub fn allow_failover(&mut self, resets: Resets) {
         self.resets = Some(resets);
-        self.follow_failover();
+        self.follow_features();
     }
 
-    fn follow_failover(&mut self) {
+    /// Says whether the kernel takes the rules that hash. If so, the shapes have them from now on.
+    pub fn set_hashing(&mut self, is_supported: bool) -> Vec<PortChange> {
+        self.can_hash = is_supported;
+        self.balancing.set_kernel_lacks_hash(!is_supported);
+        self.publish()
+    }
+
+    pub fn wants_hashing(&self) -> bool {
+        self.balancing.wants_hashing()
+    }
+
+    /// Moves slow start on. Endpoints that became ready before the first call count as warm.
+    pub fn advance(&mut self, now: Instant) -> Vec<PortChange> {
+        self.balancing.advance(now);
+        self.publish()
+    }
+
+    /// When [`Self::advance`] will next change a share.
+    pub fn next_step(&self) -> Option<Instant> {
+        self.balancing.next_step()
+    }
+
+    fn follow_features(&mut self) {
         let is_used = self.ports.sizes().ports_with_failover > 0;
         for shape in &mut self.shapes {
             shape.failover = self.resets.filter(|_| is_used);
+            shape.hashing = self.can_hash;
         }
     }
 
     fn publish(&mut self) -> Vec<PortChange> {
-        let changes = self.ports.publish(|id| {
+        let mut changes = self.ports.publish(|id| {
             let service = self.services.get(&id.service)?;
             let claimant = Claimant::find(id, service, &self.addresses)?;
             Some(self.claims.route(&claimant, &self.reserved))
         });
-        self.follow_failover();
+        let created = |id: &PortId| self.services[&id.service].created;
+        self.balancing.follow(&mut changes, &self.ports, created);
+        self.follow_features();
         changes
     }
 
@@ -178,7 +212,12 @@ impl Routing {
 
     /// Every port, for another thread to look at.
     pub fn snapshots(&self) -> impl Iterator<Item = Snapshot> {
-        self.ports.snapshots()
+        self.ports.snapshots().map(|port| self.with_shares(port))
+    }
+
+    fn with_shares(&self, mut snapshot: Snapshot) -> Snapshot {
+        snapshot.shares = self.balancing.shares(&snapshot.port);
+        snapshot
     }
 
     pub fn settings(&self) -> &Settings {
@@ -276,7 +315,7 @@ impl Routing {
     }
 
     pub fn snapshot(&self, id: &PortId) -> Option<Snapshot> {
-        self.ports.snapshot(id)
+        self.ports.snapshot(id).map(|port| self.with_shares(port))
     }
 
     /// Every port that has an endpoint at this address. It looks at all ports.

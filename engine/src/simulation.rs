@@ -4,6 +4,7 @@
 //! server. `model` says independently what the outcome must be.
 
 mod agent;
+mod balancing;
 mod cluster;
 mod failover;
 mod histories;

@@ -10,6 +10,7 @@ mod conflicts;
 mod desired;
 mod failing_over;
 mod gate;
+mod hashing;
 mod lease;
 mod lockout;
 mod output;
@@ -21,6 +22,7 @@ mod ruleset;
 mod set_aside;
 mod standby;
 mod state;
+mod support;
 mod triage;
 mod turn;
 mod writer;
@@ -39,6 +41,7 @@ pub use output::{
 };
 use standby::Standby;
 pub use state::{Counts, State};
+use support::Support;
 use turn::Turn;
 use writer::Writer;
 
@@ -58,6 +61,7 @@ pub struct Settings {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every event is an update")]
 pub enum Event {
     /// Only a watch event has an origin and a stamp.
     Update(Update, Option<(Origin, Stamp)>),
@@ -95,6 +99,7 @@ pub struct Engine {
     gate: Gate,
     role: Role,
     failover: FailingOver,
+    hashing: Support,
     state: State,
     pins_left: HashSet<ObjectName>,
     flows_left: HashSet<Frontend>,
@@ -110,6 +115,7 @@ impl Engine {
             desired: Desired::new(settings.node_name, settings.routing, &board),
             role: Role::Standby(Standby::new(&board, now)),
             failover: FailingOver::new(&board),
+            hashing: Support::new(&board),
             state: State {
                 serving,
                 standing_by: true,
@@ -130,6 +136,9 @@ impl Engine {
         output: &mut dyn FnMut(Output),
     ) -> Result<(), Error> {
         let began = kernel.now();
+        if self.gate.is_open() {
+            self.advance_slow_start(began);
+        }
         for event in events {
             self.take(event, kernel, output)?;
         }
@@ -143,6 +152,7 @@ impl Engine {
         };
         match (&mut self.role, is_open) {
             (Role::Writer(writer), true) => {
+                hashing::find_support(&mut self.hashing, writer, &mut turn);
                 let retries = self.failover.decide(writer, &mut turn);
                 writer.sync(&mut turn);
                 failing_over::retry(retries, &mut turn);
@@ -160,14 +170,19 @@ impl Engine {
     pub fn deadline(&self) -> Option<Instant> {
         let of_role = match (&self.role, self.gate.is_open()) {
             (Role::Writer(writer), true) => {
-                let both = [writer.deadline(), self.failover.deadline()];
-                both.into_iter().flatten().min()
+                let all = [
+                    writer.deadline(),
+                    self.failover.deadline(),
+                    self.hashing.next_rehearsal(),
+                ];
+                all.into_iter().flatten().min()
             }
             (Role::Writer(writer), false) => writer.deadline_while_waiting(),
             (Role::Standby(standby), true) => standby.due(),
             (Role::Standby(_), false) => None,
         };
-        [of_role, self.gate.deadline()].into_iter().flatten().min()
+        let all = [of_role, self.gate.deadline(), self.routing().next_step()];
+        all.into_iter().flatten().min()
     }
 
     pub fn state(&self) -> State {
@@ -211,6 +226,15 @@ impl Engine {
             .chain(&self.pins_left)
             .chain(with_flows_left);
         writer.is_in_step().then(|| all.cloned().collect())
+    }
+
+    fn advance_slow_start(&mut self, now: Instant) {
+        let changes = self.desired.advance(now);
+        if let Role::Writer(writer) = &mut self.role
+            && !changes.is_empty()
+        {
+            writer.plan_unjournalled(&changes);
+        }
     }
 
     fn take(

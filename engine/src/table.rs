@@ -5,6 +5,7 @@
 
 mod affinity;
 mod backlog;
+mod buckets;
 mod diff;
 mod found;
 mod lease;
@@ -16,6 +17,7 @@ pub mod sets;
 mod slots;
 #[cfg(test)]
 mod tests;
+mod uneven;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -61,7 +63,7 @@ impl Table {
         };
         for change in ports.filter(|change| change.port.family == found.family()) {
             let Some(route) = change.route else { continue };
-            let port = Port::adopt(route, &change.endpoints, found);
+            let port = Port::adopt(route, &change.endpoints, change.shares.as_deref(), found);
             if let Some(ip) = port.cluster_ip() {
                 *table.cluster_ips.entry(ip).or_default() += 1;
             }
@@ -88,7 +90,7 @@ impl Table {
             self.ports.insert(id.clone(), Box::new(port));
         }
         if let Some(port) = self.ports.get_mut(id) {
-            port.update(id, &change.endpoints, diff);
+            port.update(change, diff);
         }
     }
 

@@ -3,6 +3,7 @@
 //! Later releases only add to it. So a reader must ignore fields that it does
 //! not know, and every enumeration has room for a value that it does not know.
 
+mod balancing;
 mod summary;
 mod traffic;
 
@@ -13,6 +14,7 @@ use std::net::SocketAddr;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use self::balancing::{Balance, PoolBalance, Share, Shortfall};
 pub use self::summary::{ServiceSummary, Summaries, digest};
 pub use self::traffic::{
     Client, Counts, EndpointTraffic, FrontendTraffic, Refusal, ServiceTraffic, Traffic,
@@ -89,9 +91,6 @@ pub struct Problem {
     pub message: String,
 }
 
-/// On a Service: `enabled`, `observe` or `disabled`.
-pub const FAILOVER_ANNOTATION: &str = "sluice/failover";
-
 /// An endpoint that failover has found dead on this node, before the API says so.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -161,6 +160,9 @@ pub struct PortRouting {
     /// Frontends that the port asks for, and that no Service gets.
     #[serde(default)]
     pub omitted: Vec<Omitted>,
+    /// How each pool is divided. Empty without hashing, weights and slow start.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub balancing: BTreeMap<Pool, PoolBalance>,
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -201,7 +203,7 @@ pub struct Localhost {
     pub listening: bool,
 }
 
-/// Where the kernel sends a frontend's connections.
+/// Where the kernel sends a frontend's connections. An endpoint is listed once for each of its slots.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Slots {
@@ -299,6 +301,8 @@ pub enum Reason {
     NotLocal,
     /// Failover has found it dead.
     Suspended,
+    /// Its weight is 0, and that of another endpoint is not.
+    ZeroWeight,
     /// No slice lists it any more.
     Removed,
     #[serde(other)]

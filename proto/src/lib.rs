@@ -5,6 +5,7 @@
 
 pub mod admin;
 #[cfg(target_os = "linux")]
+pub mod annotation;
 pub mod conntrack;
 pub mod drill;
 #[cfg(target_os = "linux")]

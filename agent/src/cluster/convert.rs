@@ -3,6 +3,7 @@
 //! A value that cannot be used is left out with a remark. An object that makes
 //! no sense as a whole is an error.
 
+mod annotations;
 mod node;
 mod service;
 mod slice;
@@ -61,11 +62,12 @@ pub fn read<T: Resource>(bytes: Bytes, config: &Config) -> Result<Reading<T>, Er
         trigger: trigger_time(&meta),
         version: meta.resource_version,
         object,
-        remarks: remarks.all,
-        warning: remarks.event.map(|note| Warning {
+        warning: remarks.event_note().map(|note| Warning {
+            kind: T::KIND,
             uid: meta.uid,
             note,
         }),
+        remarks: remarks.all,
     })
 }
 
@@ -79,8 +81,8 @@ fn trigger_time(meta: &ObjectMeta) -> Option<SystemTime> {
 #[derive(Debug, Default)]
 pub struct Remarks {
     all: Vec<String>,
-    /// The one that also becomes an Event.
-    event: Option<String>,
+    /// Those that also become an Event.
+    of_event: Vec<String>,
 }
 
 impl Remarks {
@@ -95,7 +97,15 @@ impl Remarks {
 
     fn add_event(&mut self, remark: String) {
         self.all.push(remark.clone());
-        self.event = Some(remark);
+        self.of_event.push(remark);
+    }
+
+    fn event_note(&self) -> Option<String> {
+        /// The API server refuses a longer one.
+        const MOST_BYTES: usize = 1024;
+        let mut note = self.of_event.join("; ");
+        note.truncate(note.floor_char_boundary(MOST_BYTES));
+        (!note.is_empty()).then_some(note)
     }
 
     fn check<T>(&mut self, field: &str, text: &str, value: Option<T>, kind: &str) -> Option<T> {

@@ -58,6 +58,7 @@ pub fn check(
         node_hints: gate(NODE_HINTS_GATE),
         external_ips: gate(EXTERNAL_IPS_GATE),
         failover: arguments.failover,
+        scheduler: document.scheduler().map(str::to_owned),
         conntrack: conntrack(&document.conntrack)?,
         oom_score_adj: match document.oom_score_adj {
             score @ -1000..=1000 => score,

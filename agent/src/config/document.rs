@@ -43,6 +43,14 @@ pub struct Document {
     winkernel: Winkernel,
 }
 
+impl Document {
+    /// `None` unless one is named, in the mode that reads it.
+    pub fn scheduler(&self) -> Option<&str> {
+        let name = self.ipvs.scheduler.trim();
+        (self.mode == Mode::Ipvs && !name.is_empty()).then_some(name)
+    }
+}
+
 /// Selects the section that is read, and the default of `nodePortAddresses`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]

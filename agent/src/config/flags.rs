@@ -69,6 +69,8 @@ pub const TRAFFIC: &[Flag] = &[
         "Use this as the node's primary IP, whatever the Node says"),
     flag("proxy-mode", "mode", Text("MODE"),
         "Whose defaults to follow: iptables (default), ipvs or nftables. Sluice always uses nftables"),
+    flag("ipvs-scheduler", "ipvs.scheduler", Text("NAME"),
+        "With --proxy-mode=ipvs, sh hashes the client's address, and mh its port too. Any other is random"),
     flag("feature-gates", "featureGates", Gates,
         "PreferSameTrafficDistribution and AllowServiceExternalIPs count; both are on by default"),
 ];
@@ -131,7 +133,6 @@ pub const INERT: &[Flag] = &[
     flag("iptables-min-sync-period", "iptables.minSyncPeriod", Duration, NO_DELAY),
     flag("ipvs-exclude-cidrs", "ipvs.excludeCIDRs", List, NO_IPVS),
     flag("ipvs-min-sync-period", "ipvs.minSyncPeriod", Duration, NO_DELAY),
-    flag("ipvs-scheduler", "ipvs.scheduler", Text("NAME"), "Sluice picks endpoints at random"),
     flag("ipvs-strict-arp", "ipvs.strictARP", Switch, "Sluice puts no Service IP on an interface"),
     flag("ipvs-tcp-timeout", "ipvs.tcpTimeout", Duration, NO_IPVS),
     flag("ipvs-tcpfin-timeout", "ipvs.tcpFinTimeout", Duration, NO_IPVS),

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::check::{EXTERNAL_IPS_GATE, NODE_HINTS_GATE};
 use super::document::{self, Document, Mode, field};
 use super::flags::{self, Flag};
+use super::scheduler::{hash_of, unknown_scheduler};
 use super::sources::Sources;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -89,6 +90,9 @@ pub fn without_effect(document: &Document, sources: &Sources) -> Vec<Note> {
         .filter(|(path, _)| !sources.flag(path).is_some_and(Flag::is_inert))
         .map(|(path, reason)| Note::Info(format!("{} has no effect: {reason}", sources.name(path))))
         .collect();
+    if let Some(name) = document.scheduler().filter(|name| hash_of(name).is_none()) {
+        notes.push(Note::Info(unknown_scheduler(name)));
+    }
     for gate in document.feature_gates.keys() {
         if ![NODE_HINTS_GATE, EXTERNAL_IPS_GATE].contains(&gate.as_str()) {
             notes.push(Note::Info(format!(
@@ -108,6 +112,7 @@ fn unread(document: &Document) -> impl Iterator<Item = (&'static str, &'static s
         ("iptables.masqueradeAll", mode != Mode::Nftables, MODE),
         ("iptables.masqueradeBit", mode != Mode::Nftables, MODE),
         ("iptables.syncPeriod", mode == Mode::Iptables, MODE),
+        ("ipvs.scheduler", mode == Mode::Ipvs, MODE),
         ("ipvs.syncPeriod", mode == Mode::Ipvs, MODE),
         ("nftables.masqueradeAll", mode == Mode::Nftables, MODE),
         ("nftables.syncPeriod", mode == Mode::Nftables, MODE),

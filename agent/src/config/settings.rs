@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::Uri;
-use sluice_engine::routing::{DetectLocal, Failover, Mode, NodePortAddresses, Settings};
+use sluice_engine::routing::{DetectLocal, Failover, Hash, Mode, NodePortAddresses, Settings};
 use sluice_proto::netlink::Family;
 
 use super::document::Conntrack;
+use super::scheduler::hash_of;
 use crate::observe::logging::Logging;
 
 /// The settings in force. Every value has been checked.
@@ -43,6 +44,8 @@ pub struct Config {
     pub external_ips: bool,
     /// For Services without the annotation.
     pub failover: Failover,
+    /// `ipvs.scheduler`, if it is set and the mode reads it.
+    pub scheduler: Option<String>,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
     pub logging: Logging,
@@ -56,6 +59,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// For Services that do not say how to balance.
+    pub fn hash(&self) -> Option<Hash> {
+        hash_of(self.scheduler.as_ref()?)
+    }
+
     /// `families` are those that the kernel has.
     pub fn routing(&self, families: Vec<Family>) -> Settings {
         let listeners = [

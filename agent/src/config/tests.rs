@@ -60,6 +60,7 @@ fn defaults() -> Config {
         external_ips: true,
         failover: Default::default(),
         service_metrics: 0,
+        scheduler: None,
         conntrack: Conntrack {
             max_per_core: 32768,
             min: 131_072,

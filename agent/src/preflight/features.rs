@@ -7,7 +7,7 @@ use sluice_engine::table;
 use sluice_proto::netlink::Family;
 
 use super::Finding;
-use crate::config::Config;
+use crate::config::{Config, unknown_scheduler};
 use crate::kernel::flows::Conntrack;
 use crate::kernel::{self, Socket};
 
@@ -27,11 +27,27 @@ pub fn check(config: &Config) -> Vec<Finding> {
             ));
         }
     }
+    findings.extend(check_scheduler(config, &mut socket));
     if let Err(error) = Conntrack::probe() {
         let problem = "cannot list conntrack entries, so UDP flows would stick to dead endpoints";
         findings.push(Finding::error(problem, describe(&*error)));
     }
     findings
+}
+
+fn check_scheduler(config: &Config, socket: &mut Socket) -> Option<Finding> {
+    let scheduler = config.scheduler.as_ref()?;
+    if config.hash().is_none() {
+        let fix = "set sh or mh if clients must keep their endpoints, or else leave it out";
+        return Some(Finding::warning(unknown_scheduler(scheduler), fix));
+    }
+    let mut shape = shape(Family::Ip, config);
+    shape.hashing = true;
+    let error = socket.rehearse(Family::Ip, table::sample(shape)).err()?;
+    Some(Finding::error(
+        format!("this kernel cannot hash, as ipvs.scheduler {scheduler} asks: {error}"),
+        "load the module nft_hash",
+    ))
 }
 
 /// A shape that uses both kinds of match: by prefix and by interface.
@@ -49,5 +65,6 @@ fn shape(family: Family, config: &Config) -> Shape {
         service_cidrs: vec![everything],
         marking: config.routing(Vec::new()).marking(),
         failover: None,
+        hashing: false,
     }
 }

@@ -25,12 +25,13 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(300);
 pub enum Subject {
     Node,
     Service(ObjectName),
+    Slice(ObjectName),
 }
 
 #[derive(Debug)]
 struct Event {
     subject: Subject,
-    /// `kubectl describe` shows a Service's Event only if it has this.
+    /// `kubectl describe` shows an object's Event only if it has this.
     uid: Option<String>,
     kind: &'static str,
     reason: &'static str,
@@ -78,9 +79,12 @@ impl Recorder {
     }
 
     pub async fn record_warnings(self, mut warnings: mpsc::Receiver<(ObjectName, Warning)>) {
-        while let Some((service, Warning { uid, note })) = warnings.recv().await {
+        while let Some((name, Warning { kind, uid, note })) = warnings.recv().await {
             self.record(Event {
-                subject: Subject::Service(service),
+                subject: match kind {
+                    "EndpointSlice" => Subject::Slice(name),
+                    _ => Subject::Service(name),
+                },
                 uid: Some(uid),
                 kind: "Warning",
                 reason: "InvalidAnnotation",
@@ -140,7 +144,7 @@ impl Event {
     fn object<'a>(&'a self, node: &'a str) -> (&'a str, Value) {
         let (namespace, name) = match &self.subject {
             Subject::Node => ("default", node),
-            Subject::Service(service) => service.parts(),
+            Subject::Service(object) | Subject::Slice(object) => object.parts(),
         };
         let regarding = match self.subject {
             // `kubectl describe node` looks for the name as the UID.
@@ -148,6 +152,10 @@ impl Event {
             Subject::Service(_) => {
                 json!({ "kind": "Service", "namespace": namespace, "name": name, "uid": self.uid })
             }
+            Subject::Slice(_) => json!({
+                "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
+                "namespace": namespace, "name": name, "uid": self.uid,
+            }),
         };
         // Names and instances are limited to 253 and 128 bytes.
         let stem = format!("{name:.200}");

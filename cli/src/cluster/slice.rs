@@ -76,7 +76,7 @@ impl State {
         match reason {
             Reason::Ready | Reason::OtherZone | Reason::OtherNode => self == Self::Ready,
             Reason::Fallback | Reason::Terminating => self == Self::Draining,
-            Reason::NotLocal | Reason::Suspended => self != Self::Unusable,
+            Reason::NotLocal | Reason::Suspended | Reason::ZeroWeight => self != Self::Unusable,
             Reason::NotReady | Reason::Stopped | Reason::Removed => self == Self::Unusable,
             Reason::Unknown => false,
         }

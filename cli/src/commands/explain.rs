@@ -5,6 +5,7 @@ mod cause;
 mod compare;
 mod report;
 mod service;
+mod shares;
 mod subject;
 mod survey;
 mod symptom;

@@ -247,6 +247,7 @@ impl Claims {
                 // Its endpoints cannot be probed without an association.
                 Protocol::Sctp => Failover::Disabled,
             },
+            balance: claimant.service.balance,
             source_ranges: claimant.source_ranges(),
         }
     }

@@ -81,7 +81,15 @@ pub fn service(cluster_ip: &str) -> Service {
         affinity: None,
         health_check_port: None,
         failover: Failover::Disabled,
+        balance: Balance::default(),
     }
+}
+
+pub fn hashing(cluster_ip: &str, hash: Hash) -> Service {
+    let mut service = service(cluster_ip);
+    service.balance.hash = Some(hash);
+    service.balance.is_default = false;
+    service
 }
 
 /// A slice with the one port 8080/TCP. `"1, 2 draining here"` is two endpoints:
@@ -102,6 +110,7 @@ fn endpoint(words: &str) -> Endpoint {
     let mut endpoint = Endpoint {
         ip: [10, 1, high, low].into(),
         state: State::Ready,
+        weight: DEFAULT_WEIGHT,
         location: Location::Elsewhere,
         node_hint: Hint::Absent,
         zone_hints: None,
@@ -117,6 +126,9 @@ fn endpoint(words: &str) -> Endpoint {
             "for-us" => endpoint.node_hint = Hint::Us,
             "for-others" => endpoint.node_hint = Hint::Others,
             "east" | "west" => endpoint.zone_hints = Some(Arc::new(vec![word.to_owned()])),
+            _ if let Some(weight) = word.strip_prefix("weight=") => {
+                endpoint.weight = weight.parse().unwrap();
+            }
             _ => panic!("unknown word {word}"),
         }
     }
@@ -196,6 +208,11 @@ impl Dice {
                 .map(Duration::from_secs),
             health_check_port: self.pick(&[None, Some(31_000)]),
             failover: self.pick(&Failover::ALL),
+            balance: Balance {
+                // Seldom, because each frontend then has a thousand slots.
+                hash: (self.0.u8(..30) == 0).then(|| self.pick(&Hash::ALL)),
+                ..Balance::default()
+            },
         }
     }
 
@@ -212,7 +229,9 @@ impl Dice {
         } else {
             [None; 2]
         };
+        let weight = self.pick(&[100, 100, 100, 100, 0, 50, 300]);
         let endpoints = (0..self.0.u8(..8)).map(|_| Endpoint {
+            weight,
             ip: address(family, 1, self.0.u8(..9)),
             state: self.pick(&[Ready, Ready, Serving, Unready, Draining, Draining, Stopped]),
             location: self.pick(&[Location::Here, Location::Unknown, Location::Elsewhere]),

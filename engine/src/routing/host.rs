@@ -111,6 +111,8 @@ pub struct Shape {
     pub marking: Option<Marking>,
     /// `None` while no Service uses failover, or the kernel cannot do it.
     pub failover: Option<Resets>,
+    /// Not until a Service hashes, because those rules need a module of their own.
+    pub hashing: bool,
 }
 
 /// How the rules keep a reset from a client, so that it sends its SYN again.
@@ -178,6 +180,7 @@ impl Settings {
             service_cidrs: IpNet::aggregate(&of_family(service_cidrs, family).collect()),
             marking: self.marking(),
             failover: None,
+            hashing: false,
         }
     }
 

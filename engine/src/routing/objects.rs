@@ -8,6 +8,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 use sluice_proto::netlink::{Family, Protocol};
 
+use super::Balance;
+
 /// `namespace/name`, or the name alone for an object without a namespace.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectName(Arc<str>);
@@ -57,6 +59,7 @@ pub struct Service {
     pub affinity: Option<Duration>,
     pub health_check_port: Option<u16>,
     pub failover: Failover,
+    pub balance: Balance,
 }
 
 /// What to do about endpoints that die before the API knows.
@@ -140,6 +143,14 @@ pub enum Policy {
 
 impl Policy {
     pub const ALL: [Self; 2] = [Self::Cluster, Self::Local];
+
+    /// The most slots that the pool can have at each of its frontends.
+    pub fn capacity(self) -> u32 {
+        match self {
+            Self::Cluster => 65_536,
+            Self::Local => 1_024,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -155,6 +166,8 @@ pub struct Slice {
 pub struct Endpoint {
     pub ip: IpAddr,
     pub state: State,
+    /// That of its slice.
+    pub weight: u16,
     pub location: Location,
     pub node_hint: Hint,
     /// Kept by name, because the node's zone can change.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
 
-use super::endpoints::{Endpoints, Listing, Memberships, Selection, Tally};
-use super::{Endpoint, Membership, PortChange, PortId, Route, Sizes, Slice, Target};
+use super::endpoints::{Endpoints, Memberships, Tally};
+use super::selection::{Listing, Selection};
+use super::{Endpoint, Membership, PortChange, PortId, Route, Shares, Sizes, Slice, Target};
 
 /// A port exists as soon as its Service or one of its slices does.
 #[derive(Debug, Default)]
@@ -35,6 +36,7 @@ pub struct Snapshot {
     pub port: PortId,
     pub route: Arc<Route>,
     pub memberships: Memberships,
+    pub shares: Option<Arc<Shares>>,
 }
 
 impl Snapshot {
@@ -46,6 +48,7 @@ impl Snapshot {
             previous: None,
             endpoints: self.memberships.list(),
             before: Vec::new(),
+            shares: self.shares,
         }
     }
 }
@@ -150,6 +153,7 @@ impl Ports {
                 previous: before.map(|before| before.route),
                 endpoints,
                 before: memberships,
+                shares: None,
             };
             if change.is_rerouted() || !change.endpoints.is_empty() {
                 changes.push(change);
@@ -164,6 +168,7 @@ impl Ports {
                 port: id.clone(),
                 route: port.published.as_ref()?.route.clone(),
                 memberships: port.endpoints.memberships(),
+                shares: None,
             })
         })
     }
@@ -174,6 +179,7 @@ impl Ports {
             port: id.clone(),
             route: port.published.as_ref()?.route.clone(),
             memberships: port.endpoints.memberships(),
+            shares: None,
         })
     }
 

@@ -10,7 +10,7 @@ use sluice_proto::admin::Omission;
 use sluice_proto::conntrack::Flow;
 use sluice_proto::netlink::{Family, Protocol};
 
-use super::{Failover, ObjectName, Policy, PortName};
+use super::{Balance, Failover, ObjectName, Policy, PortName, Shares};
 
 /// One port of one Service in one family: the unit of routing.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -97,6 +97,7 @@ pub struct Route {
     pub affinity: Option<Duration>,
     pub health_check_port: Option<u16>,
     pub failover: Failover,
+    pub balance: Balance,
     /// Disjoint sources that may use the load balancer IPs. `None` admits all.
     pub source_ranges: Option<Vec<IpNet>>,
 }
@@ -140,6 +141,8 @@ pub struct Membership {
     pub serving: bool,
     /// It serves by the API's account, and failover has found it dead.
     pub suspended: bool,
+    /// It is ready, and its weight is not 0. Slow start counts from when that begins.
+    pub wants_traffic: bool,
 }
 
 impl Membership {
@@ -167,6 +170,8 @@ pub struct PortChange {
     pub endpoints: Vec<(Target, Membership)>,
     /// The membership that each of `endpoints` had. Empty for a new port.
     pub before: Vec<Membership>,
+    /// How the pools are divided from now on. `None` without hashing, weights and slow start.
+    pub shares: Option<Arc<Shares>>,
 }
 
 impl PortChange {

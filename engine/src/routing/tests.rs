@@ -281,6 +281,13 @@ fn any_history_routes_as_a_build_from_scratch_does() {
                 .everything()
                 .for_each(|change| publish(&mut expected, change));
             assert_eq!(incremental, expected, "seed {seed}, step {step}");
+            let shares = |routing: &Routing| -> BTreeMap<_, _> {
+                routing
+                    .everything()
+                    .map(|it| (it.port, it.shares))
+                    .collect()
+            };
+            assert_eq!(shares(&routing), shares(&fresh), "seed {seed}, step {step}");
             assert_eq!(routing.sizes(), fresh.sizes(), "seed {seed}, step {step}");
         }
     }

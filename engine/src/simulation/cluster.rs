@@ -8,7 +8,8 @@ use sluice_proto::netlink::{Family, Protocol};
 
 use crate::routing::fixtures::{self, name, port_name};
 use crate::routing::{
-    Endpoint, Failover, Hint, Location, ObjectName, Policy, Service, ServicePort, Slice, State,
+    DEFAULT_WEIGHT, Endpoint, Failover, Hash, Hint, Location, ObjectName, Policy, Service,
+    ServicePort, Slice, State,
 };
 use crate::watch::fake::{Fault, Server, Streaming};
 
@@ -21,6 +22,8 @@ pub struct Cluster {
     pub slices: Server<Slice>,
     /// Whether random Services have it.
     pub uses_failover: bool,
+    /// The same for hashing, weights and slow start.
+    pub uses_balancing: bool,
 }
 
 pub fn service_name(index: u8) -> ObjectName {
@@ -45,6 +48,7 @@ impl Cluster {
             services: Server::new("Service"),
             slices: Server::new("EndpointSlice"),
             uses_failover: false,
+            uses_balancing: false,
         }
     }
 
@@ -91,9 +95,21 @@ impl Cluster {
         part: u8,
         endpoints: &[(u8, State, Location)],
     ) {
+        self.put_weighted_slice(index, family, part, DEFAULT_WEIGHT, endpoints);
+    }
+
+    pub fn put_weighted_slice(
+        &mut self,
+        index: u8,
+        family: Family,
+        part: u8,
+        weight: u16,
+        endpoints: &[(u8, State, Location)],
+    ) {
         let endpoint = |&(host, state, location): &(u8, State, Location)| Endpoint {
             ip: address(family, 1 + index, host),
             state,
+            weight,
             location,
             node_hint: Hint::Absent,
             zone_hints: None,
@@ -137,6 +153,11 @@ impl Cluster {
                 .choice([Enabled, Enabled, Enabled, Observe, Disabled])
                 .unwrap();
         }
+        if self.uses_balancing {
+            // Seldom, because each frontend then has a thousand slots.
+            service.balance.hash = Hash::ALL.get(rng.usize(..12)).copied();
+            service.balance.slow_start = Duration::from_secs(rng.choice([0, 0, 1, 20]).unwrap());
+        }
         self.services.put(service_name(index), service);
     }
 
@@ -156,7 +177,11 @@ impl Cluster {
                 endpoints.push((host, state.unwrap(), location.unwrap()));
             }
         }
-        self.put_slice(index, family, part, &endpoints);
+        let weight = match self.uses_balancing {
+            true => rng.choice([100, 100, 0, 0, 50, 300]).unwrap(),
+            false => DEFAULT_WEIGHT,
+        };
+        self.put_weighted_slice(index, family, part, weight, &endpoints);
     }
 
     pub fn inject(&mut self, rng: &mut Rng, now: Instant) {

@@ -58,6 +58,7 @@ fn history(seed: u64) {
         world.machine.units_per_batch = rng.usize(3..20);
     }
     world.cluster.uses_failover = rng.u8(..3) == 0;
+    world.cluster.uses_balancing = rng.u8(..8) == 0;
     for _ in 0..5 {
         world.cluster.change_service(&mut rng);
         world.cluster.change_slice(&mut rng);

@@ -17,7 +17,7 @@ use super::network::Network;
 use crate::kernel::fake::Tables;
 use crate::kernel::{Alarm, Cleared, CommitError, Conntrack, Kernel, ReadError, Rejection};
 use crate::routing::{Frontend, Target};
-use crate::table::sets::{Lane, SetId, frontend_key, read_target, target_key};
+use crate::table::sets::{Lane, SetId, frontend_key, read_frontend, read_target, target_key};
 use crate::table::{Found, Scope, Unit};
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +39,8 @@ pub struct Faults {
     pub poisoned: Vec<(IpAddr, Errno)>,
     /// No pool can be made, as if the kernel lacked an expression.
     pub pools: bool,
+    /// No rule can hash.
+    pub hashing: bool,
     pub conntrack: u32,
     /// The listener's socket is full, and takes no notification.
     pub overrun: bool,
@@ -155,12 +157,12 @@ impl Machine {
 
     /// Also those behind an empty slot, which a draw can still hit.
     pub fn local_ips(&self, frontend: Frontend) -> impl Iterator<Item = IpAddr> {
-        const MOST_ENDPOINTS: u32 = 6;
         let family = frontend.family();
-        let map = SetId::Slots(Lane::Local).set().name;
-        let slot = move |index| self.lookup(family, &map, frontend_key(frontend).index(index));
-        let slots = (0..MOST_ENDPOINTS).filter_map(slot);
-        slots.filter_map(move |slot| slot.data()?.fields(family).ip())
+        let slots = self
+            .tables
+            .elements(family, &SetId::Slots(Lane::Local).set().name);
+        let own = slots.filter(move |slot| read_frontend(family, &slot.key) == Some(frontend));
+        own.filter_map(move |slot| slot.data()?.fields(family).ip())
     }
 
     /// Sends a client's first packet through the table: by its pin, or else by a draw.
@@ -306,6 +308,10 @@ fn object(pool: &str, kind: &str) -> Name {
     pool.replace('*', kind).into()
 }
 
+fn hashes(operation: &Operation) -> bool {
+    matches!(operation, Operation::AddRule(_, rule) if rule.to_string().contains("[hash]"))
+}
+
 fn is_pins(set: &Name) -> bool {
     let name = set.to_string();
     name.contains("pins/") || name.contains("pin-ports/")
@@ -319,6 +325,11 @@ impl Kernel for Machine {
     fn commit(&mut self, units: &[Unit]) -> Result<usize, CommitError> {
         assert!(self.caller_has_lock, "an agent wrote without the lock");
         let units = &units[..units.len().min(self.units_per_batch)];
+        let mut operations = units.iter().flat_map(|unit| &unit.operations);
+        assert!(
+            !(self.faults.hashing && operations.any(hashes)),
+            "a rule was not rehearsed"
+        );
         self.now += Duration::from_micros(100);
         let fault = self.faults.commits.pop().flatten();
         let mut rejections = Vec::from_iter(units.iter().filter_map(|unit| self.poisoned(unit)));
@@ -350,6 +361,11 @@ impl Kernel for Machine {
     fn rehearse(&mut self, family: Family, operations: Vec<Operation>) -> Result<(), CommitError> {
         if let Some(Some(CommitFault::Reject(errno))) = self.faults.commits.pop() {
             return Err(CommitError::Rejected(vec![Rejection::of_batch(errno)]));
+        }
+        if self.faults.hashing && operations.iter().any(hashes) {
+            return Err(CommitError::Rejected(vec![Rejection::of_batch(
+                Errno::NOENT,
+            )]));
         }
         Tables::default().commit(Unit::new(family, Scope::Table, operations).as_slice())
     }

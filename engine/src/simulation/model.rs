@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::cluster::NODE_IP;
 use crate::routing::{
-    Change, Endpoint, Frontend, Location, ObjectName, Policy, Service, Slice, State, Target,
+    Balance, Change, Endpoint, Frontend, Location, ObjectName, Policy, Service, Slice, State,
+    Target,
 };
 
 #[derive(Debug, Default)]
@@ -25,6 +27,8 @@ pub struct Destination {
     pub lanes: [Option<(Policy, BTreeSet<Target>)>; 2],
     /// The endpoints that may keep their flows.
     pub serving: BTreeSet<Target>,
+    pub balance: Balance,
+    pub weights: BTreeMap<Target, u16>,
 }
 
 pub type Member = (Protocol, Policy, Target);
@@ -98,7 +102,7 @@ impl Objects {
             }
             for family in service.cluster_ips.iter().copied().map(Family::of) {
                 let protocols = service.ports.iter().map(|port| port.name.protocol);
-                let pools = protocols.flat_map(|it| self.pool(name, family, it, Policy::Local));
+                let pools = protocols.flat_map(|it| self.advertised(name, family, it));
                 let reached = BTreeSet::from_iter(pools.map(|target| target.ip));
                 let counts = |it: &&Endpoint| it.state == State::Ready && reached.contains(&it.ip);
                 let count = self.endpoints(name, family).filter(counts).count();
@@ -106,6 +110,27 @@ impl Objects {
             }
         }
         checks
+    }
+
+    /// The Local pool, less the endpoints of weight 0 while a healthy one anywhere has more.
+    fn advertised(
+        &self,
+        name: &ObjectName,
+        family: Family,
+        protocol: Protocol,
+    ) -> BTreeSet<Target> {
+        let mut pool = self.pool(name, family, protocol, Policy::Local);
+        let all = || {
+            self.endpoints(name, family)
+                .map(|it| (it, target(it, protocol)))
+        };
+        let is_better = |(it, target): (&Endpoint, Target)| {
+            it.weight > 0 && it.state == State::Ready && !self.suspended.contains(&target)
+        };
+        if all().any(is_better) {
+            pool.retain(|member| all().any(|(it, target)| target == *member && it.weight > 0));
+        }
+        pool
     }
 
     fn destination(
@@ -132,6 +157,11 @@ impl Objects {
             service: service.clone(),
             lanes: policies.map(|policy| policy.map(|policy| (policy, pool(policy)))),
             serving,
+            balance: self.services[service].balance,
+            weights: self
+                .endpoints(service, family)
+                .map(|endpoint| (target(endpoint, protocol), endpoint.weight))
+                .collect(),
         }
     }
 
@@ -143,9 +173,9 @@ impl Objects {
         protocol: Protocol,
         policy: Policy,
     ) -> BTreeSet<Target> {
-        let select = |(state, suspended)| -> BTreeSet<Target> {
+        let select = |((state, suspended), has_weight)| -> BTreeSet<Target> {
             self.endpoints(service, family)
-                .filter(|it| it.state == state)
+                .filter(|it| it.state == state && (it.weight > 0) == has_weight)
                 .filter(|it| policy == Policy::Cluster || it.location == Location::Here)
                 .map(|it| target(it, protocol))
                 .filter(|target| self.suspended.contains(target) == suspended)
@@ -159,6 +189,7 @@ impl Objects {
         ];
         choices
             .into_iter()
+            .cartesian_product([true, false])
             .map(select)
             .find(|pool| !pool.is_empty())
             .unwrap_or_default()

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
+use itertools::Itertools;
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::agent::{Agent, SYNC_PERIOD};
@@ -11,7 +12,7 @@ use super::cluster::{Cluster, NODE_IP};
 use super::machine::{Faults, Machine};
 use super::model::Destination;
 use crate::problems::ProblemKind;
-use crate::routing::Frontend;
+use crate::routing::{Frontend, Hash, Target};
 use crate::table::Table;
 use crate::table::sets::{Lane, SetId};
 
@@ -36,6 +37,24 @@ type Check = Result<(), String>;
 
 fn ensure(holds: bool, complaint: impl FnOnce() -> String) -> Check {
     if holds { Ok(()) } else { Err(complaint()) }
+}
+
+/// Slots are in proportion to the weights. Buckets are as nearly so as their number allows.
+fn check_shares(slots: &[Target], destination: &Destination, is_hashed: bool) -> Check {
+    let counts = slots.iter().counts();
+    let weight = |target: &Target| usize::from(destination.weights[target].max(1));
+    let sum: usize = counts.keys().map(|target| weight(target)).sum();
+    let leeway = if is_hashed { sum } else { 0 };
+    let is_fair = |(target, count): (&&Target, &usize)| {
+        (count * sum).abs_diff(weight(target) * slots.len()) <= leeway
+    };
+    let has_its_size = match is_hashed {
+        true => slots.len() == 1024,
+        false => !counts.values().all_equal() || counts.len() == slots.len(),
+    };
+    ensure(has_its_size && counts.iter().all(is_fair), || {
+        format!("{counts:?} for {:?}", destination.weights)
+    })
 }
 
 impl World {
@@ -152,7 +171,7 @@ impl World {
         let mut ways = BTreeMap::<_, BTreeSet<_>>::new();
         for (frontend, destination) in agent.heard.frontends() {
             if agent.engine.is_applied(Some(&destination.service)) {
-                self.check_frontend(frontend, &destination)?;
+                self.check_frontend(frontend, &destination, false)?;
             }
             if destination.lanes[1].is_some() {
                 let check = (destination.service, frontend.family());
@@ -179,7 +198,7 @@ impl World {
         self.check_reports()?;
         let frontends = self.writer().heard.frontends();
         for (&frontend, destination) in &frontends {
-            self.check_frontend(frontend, destination)?;
+            self.check_frontend(frontend, destination, true)?;
             let pinned = self.machine.pinned_targets(frontend);
             let (_, pool) = destination.lanes[0].as_ref().unwrap();
             ensure(pinned.is_subset(pool), || {
@@ -226,7 +245,12 @@ impl World {
         ensure(is_leased, || "the lease is not renewed".to_owned())
     }
 
-    fn check_frontend(&self, frontend: Frontend, destination: &Destination) -> Check {
+    fn check_frontend(
+        &self,
+        frontend: Frontend,
+        destination: &Destination,
+        is_settled: bool,
+    ) -> Check {
         let machine = &self.machine;
         ensure(machine.has(SetId::Frontends, frontend), || {
             format!("no {frontend}")
@@ -234,11 +258,27 @@ impl World {
         for (lane, expected) in Lane::ALL.into_iter().zip(&destination.lanes) {
             let expected = expected.iter().flat_map(|(_, pool)| pool.iter().copied());
             let expected = BTreeSet::from_iter(expected);
-            let mut slots = machine.slots(frontend, lane);
-            slots.sort();
-            ensure(slots.iter().eq(&expected), || {
-                format!("{frontend} has {slots:?} in {lane:?}, and not {expected:?}")
+            let slots = machine.slots(frontend, lane);
+            let found = BTreeSet::from_iter(slots.iter().copied());
+            ensure(found == expected, || {
+                format!("{frontend} has {found:?} in {lane:?}, and not {expected:?}")
             })?;
+            let can_hash = self.writer().engine.routing().shapes()[0].hashing;
+            // Until a rehearsal has passed, the buckets may be there or not.
+            if destination.balance.hash.is_some() && !can_hash && !is_settled {
+                continue;
+            }
+            let hash = destination.balance.hash.filter(|_| expected.len() > 1);
+            for kind in Hash::ALL {
+                let is_listed = machine.has(SetId::Hashed(lane, kind), frontend);
+                ensure(is_listed == (hash == Some(kind)), || {
+                    format!("{frontend} is wrong in {} of {lane:?}", kind.name())
+                })?;
+            }
+            if is_settled || destination.balance.slow_start.is_zero() {
+                check_shares(&slots, destination, hash.is_some())
+                    .map_err(|complaint| format!("{frontend} in {lane:?}: {complaint}"))?;
+            }
             let class = u32::try_from(slots.len().next_power_of_two()).unwrap();
             let is_drawn = slots.is_empty() || machine.has(SetId::Upto(lane, class), frontend);
             ensure(is_drawn, || format!("{frontend} is not in its class"))?;

@@ -1,7 +1,9 @@
 //! The desired state, and what is wrong with it. A standby keeps this, and nothing else.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use sluice_proto::admin::Shortfall;
 use sluice_proto::netlink::Family;
 
 use super::conflicts::Conflicts;
@@ -10,7 +12,7 @@ use super::output::RelayUpdate;
 use super::relays::Relays;
 use super::removals;
 use crate::problems::{Board, ProblemKind, Problems};
-use crate::routing::{Change, Frontend, Mismatch, PortChange, Routing, Settings, Update};
+use crate::routing::{Change, Frontend, Mismatch, PortChange, PortId, Routing, Settings, Update};
 use crate::table::Found;
 
 pub struct Desired {
@@ -23,6 +25,7 @@ pub struct Desired {
     has_closed_node_ports: bool,
     relays: Relays,
     conflicts: Conflicts,
+    shortfalls: Problems<PortId>,
     node_problems: Problems<()>,
 }
 
@@ -46,6 +49,7 @@ impl Desired {
             has_closed_node_ports: false,
             relays: Relays::default(),
             conflicts: Conflicts::new(board),
+            shortfalls: Problems::new(board, ProblemKind::Value),
             node_problems: Problems::new(board, ProblemKind::Preflight),
         }
     }
@@ -62,6 +66,7 @@ impl Desired {
         let changes = self.routing.apply(update);
         self.relays.note(&changes);
         self.conflicts.note(&changes, &self.routing);
+        self.report_shortfalls(&changes);
         if about_host {
             self.report_node();
         }
@@ -89,6 +94,19 @@ impl Desired {
         let changes = self.routing.inherit(served.iter().copied());
         self.relays.note(&changes);
         self.conflicts.note(&changes, &self.routing);
+        self.report_shortfalls(&changes);
+    }
+
+    pub fn advance(&mut self, now: Instant) -> Vec<PortChange> {
+        let changes = self.routing.advance(now);
+        self.report_shortfalls(&changes);
+        changes
+    }
+
+    pub fn set_hashing(&mut self, is_supported: bool) -> Vec<PortChange> {
+        let changes = self.routing.set_hashing(is_supported);
+        self.report_shortfalls(&changes);
+        changes
     }
 
     pub fn relay_updates(&mut self) -> Vec<RelayUpdate> {
@@ -101,6 +119,16 @@ impl Desired {
 
     pub fn has_closed_node_ports(&self) -> bool {
         self.has_closed_node_ports
+    }
+
+    fn report_shortfalls(&mut self, changes: &[PortChange]) {
+        for PortChange { port, shares, .. } in changes {
+            let all = shares.iter().flat_map(|shares| shares.shortfalls());
+            // That is a problem of the node, and not of each Service.
+            let own = all.filter(|shortfall| *shortfall != Shortfall::KernelLacksHash);
+            let messages = own.map(|shortfall| format!("Service {} {shortfall}", port.service));
+            self.shortfalls.set(port, messages);
+        }
     }
 
     fn report_node(&mut self) {

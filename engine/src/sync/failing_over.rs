@@ -1,7 +1,7 @@
 //! Failover's part in a turn: it asks what the kernel can do, and carries out the tracker's decisions.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::io::Errno;
 use sluice_proto::netlink::Family;
@@ -9,53 +9,38 @@ use sluice_proto::nftables::{Element, Operation, Set};
 use tracing::{debug, info};
 
 use super::output::{FailoverOrder, Output};
+use super::support::{self, BETWEEN_REHEARSALS, Support};
 use super::turn::Turn;
 use super::writer::Writer;
 use crate::failover::{Retry, Tracker};
 use crate::kernel::{CommitError, Kernel, ReadError};
-use crate::problems::{Board, ProblemKind, Problems, describe};
+use crate::problems::{Board, describe};
 use crate::routing::{Resets, Shape};
 use crate::table::{self, Scope, Unit};
-
-/// Someone may load the missing module.
-const BETWEEN_REHEARSALS: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Support {
-    /// The kernel is not asked until a Service uses failover.
-    Unknown,
-    Missing {
-        next_rehearsal: Instant,
-    },
-    Present,
-}
 
 pub struct FailingOver {
     pub tracker: Tracker,
     support: Support,
-    problems: Problems<()>,
 }
 
 impl FailingOver {
     pub fn new(board: &Arc<Board>) -> Self {
         Self {
             tracker: Tracker::default(),
-            support: Support::Unknown,
-            problems: Problems::new(board, ProblemKind::Preflight),
+            support: Support::new(board),
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        match self.support {
-            Support::Unknown => None,
-            Support::Missing { next_rehearsal } => Some(next_rehearsal),
-            Support::Present => self.tracker.deadline(),
+        match self.support.is_present() {
+            true => self.tracker.deadline(),
+            false => self.support.next_rehearsal(),
         }
     }
 
     /// Plans the suspensions for this turn's commit, and returns what must follow it.
     pub fn decide(&mut self, writer: &mut Writer, turn: &mut Turn<'_>) -> Vec<Retry> {
-        if self.support != Support::Present && !self.find_support(writer, turn) {
+        if !self.support.is_present() && !self.find_support(writer, turn) {
             return Vec::new();
         }
         let decisions = self.tracker.decide(&turn.desired.routing, turn.kernel);
@@ -85,12 +70,8 @@ impl FailingOver {
 
     fn find_support(&mut self, writer: &mut Writer, turn: &mut Turn<'_>) -> bool {
         let routing = &mut turn.desired.routing;
-        if routing.sizes().ports_with_failover == 0 {
-            self.support = Support::Unknown;
-            self.problems.set(&(), []);
-            return false;
-        }
-        if self.deadline().is_some_and(|due| due > turn.began) {
+        let is_used = routing.sizes().ports_with_failover > 0;
+        if !self.support.needs_rehearsal(is_used, turn.began) {
             return false;
         }
         match rehearse(routing.shapes(), turn.kernel) {
@@ -100,20 +81,18 @@ impl FailingOver {
                         "the kernel will not rewrite resets here, so failover takes a second for a refused connection"
                     );
                 }
-                self.support = Support::Present;
-                self.problems.set(&(), []);
+                self.support.note_present();
                 routing.allow_failover(resets);
-                writer.plan_reshape();
+                writer.plan_unjournalled(&[]);
                 turn.emit(Output::Failover(FailoverOrder::Listen));
                 true
             }
             Err(error) => {
-                let next_rehearsal = turn.began + BETWEEN_REHEARSALS;
-                self.support = Support::Missing { next_rehearsal };
                 let problem = format!(
                     "Services are served without failover, which needs the modules nft_log and nft_limit: {error}"
                 );
-                self.problems.set(&(), [problem]);
+                self.support
+                    .note_missing(problem, turn.began + BETWEEN_REHEARSALS);
                 false
             }
         }
@@ -123,14 +102,7 @@ impl FailingOver {
 /// Finds the best kind of rules that the kernel takes.
 fn rehearse(shapes: &[Shape], kernel: &mut dyn Kernel) -> Result<Resets, CommitError> {
     let mut attempt = |resets| {
-        for shape in shapes {
-            let failover = Some(resets);
-            let sample = table::sample(Shape {
-                failover,
-                ..shape.clone()
-            });
-            kernel.rehearse(shape.family, sample)?;
-        }
+        support::rehearse(shapes, |shape| shape.failover = Some(resets), kernel)?;
         Ok(resets)
     };
     match attempt(Resets::Rewritten) {

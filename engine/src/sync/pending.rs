@@ -107,8 +107,8 @@ impl Pending {
         self.journal.push(entry);
     }
 
-    /// For a change that no Service accounts for.
-    pub fn add_reshape(&mut self) {
+    /// For a change from which nothing follows.
+    pub fn add_unjournalled(&mut self) {
         self.is_dirty = true;
     }
 

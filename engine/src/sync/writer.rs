@@ -94,8 +94,10 @@ impl Writer {
             .add_suspension(suspension, changes, effective, routing);
     }
 
-    pub fn plan_reshape(&mut self) {
-        self.pending().add_reshape();
+    /// For new shapes or shares that no object has caused.
+    pub fn plan_unjournalled(&mut self, changes: &[PortChange]) {
+        self.ruleset.plan(changes);
+        self.pending().add_unjournalled();
     }
 
     pub fn hear(&mut self, alarm: Alarm, now: Instant) {

@@ -1,7 +1,8 @@
 //! The elements of one port of a Service.
 //!
 //! A pool of n endpoints fills the slots 0 to n - 1 of each frontend that uses
-//! it. A new endpoint is appended, and the last one moves into a hole.
+//! it. A new endpoint is appended, and the last one moves into a hole. A pool
+//! that is weighted or hashed has more slots, which each change derives anew.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,8 +14,12 @@ use sluice_proto::nftables::{Concat, Element, Value, Verdict};
 use super::diff::{Diff, Edit, Scope};
 use super::sets::{Lane, SetId, frontend_key, slot_element};
 use super::slots::Slots;
+use super::uneven::Uneven;
 use super::{Found, Pool};
-use crate::routing::{Exposure, Failover, Frontend, Membership, Policy, PortId, Route, Target};
+use crate::routing::{
+    Exposure, Failover, Frontend, Hash, Membership, Policy, PortChange, PortId, Route, Shares,
+    Target,
+};
 
 /// A frontend drawing from a pool, in one lane.
 #[derive(Clone, Copy)]
@@ -24,34 +29,56 @@ struct Use {
     pool: Policy,
 }
 
-/// What a lane's size classes and `elsewhere` depend on.
-type Classes = [Option<u32>; Policy::ALL.len()];
+/// The size class of each pool, and its hash. They decide which sets list a frontend.
+type Classes = [Option<(u32, Option<Hash>)>; Policy::ALL.len()];
+
+/// A slot's index, and the endpoint that comes or goes there.
+type SlotEdit = (Edit, usize, Target);
 
 #[derive(Debug)]
 pub struct Port {
     route: Arc<Route>,
     /// By policy, in the order of the slots. Both are kept, because a route can change.
     pools: [Slots; Policy::ALL.len()],
+    /// By policy, the slots that the table has in place of those.
+    uneven: [Option<Box<Uneven>>; Policy::ALL.len()],
 }
 
 impl Port {
     /// The port under another route, or a new one without endpoints.
     pub fn rerouted(port: Option<Self>, route: Arc<Route>) -> Self {
-        let pools = port.map(|port| port.pools).unwrap_or_default();
-        Self { route, pools }
+        let (pools, uneven) = port.map(|it| (it.pools, it.uneven)).unwrap_or_default();
+        Self {
+            route,
+            pools,
+            uneven,
+        }
     }
 
-    pub fn adopt(route: Arc<Route>, endpoints: &[(Target, Membership)], found: &Found) -> Self {
-        let pools = Policy::ALL.map(|pool| {
+    pub fn adopt(
+        route: Arc<Route>,
+        endpoints: &[(Target, Membership)],
+        shares: Option<&Shares>,
+        found: &Found,
+    ) -> Self {
+        let present = |pool| {
             let uses = uses(&route).filter(|user| user.pool == pool);
             let slots = uses.map(|user| found.slots(user.frontend, user.lane));
-            let slots = slots.max_by_key(|slots| slots.len()).unwrap_or_default();
+            slots.max_by_key(|slots| slots.len()).unwrap_or_default()
+        };
+        let pools = Policy::ALL.map(|pool| {
             let members = endpoints
                 .iter()
                 .filter(|(_, membership)| membership.is_in(pool));
-            Slots::arrange(members.map(|&(target, _)| target).collect(), slots)
+            Slots::arrange(members.map(|&(target, _)| target).collect(), present(pool))
         });
-        Self { route, pools }
+        let uneven = Policy::ALL
+            .map(|pool| Uneven::new(shares?.of(pool), present(pool).iter().copied()).map(Box::new));
+        Self {
+            route,
+            pools,
+            uneven,
+        }
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
@@ -90,36 +117,34 @@ impl Port {
         }
         self.sizes(self.classes(), edit, diff);
         for policy in Policy::ALL {
-            let targets = self.targets(policy);
-            for index in 0..targets.len() {
-                self.slot(policy, index, edit, diff);
+            for (index, &target) in self.targets(policy).iter().enumerate() {
+                self.slot(policy, (edit, index, target), diff);
             }
             if let Some(pool) = self.pinned(id, policy) {
                 self.jumps(policy, &pool, edit, diff);
-                for &target in targets {
+                for &target in self.pools[policy as usize].targets() {
                     diff.member(edit, &pool, target);
                 }
             }
         }
     }
 
-    /// Moves endpoints into and out of the pools, at a cost that ignores the others.
-    pub fn update(&mut self, id: &PortId, endpoints: &[(Target, Membership)], diff: &mut Diff) {
+    pub fn update(&mut self, change: &PortChange, diff: &mut Diff) {
         let classes = self.classes();
         for policy in Policy::ALL {
-            let pool = self.pinned(id, policy);
-            // Newcomers go first, so that they are what fills the holes.
-            for edit in [Edit::Add, Edit::Delete] {
-                for &(target, membership) in endpoints {
-                    let moved = match (edit, membership.is_in(policy)) {
-                        (Edit::Add, true) => self.append(policy, target, diff),
-                        (Edit::Delete, false) => self.remove(policy, target, diff),
-                        _ => false,
-                    };
-                    if moved && let Some(pool) = &pool {
-                        diff.member(edit, pool, target);
-                    }
-                }
+            let present = (0..).zip(self.targets(policy).iter().copied());
+            let shares = change.shares.as_ref();
+            let uneven = shares.and_then(|shares| Uneven::new(shares.of(policy), present));
+            let edits = if uneven.is_none() && self.uneven[policy as usize].is_none() {
+                self.move_members(change, policy, diff)
+            } else {
+                let before = self.targets(policy).to_vec();
+                self.move_members(change, policy, diff);
+                self.uneven[policy as usize] = uneven.map(Box::new);
+                differences(&before, self.targets(policy))
+            };
+            for edit in edits {
+                self.slot(policy, edit, diff);
             }
         }
         if classes != self.classes() {
@@ -128,33 +153,35 @@ impl Port {
         }
     }
 
-    fn append(&mut self, pool: Policy, target: Target, diff: &mut Diff) -> bool {
-        let slots = &mut self.pools[pool as usize];
-        let (index, new) = (slots.targets().len(), slots.position(target).is_none());
-        if new {
-            slots.push(target);
-            self.slot(pool, index, Edit::Add, diff);
+    /// Moves endpoints into and out of a pool, at a cost that ignores the others.
+    /// Returns the edits that this makes to the slots of an even draw, in order.
+    fn move_members(
+        &mut self,
+        change: &PortChange,
+        policy: Policy,
+        diff: &mut Diff,
+    ) -> Vec<SlotEdit> {
+        let pool = self.pinned(&change.port, policy);
+        let slots = &mut self.pools[policy as usize];
+        let mut edits = Vec::new();
+        // Newcomers go first, so that they are what fills the holes.
+        for edit in [Edit::Add, Edit::Delete] {
+            for &(target, membership) in &change.endpoints {
+                let moved = match (edit, membership.is_in(policy)) {
+                    (Edit::Add, true) => append(slots, target, &mut edits),
+                    (Edit::Delete, false) => remove(slots, target, &mut edits),
+                    _ => false,
+                };
+                if moved && let Some(pool) = &pool {
+                    diff.member(edit, pool, target);
+                }
+            }
         }
-        new
+        edits
     }
 
-    fn remove(&mut self, pool: Policy, target: Target, diff: &mut Diff) -> bool {
-        let Some(hole) = self.pools[pool as usize].position(target) else {
-            return false;
-        };
-        let last = self.targets(pool).len() - 1;
-        self.slot(pool, last, Edit::Delete, diff);
-        if hole != last {
-            self.slot(pool, hole, Edit::Delete, diff);
-        }
-        self.pools[pool as usize].swap_remove(hole);
-        self.slot(pool, hole, Edit::Add, diff);
-        true
-    }
-
-    fn slot(&self, pool: Policy, index: usize, edit: Edit, diff: &mut Diff) {
-        let target = self.targets(pool).get(index);
-        let (Some(&target), Ok(index)) = (target, u32::try_from(index)) else {
+    fn slot(&self, pool: Policy, (edit, index, target): SlotEdit, diff: &mut Diff) {
+        let Ok(index) = u32::try_from(index) else {
             return;
         };
         for user in uses(&self.route).filter(|u| u.pool == pool && index < u.lane.capacity()) {
@@ -164,23 +191,44 @@ impl Port {
         }
     }
 
+    /// What the pool's slots hold.
     fn targets(&self, pool: Policy) -> &[Target] {
-        self.pools[pool as usize].targets()
+        match &self.uneven[pool as usize] {
+            Some(uneven) => &uneven.slots,
+            None => self.pools[pool as usize].targets(),
+        }
     }
 
     fn classes(&self) -> Classes {
-        Policy::ALL.map(|pool| Lane::Main.class(self.targets(pool).len()))
+        Policy::ALL.map(|pool| {
+            let hash = self.uneven[pool as usize].as_ref().and_then(|it| it.hash);
+            Some((Lane::Main.class(self.targets(pool).len())?, hash))
+        })
     }
 
     fn sizes(&self, classes: Classes, edit: Edit, diff: &mut Diff) {
         let anywhere = classes[Policy::Cluster as usize].is_some();
-        for user in uses(&self.route) {
-            let set = match classes[user.pool as usize] {
-                Some(class) => SetId::Upto(user.lane, class.min(user.lane.capacity())),
-                None if anywhere => SetId::Elsewhere,
-                None => continue,
-            };
-            list(user.frontend, set, edit, diff);
+        for Use {
+            frontend,
+            lane,
+            pool,
+        } in uses(&self.route)
+        {
+            match classes[pool as usize] {
+                Some((class, hash)) => {
+                    list(
+                        frontend,
+                        SetId::Upto(lane, class.min(lane.capacity())),
+                        edit,
+                        diff,
+                    );
+                    if let Some(hash) = hash {
+                        list(frontend, SetId::Hashed(lane, hash), edit, diff);
+                    }
+                }
+                None if anywhere => list(frontend, SetId::Elsewhere, edit, diff),
+                None => {}
+            }
         }
     }
 
@@ -220,6 +268,40 @@ impl Port {
             }
         }
     }
+}
+
+fn append(slots: &mut Slots, target: Target, edits: &mut Vec<SlotEdit>) -> bool {
+    let is_new = slots.position(target).is_none();
+    if is_new {
+        edits.push((Edit::Add, slots.targets().len(), target));
+        slots.push(target);
+    }
+    is_new
+}
+
+fn remove(slots: &mut Slots, target: Target, edits: &mut Vec<SlotEdit>) -> bool {
+    let Some(hole) = slots.position(target) else {
+        return false;
+    };
+    edits.push((Edit::Delete, hole, target));
+    slots.swap_remove(hole);
+    if let Some(&moved) = slots.targets().get(hole) {
+        edits.push((Edit::Delete, slots.targets().len(), moved));
+        edits.push((Edit::Add, hole, moved));
+    }
+    true
+}
+
+fn differences(before: &[Target], after: &[Target]) -> Vec<SlotEdit> {
+    let mut edits = Vec::new();
+    for (edit, these, those) in [(Edit::Delete, before, after), (Edit::Add, after, before)] {
+        for (index, target) in these.iter().enumerate() {
+            if those.get(index) != Some(target) {
+                edits.push((edit, index, *target));
+            }
+        }
+    }
+    edits
 }
 
 fn list(frontend: Frontend, set: SetId, edit: Edit, diff: &mut Diff) {

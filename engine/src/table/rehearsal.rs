@@ -10,8 +10,8 @@ use sluice_proto::nftables::Operation;
 
 use super::{Found, Table};
 use crate::routing::{
-    Exposure, Failover, Frontend, Membership, ObjectName, Policy, PortChange, PortId, PortName,
-    Route, Shape, Target,
+    Balance, Exposure, Failover, Frontend, Membership, ObjectName, Policy, PortChange, PortId,
+    PortName, Route, Shape, Target,
 };
 
 /// About as many slots as a batch holds with the smallest socket buffer.
@@ -27,7 +27,7 @@ pub fn sample(shape: Shape) -> Vec<Operation> {
 }
 
 /// Builds a table from nothing for each few of the ports, since a rehearsal is one batch.
-/// A port that would not fit alone keeps only its first endpoints.
+/// A port that would not fit alone keeps only its first endpoints, with one slot for each.
 pub fn in_parts(
     shape: &Shape,
     ports: impl Iterator<Item = PortChange>,
@@ -38,6 +38,7 @@ pub fn in_parts(
         let mut slots = 0;
         for mut change in ports {
             let frontends = change.route.as_ref().map_or(0, |it| it.frontends.len());
+            change.shares = None;
             change.endpoints.truncate(SLOTS_PER_PART / frontends.max(1));
             slots += frontends * (change.endpoints.len() + 1);
             if change
@@ -91,6 +92,7 @@ fn port(family: Family) -> PortChange {
         affinity: Some(Duration::from_secs(1)),
         health_check_port: None,
         failover: Failover::Enabled,
+        balance: Balance::default(),
         source_ranges: Some(vec![ip(3).into()]),
     };
     let endpoint = Target {
@@ -102,6 +104,7 @@ fn port(family: Family) -> PortChange {
         in_local_pool: true,
         serving: true,
         suspended: false,
+        wants_traffic: true,
     };
     PortChange {
         port: PortId {
@@ -116,5 +119,6 @@ fn port(family: Family) -> PortChange {
         previous: None,
         endpoints: vec![(endpoint, membership)],
         before: Vec::new(),
+        shares: None,
     }
 }

@@ -5,6 +5,7 @@
 
 mod counting;
 mod failover;
+mod hashing;
 mod invalid;
 mod marking;
 mod unserved;
@@ -281,7 +282,8 @@ impl Rules<'_> {
             // Both slots are filled.
             2 => vec![attempt(2), self.rule(&[first_slot])],
             _ => {
-                let mut rules = vec![attempt(class); DRAWS];
+                let mut rules = vec![self.hashing(lane, class)];
+                rules.extend(vec![attempt(class); DRAWS]);
                 rules.extend([attempt(class / 2), self.rule(&[first_slot])]);
                 rules
             }

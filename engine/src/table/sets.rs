@@ -11,7 +11,7 @@ use sluice_proto::nftables::{
 };
 use sluice_proto::packet::TCP_ACKSEQ;
 
-use crate::routing::{Frontend, Target};
+use crate::routing::{Frontend, Hash, Policy, Target};
 
 pub const FRONTEND: &[Selector] = &[Daddr, L4proto, Dport];
 pub const TARGET: &[Selector] = &[Daddr, Dport];
@@ -66,8 +66,8 @@ impl Lane {
     /// The most slots that a frontend can have.
     pub fn capacity(self) -> u32 {
         match self {
-            Self::Main => 65_536,
-            Self::Local => 1_024,
+            Self::Main => Policy::Cluster.capacity(),
+            Self::Local => Policy::Local.capacity(),
         }
     }
 
@@ -112,6 +112,8 @@ pub enum SetId {
     Slots(Lane),
     /// The frontends of one size class.
     Upto(Lane, u32),
+    /// The frontends whose slots are the buckets of a hash.
+    Hashed(Lane, Hash),
     /// Frontend to the chain that reads its pins.
     Pinned(Lane),
     /// Frontend to the chain that writes its pins.
@@ -168,7 +170,10 @@ impl SetId {
         ];
         let laned = Lane::ALL.into_iter().flat_map(|lane| {
             let classes = lane.classes().map(move |class| Self::Upto(lane, class));
-            classes.chain([Self::Pinned(lane), Self::Pinning(lane)])
+            let hashed = Hash::ALL.map(|hash| Self::Hashed(lane, hash));
+            classes
+                .chain([Self::Pinned(lane), Self::Pinning(lane)])
+                .chain(hashed)
         });
         let slots = Lane::ALL.map(Self::Slots).into_iter();
         let allowed = Protocol::ALL.map(Self::Allowed);
@@ -247,6 +252,7 @@ impl SetId {
                 ..plain(lane.name("slots"), &[Daddr, L4proto, Dport, Random(1)])
             },
             Self::Upto(lane, class) => plain(lane.class_name("upto", class), FRONTEND),
+            Self::Hashed(lane, hash) => plain(lane.name(hash.name()), FRONTEND),
             Self::Pinned(lane) => verdicts(lane.name("pinned")),
             Self::Pinning(lane) => verdicts(lane.name("pinning")),
             Self::ClusterIps => plain(Name::fixed("cluster-ips"), &[Daddr]),

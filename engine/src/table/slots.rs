@@ -19,20 +19,8 @@ impl Slots {
     pub fn arrange(mut targets: Vec<Target>, found: &[(u32, Target)]) -> Self {
         let count = targets.len();
         if !found.is_empty() {
-            targets.sort_unstable();
-            let (mut places, mut placed) = (vec![None; count], vec![false; count]);
-            for (slot, target) in found {
-                if let Some(place @ None) = places.get_mut(*slot as usize)
-                    && let Ok(n) = targets.binary_search(target)
-                    && !placed[n]
-                {
-                    (*place, placed[n]) = (Some(*target), true);
-                }
-            }
-            let rest = targets.iter().zip(placed).filter(|(_, placed)| !placed);
-            let mut rest = rest.map(|(target, _)| *target);
-            let fill = |place: &Option<Target>| place.or_else(|| rest.next());
-            targets = places.iter().filter_map(fill).collect();
+            let once = targets.into_iter().map(|target| (target, 1));
+            targets = keep_places(once.collect(), found.iter().copied());
         }
         let mut slots = Self::default();
         // A successor is appended before its predecessor goes.
@@ -76,6 +64,28 @@ impl Slots {
             index.extend(self.targets.get(slot).map(|&moved| (moved, slot)));
         }
     }
+}
+
+/// Gives each target its number of slots, and of those as many as possible that it has at `present`.
+pub fn keep_places(
+    mut wanted: Vec<(Target, u32)>,
+    present: impl Iterator<Item = (u32, Target)>,
+) -> Vec<Target> {
+    wanted.sort_unstable();
+    let mut places = vec![None; wanted.iter().map(|&(_, count)| count as usize).sum()];
+    for (slot, target) in present {
+        if let Some(place @ None) = places.get_mut(slot as usize)
+            && let Ok(index) = wanted.binary_search_by_key(&target, |&(target, _)| target)
+            && let (_, unplaced @ 1..) = &mut wanted[index]
+        {
+            *place = Some(target);
+            *unplaced -= 1;
+        }
+    }
+    let repeat = |(target, count)| std::iter::repeat_n(target, count as usize);
+    let mut rest = wanted.into_iter().flat_map(repeat);
+    let fill = |place: Option<Target>| place.or_else(|| rest.next());
+    places.into_iter().filter_map(fill).collect()
 }
 
 #[cfg(test)]

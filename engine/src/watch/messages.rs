@@ -67,6 +67,8 @@ pub struct Reading<T> {
 /// A remark that the object's owner should see as an Event.
 #[derive(Clone, Debug)]
 pub struct Warning {
+    /// That of the object.
+    pub kind: &'static str,
     pub uid: String,
     pub note: String,
 }

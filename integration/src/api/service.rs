@@ -109,7 +109,11 @@ impl Service {
 
     /// `mode` is `enabled`, `observe` or `disabled`.
     pub fn failover(self, mode: &str) -> Self {
-        self.with(json!({"metadata": {"annotations": {"sluice/failover": mode}}}))
+        self.annotated("sluice/failover", mode)
+    }
+
+    pub fn annotated(self, key: &str, value: &str) -> Self {
+        self.with(json!({"metadata": {"annotations": {key: value}}}))
     }
 
     pub fn object(&self) -> &Value {

@@ -113,6 +113,10 @@ impl Slice {
         self
     }
 
+    pub fn annotated(self, key: &str, value: &str) -> Self {
+        self.with(json!({"metadata": {"annotations": {key: value}}}))
+    }
+
     pub fn object(&self, family: Family) -> Value {
         let port = self
             .endpoints

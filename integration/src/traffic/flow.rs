@@ -61,7 +61,11 @@ pub struct Flow {
 impl Host {
     /// A flow that has sent nothing yet.
     pub fn flow(&self, target: Target) -> Flow {
-        let source = SocketAddr::new(self.ips.get(target.family()), self.fresh_port());
+        self.flow_from(self.fresh_port(), target)
+    }
+
+    pub fn flow_from(&self, port: u16, target: Target) -> Flow {
+        let source = SocketAddr::new(self.ips.get(target.family()), port);
         let socket = self.netns.enter(|| open(target.protocol, source));
         Flow {
             socket: socket.unwrap_or_else(|error| panic!("cannot send from {source}: {error}")),

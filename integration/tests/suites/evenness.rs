@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sluice_integration::traffic::Tally;
+use sluice_integration::traffic::{Tally, assert_in_proportion};
 use sluice_integration::{Bed, Endpoint, Family, Frontend, Host, Protocol, Service, Slice, plan};
 
 tests![
@@ -13,20 +13,11 @@ tests![
     a_large_pool_is_even,
 ];
 
-/// Pearson's test, with a threshold that a fair draw passes all but once in 10⁹ times.
 #[track_caller]
 fn assert_even(counts: &BTreeMap<String, usize>, endpoints: usize) {
     assert_eq!(counts.len(), endpoints, "endpoints in use: {counts:?}");
-    let expected = counts.values().sum::<usize>() as f64 / endpoints as f64;
-    let deviation = |&count: &usize| (count as f64 - expected).powi(2) / expected;
-    let statistic: f64 = counts.values().map(deviation).sum();
-    // Laurent and Massart's bound on the tail of χ².
-    let (freedom, rarity) = ((endpoints - 1) as f64, 1e9_f64.ln());
-    let threshold = freedom + 2.0 * (freedom * rarity).sqrt() + 2.0 * rarity;
-    assert!(
-        statistic < threshold,
-        "χ² is {statistic:.0}, over {threshold:.0}: {counts:?}"
-    );
+    let alike = Vec::from_iter(counts.keys().map(|backend| (backend.as_str(), 1)));
+    assert_in_proportion(counts, &alike);
 }
 
 /// With this many draws, an endpoint that gets a third more than its share fails the test.

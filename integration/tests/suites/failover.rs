@@ -4,7 +4,7 @@
 
 mod harmless;
 mod paths;
-mod scene;
+pub mod scene;
 mod settings;
 
 use sluice_integration::{Family, Flow, Load, Outcome, Pod, Protocol, Service, eventually_eq};

@@ -23,6 +23,7 @@ macro_rules! tests {
 mod admin;
 mod affinity;
 mod bad_objects;
+mod balancing;
 mod churn;
 mod cluster_ip;
 mod conflicts;
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         admin::all_tests(),
         affinity::tests(),
         bad_objects::tests(),
+        balancing::all_tests(),
         churn::tests(),
         cluster_ip::tests(),
         conflicts::tests(),

@@ -46,7 +46,8 @@ fn nft_lists_the_tables_as_json() {
     let bed = Bed::start();
     let (near, far) = (bed.a.pod("near"), bed.b.pod("far"));
     let web = serve_everything(&bed, &[&near, &far]);
-    bed.set_service(&Service::new("other").failover("enabled"));
+    let other = Service::new("other").failover("enabled");
+    bed.set_service(&other.annotated("sluice/balance", "hash-flow"));
     for family in Family::BOTH {
         let sets = objects(&bed.a, family, "set");
         let frontends = sets
@@ -71,6 +72,9 @@ fn the_listing_loads_again_and_serves() {
     let ([client, near], far) = (bed.a.pods(["client", "near"]), bed.b.pod("far"));
     let web = serve_everything(&bed, &[&near, &far]);
     let plain = Service::new("plain").failover("enabled");
+    // It has the rules that hash, and with one endpoint no buckets.
+    let hashed = Service::new("hashed").annotated("sluice/balance", "hash-flow");
+    bed.serve(&hashed, [near.endpoint()]);
     let plain = bed.serve(&plain, [near.endpoint(), far.endpoint()]);
     bed.outside.assert_reaches(&web.external(&bed.a), &[&near]);
     client.assert_refused(&web.cluster_ip().port(81));

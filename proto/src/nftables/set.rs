@@ -30,6 +30,8 @@ pub enum Selector {
     OriginalDport,
     /// `numgen random mod N`
     Random(u32),
+    /// `jhash FIELDS mod N seed SEED`, with the same seed everywhere.
+    Jhash(&'static [Selector], u32),
     /// `@nh,OFFSET,8`: one byte of the IP header, by its offset in bytes.
     HeaderByte(u32),
     /// `@th,OFFSET,32`: four bytes from the transport header on, by their offset in bytes.
@@ -51,14 +53,14 @@ impl Selector {
             }
             Self::L4proto | Self::CtProtocol | Self::HeaderByte(_) => 1,
             Self::Sport | Self::Dport | Self::OriginalDport => 2,
-            Self::Random(_) | Self::TransportWord(_) => 4,
+            Self::Random(_) | Self::Jhash(..) | Self::TransportWord(_) => 4,
         }
     }
 
     /// `enum datatypes` of `nft`. The kernel only stores it.
     fn datatype(self, family: Family) -> u32 {
         match self {
-            Self::Random(_) | Self::HeaderByte(_) | Self::TransportWord(_) => 4,
+            Self::Random(_) | Self::Jhash(..) | Self::HeaderByte(_) | Self::TransportWord(_) => 4,
             Self::Saddr | Self::Daddr | Self::OriginalSaddr | Self::OriginalDaddr => match family {
                 Family::Ip => 7,
                 Family::Ip6 => 8,
@@ -238,7 +240,10 @@ fn describe(fields: &[Selector], family: Family) -> Vec<u8> {
         ([Selector::OriginalDaddr], Family::Ip) => (CT, words(&[20, 0])),
         ([Selector::OriginalDaddr], Family::Ip6) => (CT, words(&[22, 0])),
         ([Selector::OriginalDport], _) => (CT, words(&[12, 0])),
-        ([Selector::Random(modulus)], _) => (NUMGEN, words(&[1, *modulus, 0])),
+        // As a type, both are just an index.
+        ([Selector::Random(modulus) | Selector::Jhash(_, modulus)], _) => {
+            (NUMGEN, words(&[1, *modulus, 0]))
+        }
         _ => {
             let parts = fields.iter().map(|field| describe(&[*field], family));
             (CONCAT, numbered(parts))

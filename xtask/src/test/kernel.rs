@@ -25,6 +25,7 @@ use crate::workspace::Workspace;
 /// The tests whose outcome depends on the kernel, by how their names start.
 const SELECTION: &[&str] = &[
     "affinity::",
+    "balancing::",
     "churn::",
     "cluster_ip::",
     "conntrack::",

@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use itertools::Itertools;
-use sluice_engine::routing::{Change, Failover, Policy, Service, ServiceCidr, ServicePort, Update};
-use sluice_proto::admin::FAILOVER_ANNOTATION;
+use sluice_engine::routing::{Change, Policy, Service, ServiceCidr, ServicePort, Update};
 use sluice_proto::kubernetes::{self as wire, ObjectMeta};
 use sluice_proto::netlink::Family;
 
+use super::annotations::Annotations;
 use super::{Remarks, Resource, is_label, port_number};
 use crate::address::parse_ip;
 use crate::config::Config;
@@ -51,6 +51,9 @@ impl Resource for Service {
         // Ranges that are all invalid admit nobody. Like kube-proxy, this ignores the older
         // annotation, which is for the load balancer itself.
         let ranges = &spec.load_balancer_source_ranges;
+        let mut annotations = Annotations { metadata, remarks };
+        let failover = annotations.failover().unwrap_or(config.failover);
+        let balance = annotations.balance(config.hash());
         let service = Self {
             created: metadata.creation_timestamp.seconds,
             cluster_ips: cluster_ips(spec)?,
@@ -62,7 +65,8 @@ impl Resource for Service {
             external_policy,
             affinity: affinity(spec),
             health_check_port: port_number(spec.health_check_node_port).filter(|_| checked),
-            failover: failover(metadata, remarks).unwrap_or(config.failover),
+            failover,
+            balance,
         };
         for closed in service.closed_ips() {
             remarks.add(format!("{closed}: {}", closed.fix()));
@@ -103,18 +107,6 @@ fn policy(name: &str) -> Policy {
         "Local" => Policy::Local,
         _ => Policy::Cluster,
     }
-}
-
-fn failover(metadata: &ObjectMeta, remarks: &mut Remarks) -> Option<Failover> {
-    let text = String::from_utf8_lossy(metadata.annotation(FAILOVER_ANNOTATION)?);
-    let mode = Failover::named(text.trim());
-    if mode.is_none() {
-        let shown: String = text.chars().take(80).collect();
-        remarks.add_event(format!(
-            "the annotation {FAILOVER_ANNOTATION} is ignored: {shown:?} is not enabled, observe or disabled"
-        ));
-    }
-    mode
 }
 
 fn affinity(spec: &wire::ServiceSpec) -> Option<Duration> {

@@ -6,6 +6,7 @@ use sluice_engine::routing::{Change, Endpoint, Hint, Location, ObjectName, Slice
 use sluice_proto::kubernetes::{self as wire, ObjectMeta};
 use sluice_proto::netlink::Family;
 
+use super::annotations::Annotations;
 use super::{Remarks, Resource};
 use crate::address::parse_ip;
 use crate::config::Config;
@@ -47,10 +48,14 @@ impl Resource for Slice {
         let mut ports: Box<[_]> = ports.collect();
         ports.sort_unstable();
 
+        let metadata = &wire.metadata;
+        let weight = Annotations { metadata, remarks }.weight();
         let mut endpoints: Vec<Endpoint> = Vec::with_capacity(wire.endpoints.len());
         let mut zones = Zones::default();
         for endpoint in &wire.endpoints {
-            endpoints.extend(convert(endpoint, family, config, &mut zones, remarks));
+            endpoints.extend(convert(
+                endpoint, family, weight, config, &mut zones, remarks,
+            ));
         }
         endpoints.sort_unstable();
         Ok(Some(Self {
@@ -65,6 +70,7 @@ impl Resource for Slice {
 fn convert<'a>(
     endpoint: &'a wire::Endpoint,
     family: Family,
+    weight: u16,
     config: &Config,
     zones: &mut Zones<'a>,
     remarks: &mut Remarks,
@@ -76,6 +82,7 @@ fn convert<'a>(
     Some(Endpoint {
         ip: remarks.check("the address", &address, ip, "of the slice's addressType")?,
         state: State::new(conditions.ready, conditions.serving, conditions.terminating),
+        weight,
         location: match &*endpoint.node_name {
             b"" => Location::Unknown,
             name if name == node => Location::Here,

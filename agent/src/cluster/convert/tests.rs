@@ -187,3 +187,87 @@ fn remarks_are_few_and_short() {
         reading.remarks[0].len()
     );
 }
+
+fn annotations(text: &'static str) -> Vec<wire::Entry> {
+    let pairs = text.split(';').filter_map(|pair| pair.split_once('='));
+    let entry = |(key, value): (&'static str, &'static str)| wire::Entry {
+        key: key.into(),
+        value: value.into(),
+    };
+    pairs.map(entry).collect()
+}
+
+#[test]
+fn sluices_own_annotation_wins_and_a_bad_one_counts_as_absent() {
+    use sluice_engine::routing::Hash::{Client, Flow};
+    #[rustfmt::skip]
+    let cases = [
+        ("", None, false),
+        ("sluice/balance= hash-client\n", Some(Client), false),
+        ("sluice/balance=hash-flow;kube-router.io/service.scheduler=lc", Some(Flow), false),
+        ("sluice/balance=random;service.cilium.io/lb-algorithm=maglev", None, false),
+        ("sluice/balance=sh", None, true),
+        ("sluice/balance=;service.cilium.io/lb-algorithm=maglev", Some(Flow), true),
+        ("service.cilium.io/lb-algorithm=random;kube-router.io/service.scheduler=sh", None, false),
+        ("kube-router.io/service.scheduler=sh", Some(Client), false),
+        ("kube-router.io/service.scheduler=mh", Some(Client), false),
+        ("kube-router.io/service.scheduler=mh;kube-router.io/service.schedflags=flag-1, flag-2", Some(Flow), false),
+        ("kube-router.io/service.scheduler=rr", None, false),
+        ("kube-router.io/service.scheduler=dh", None, true),
+        ("sluice/slow-start=30", None, true),
+        ("sluice/slow-start=-1s", None, true),
+        ("sluice/buckets=1000", None, true),
+    ];
+    for (text, hash, warns) in cases {
+        let reading = service(|s| s.metadata.annotations = annotations(text));
+        assert_eq!(reading.warning.is_some(), warns, "{text}");
+        let balance = reading.object.unwrap().unwrap().balance;
+        assert_eq!(balance.hash, hash, "{text}");
+        assert_eq!((balance.buckets, balance.slow_start.as_secs()), (1024, 0));
+    }
+    let both = "sluice/slow-start=1m30s;sluice/buckets=4096";
+    let reading = service(|s| s.metadata.annotations = annotations(both));
+    let balance = reading.object.unwrap().unwrap().balance;
+    assert_eq!((balance.buckets, balance.slow_start.as_secs()), (4096, 90));
+}
+
+#[test]
+fn a_slices_weight_is_that_of_each_endpoint() {
+    for (text, weight, warns) in [
+        ("", 100, false),
+        ("sluice/weight=0", 0, false),
+        ("sluice/weight= 65535 ", 65_535, false),
+        ("sluice/weight=5;service.cilium.io/weight=7", 5, false),
+        ("service.cilium.io/weight=7", 7, false),
+        ("sluice/weight=65536;service.cilium.io/weight=7", 7, true),
+        ("sluice/weight=-1", 100, true),
+        ("sluice/weight=0.5", 100, true),
+        ("sluice/weight=", 100, true),
+    ] {
+        let reading = slice(|s| {
+            s.metadata.annotations = annotations(text);
+            s.endpoints = vec![wire::Endpoint {
+                addresses: vec!["10.1.0.1".into()],
+                ..Default::default()
+            }];
+        });
+        assert_eq!(reading.warning.is_some(), warns, "{text}");
+        let slice = reading.object.unwrap().unwrap();
+        assert_eq!(slice.endpoints[0].weight, weight, "{text}");
+    }
+}
+
+#[test]
+fn one_event_names_every_bad_annotation_within_the_apis_limit() {
+    let note = |value: String| {
+        let keys = ["sluice/failover", "sluice/balance", "sluice/slow-start"];
+        let entries = keys.map(|key| wire::Entry {
+            key: key.into(),
+            value: value.clone().into(),
+        });
+        let reading = service(|s| s.metadata.annotations = entries.into());
+        reading.warning.unwrap().note
+    };
+    assert_eq!(note("x".into()).matches("is ignored").count(), 3);
+    assert_eq!(note("\u{1b}".repeat(500)).len(), 1024);
+}

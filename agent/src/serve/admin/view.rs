@@ -1,12 +1,12 @@
 //! Routing's state, in the admin API's terms.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use jiff::Timestamp;
 use sluice_engine::failover::Suspension;
 use sluice_engine::routing::{
-    Exposure, Frontend, ObjectName, Policy, PortId, Route, Snapshot, Target,
+    Exposure, Frontend, Hash, ObjectName, Policy, PoolShares, PortId, Route, Snapshot, Target,
 };
 use sluice_proto::admin as api;
 use sluice_proto::netlink::Protocol;
@@ -44,9 +44,40 @@ pub fn port_routing(
         localhost: localhost.collect(),
         conflicts: conflicts(route, winners).collect(),
         omitted: omitted(route).collect(),
+        balancing: balancing(snapshot),
         endpoints: targets
             .map(|target| endpoint(snapshot, target, &pools))
             .collect(),
+    }
+}
+
+fn balancing(snapshot: &Snapshot) -> BTreeMap<api::Pool, api::PoolBalance> {
+    let Snapshot { route, shares, .. } = snapshot;
+    let mut pools = BTreeMap::new();
+    if let Some(shares) = shares {
+        for policy in route.pools() {
+            pools.insert(pool(policy), pool_balance(route, shares.of(policy)));
+        }
+    }
+    pools
+}
+
+fn pool_balance(route: &Route, pool: &PoolShares) -> api::PoolBalance {
+    let members = pool.members.iter().zip(pool.counts());
+    let shares = members.map(|(member, slots)| api::Share {
+        address: member.target.into(),
+        slots,
+        weight: member.weight,
+        slow_start_percent: member.slow_start_percent(),
+    });
+    api::PoolBalance {
+        balance: match route.balance.hash.filter(|_| pool.shortfall.is_none()) {
+            None => api::Balance::Random,
+            Some(Hash::Client) => api::Balance::HashClient,
+            Some(Hash::Flow) => api::Balance::HashFlow,
+        },
+        shortfall: pool.shortfall,
+        shares: shares.collect(),
     }
 }
 

@@ -7,6 +7,7 @@ use itertools::{Itertools, iproduct};
 use serde::Serialize;
 use sluice_proto::admin::{self as api, FrontendKind, Omission, Pool, Reason};
 
+use super::shares::{self, Share};
 use crate::cluster::service::{Listings, Service, family};
 use crate::cluster::slice::State;
 use crate::fleet::health::Health;
@@ -22,6 +23,9 @@ pub struct View {
     pub frontends: Vec<Frontend>,
     /// One list for each of the API's listings, in their order.
     pub traffic: Vec<Vec<Traffic>>,
+    /// The same. The lists are empty without hashing, weights and slow start.
+    pub shares: Vec<Vec<Share>>,
+    pub shortfalls: BTreeSet<api::Shortfall>,
     pub differences: Vec<String>,
     /// Why agreement would prove nothing.
     pub doubt: Option<&'static str>,
@@ -43,6 +47,9 @@ pub struct Frontend {
     /// It admits nobody: the Service has source ranges, and none of this family.
     pub closed: bool,
     pub affinity_seconds: Option<u64>,
+    /// Only with hashing, weights or slow start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balance: Option<api::Balance>,
     pub has_endpoints: bool,
     pub has_outside_endpoints: Option<bool>,
     /// The Service that has the address instead.
@@ -89,10 +96,20 @@ pub fn view(
     let differences = differences.into_iter().unique().take(MOST_DIFFERENCES);
     let frontends = routing.ports.iter().flat_map(|port| frontends(port, alone));
     let traffic = listings.keys().map(|key| traffic(known.get(key).copied()));
+    let mut shares = shares::of(routing);
+    let shares = listings
+        .keys()
+        .map(|key| shares.remove(key).unwrap_or_default());
+    let pools = routing
+        .ports
+        .iter()
+        .flat_map(|port| port.balancing.values());
     let unapplied = "the agent has not written all of this Service to the kernel";
     View {
         frontends: frontends.collect(),
         traffic: traffic.collect(),
+        shares: shares.collect(),
+        shortfalls: pools.filter_map(|pool| pool.shortfall).collect(),
         differences: differences.collect(),
         doubt: health.doubt().or((!routing.applied).then_some(unapplied)),
         suspensions: routing.suspensions.clone(),
@@ -146,6 +163,7 @@ fn frontends(port: &api::PortRouting, alone: bool) -> impl Iterator<Item = Front
         source_ranges: frontend.source_ranges.clone(),
         closed: frontend.closed,
         affinity_seconds: port.affinity_seconds,
+        balance: port.balancing.get(&frontend.pool).map(|pool| pool.balance),
         has_endpoints: has_members(frontend.pool),
         has_outside_endpoints: frontend.outside_pool.map(has_members),
         ..lost(frontend.address, None)
@@ -255,6 +273,13 @@ fn against_kernel(port: &api::PortRouting) -> Vec<String> {
                 let missing = list(&wanted, &found);
                 differences.push(format!(
                     "the agent would send {clients}{name} to {missing}, and the kernel does not"
+                ));
+            }
+            let balancing = pool.and_then(|pool| port.balancing.get(&pool));
+            if let Some((share, count)) = balancing.and_then(|it| shares::miscounted(it, slots)) {
+                differences.push(format!(
+                    "for {clients}{name}, the agent would give {} {} slots, and the kernel has {count}",
+                    share.address, share.slots
                 ));
             }
         }

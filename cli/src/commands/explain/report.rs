@@ -9,6 +9,7 @@ use sluice_proto::admin::{self as api, Pool, Reason};
 
 use super::cause::{self, Cause};
 use super::compare::{Frontend, Traffic, View};
+use super::shares::{self, Share};
 use super::symptom::{self, Symptom};
 use crate::bypass;
 use crate::cluster::inventory::Objects;
@@ -44,6 +45,8 @@ pub struct Explanation {
     causes: Vec<Cause>,
     /// Of endpoints that seem not to work.
     symptoms: Vec<Symptom>,
+    /// Why nodes do not balance as the Service asks.
+    shortfalls: Vec<Group<Remark>>,
     lagging_pods: Vec<String>,
     disagreements: Vec<Group<Remark>>,
     unconfirmed: Vec<Group<Remark>>,
@@ -63,6 +66,9 @@ struct Endpoint {
     node: Option<String>,
     conditions: Conditions,
     traffic: Vec<Group<Traffic>>,
+    /// Only with hashing, weights or slow start.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    shares: Vec<Group<Share>>,
 }
 
 impl Explanation {
@@ -91,6 +97,7 @@ impl Explanation {
             node: endpoint.node.clone(),
             conditions: endpoint.conditions,
             traffic: gather(&views, |view| view.traffic[index].clone()),
+            shares: gather(&views, |view| view.shares[index].clone()),
         });
         let doubts = answers.iter().filter_map(|(node, answer)| match answer {
             Ok(view) => Some((*node, Remark::from(view.doubt?))),
@@ -111,6 +118,11 @@ impl Explanation {
             suspensions: suspensions::merge(suspended),
             causes: cause::causes(service, slices, pods),
             symptoms: symptom::symptoms(objects, &traffic, &fleet::unreachable(answers), now),
+            shortfalls: gather(&views, |view| {
+                let all = view.shortfalls.iter();
+                all.map(|shortfall| format!("it {shortfall}").into())
+                    .collect()
+            }),
             lagging_pods: cause::lagging(service, slices, pods),
             disagreements: gather(&views, |view| view.differences.iter().map_into().collect()),
             unconfirmed: group(doubts),
@@ -133,7 +145,8 @@ impl Explanation {
     pub fn is_sound(&self) -> bool {
         let mut frontends = self.frontends.iter().map(|group| &group.what);
         let lost = frontends.any(|what| what.lost_to.is_some() || what.omitted.is_some());
-        let has_trouble = !self.causes.is_empty() || !self.symptoms.is_empty();
+        let has_trouble =
+            !self.causes.is_empty() || !self.symptoms.is_empty() || !self.shortfalls.is_empty();
         !has_trouble && self.unconfirmed.is_empty() && !self.has_differences() && !lost
     }
 
@@ -156,6 +169,7 @@ impl Explanation {
         if let Some(filled) = what.has_outside_endpoints {
             parts.push(format!("from outside: {}", lead(what.outside_pool, filled)));
         }
+        parts.extend(what.balance.and_then(shares::describe).map(str::to_owned));
         parts.extend(what.affinity_seconds.map(|s| format!("sticky for {s} s")));
         if !what.source_ranges.is_empty() {
             parts.push(format!("only from {}", names(&what.source_ranges)));
@@ -221,6 +235,45 @@ impl Explanation {
             traffic,
         ]
     }
+
+    /// Such as `25.0 % (weight 100) from 3 nodes`.
+    fn share_cell(&self, endpoint: &Endpoint) -> Span {
+        let mut pools = endpoint
+            .traffic
+            .iter()
+            .filter_map(|group| group.what.pool());
+        let name_pool = !pools.all_equal();
+        let phrase = |Group { what, nodes }: &Group<Share>| {
+            let mut words = vec![what.to_string()];
+            if name_pool {
+                words.insert(0, format!("{:?}:", what.pool));
+            }
+            if nodes.len() < self.nodes_asked {
+                words.push(format!("from {}", self.place(nodes)));
+            }
+            words.join(" ")
+        };
+        match &endpoint.shares[..] {
+            [] => "-".into(),
+            shares => shares.iter().map(phrase).join("; ").into(),
+        }
+    }
+
+    fn add_endpoints(&self, page: &mut Page, most: usize) {
+        let mut endpoints = self.endpoints.iter().collect_vec();
+        if endpoints.len() > most {
+            endpoints.sort_by_key(|endpoint| endpoint.is_used());
+        }
+        let mut header = ENDPOINT_HEADER.to_vec();
+        let mut rows = endpoints.iter().map(|e| self.endpoint_row(e)).collect_vec();
+        if endpoints.iter().any(|endpoint| !endpoint.shares.is_empty()) {
+            header.push("SHARE");
+            for (row, endpoint) in rows.iter_mut().zip(endpoints) {
+                row.push(self.share_cell(endpoint));
+            }
+        }
+        page.abridged_table(&header, rows, most);
+    }
 }
 
 impl Endpoint {
@@ -275,15 +328,14 @@ impl Report for Explanation {
         };
         let rows = self.frontends.iter().map(|f| self.frontend_row(f));
         page.abridged_table(&FRONTEND_HEADER, rows.collect(), most);
-        let mut endpoints = self.endpoints.iter().collect_vec();
-        if endpoints.len() > most {
-            endpoints.sort_by_key(|endpoint| endpoint.is_used());
-        }
-        let rows = endpoints.iter().map(|e| self.endpoint_row(e));
-        page.abridged_table(&ENDPOINT_HEADER, rows.collect(), most);
+        self.add_endpoints(page, most);
         suspensions::add_to(page, &self.suspensions);
         page.list(Tone::Bad.on("No endpoint gets traffic:"), &self.causes);
         page.list(Tone::Bad.on("Endpoints in trouble:"), &self.symptoms);
+        page.list(
+            Tone::Bad.on("Not balanced as the Service asks:"),
+            &self.shortfalls,
+        );
         page.list(
             Tone::Bad.on("The slices lag behind these pods:"),
             &self.lagging_pods,

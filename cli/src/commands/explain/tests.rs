@@ -38,6 +38,7 @@ fn routing(agent: &str, kernel: Option<&str>) -> api::ServiceRouting {
         conflicts: Vec::new(),
         omitted: Vec::new(),
         localhost: Vec::new(),
+        balancing: Default::default(),
         endpoints: endpoints(agent),
     };
     api::ServiceRouting {
@@ -316,4 +317,55 @@ fn a_thousand_nodes_are_merged_and_the_odd_ones_named() {
 
         API, agent and kernel agree on 998 of 1000 nodes.
     "#]].assert_eq(&report.page().to_string());
+}
+
+/// Pod 1 has three times the weight of pod 2, which is halfway through its slow start.
+fn weighted(kernel: &str, shortfall: Option<api::Shortfall>) -> api::ServiceRouting {
+    let share = |number, slots, weight, slow_start_percent| api::Share {
+        address: address(number),
+        slots,
+        weight,
+        slow_start_percent,
+    };
+    let pool = api::PoolBalance {
+        balance: api::Balance::Random,
+        shortfall,
+        shares: vec![share("1", 6, 300, None), share("2", 1, 100, Some(50))],
+    };
+    let mut routing = routing("1 Ready, 2 Ready, 3 ZeroWeight", Some(kernel));
+    routing.ports[0].balancing.insert(api::Pool::Cluster, pool);
+    routing
+}
+
+#[test]
+fn shares_show_with_their_reasons_and_are_compared_with_the_kernel() {
+    let answer = |kernel, shortfall| {
+        let routing = weighted(kernel, shortfall);
+        Ok(view("1, 2, 3", &routing, Health::Healthy))
+    };
+    let right = "1, 1, 1, 2, 1, 1, 1";
+    assert!(explanation("1, 2, 3", &[("a", answer(right, None))]).is_sound());
+
+    let past_cap = || answer(right, Some(api::Shortfall::NoRoomForBuckets));
+    assert!(!explanation("1, 2, 3", &[("a", past_cap())]).is_sound());
+    let answers = [("a", past_cap()), ("b", answer("1, 2", None))];
+    expect![[r#"
+        Service shop/web
+
+        PORT      FRONTEND      KIND       NODES  LEADS TO
+        http/TCP  10.96.0.1:80  ClusterIP  all    endpoints
+
+        PORT      ENDPOINT       POD    NODE  READY  SERVING  TERMINATING  TRAFFIC        SHARE
+        http/TCP  10.1.0.1:8080  web-1  a     true   true     false        yes            85.7 % (weight 300)
+        http/TCP  10.1.0.2:8080  web-2  a     true   true     false        yes            14.3 % (weight 100, slow start at 50 %)
+        http/TCP  10.1.0.3:8080  web-3  a     true   true     false        no (weight 0)  -
+
+        Not balanced as the Service asks:
+          a: it draws at random, because its buckets do not fit under the node's cap: set sluice/balance to random on Services that need no hashing
+
+        Nodes that disagree:
+          b: for 10.96.0.1:80/TCP, the agent would give 10.1.0.1:8080 6 slots, and the kernel has 1
+
+        API, agent and kernel agree on 1 of 2 nodes.
+    "#]].assert_eq(&explanation("1, 2, 3", &answers).page().to_string());
 }

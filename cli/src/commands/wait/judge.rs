@@ -199,8 +199,12 @@ impl Subject {
             if reasons.contains(&Reason::Suspended) {
                 return Finding::Holds(format!("has suspended it in {service}, for now"));
             }
-            let by_design =
-                |r: &Reason| matches!(r, Reason::NotLocal | Reason::OtherZone | Reason::OtherNode);
+            let by_design = |r: &Reason| {
+                matches!(
+                    r,
+                    Reason::NotLocal | Reason::OtherZone | Reason::OtherNode | Reason::ZeroWeight
+                )
+            };
             if reasons.iter().any(|reason| reason.gets_traffic()) {
                 finding = Finding::Done;
             } else if self.goal == Goal::Routed && !reasons.iter().any(by_design) {

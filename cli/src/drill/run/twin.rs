@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use sluice_proto::admin::FAILOVER_ANNOTATION;
+use sluice_proto::annotation;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -129,7 +129,7 @@ fn manifest(name: &str, original: &core::Service) -> Value {
     let ports = spec.ports.iter().flatten();
     let ports = ports.map(|p| json!({"name": p.name, "port": p.port, "protocol": p.protocol}));
     let mut annotations = original.annotations().clone();
-    annotations.retain(|key, _| key == FAILOVER_ANNOTATION);
+    annotations.retain(|key, _| annotation::OF_SERVICES.contains(&key.as_str()));
     json!({
         "metadata": {"name": name, "labels": record::labels(name), "annotations": annotations},
         "spec": {

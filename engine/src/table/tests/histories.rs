@@ -57,17 +57,21 @@ fn assert_routes(bench: &Bench, context: &str) {
                 let mut slots: Vec<_> = slots
                     .map(|s| read_target(family, s.data().unwrap()))
                     .collect();
+                let class = (!slots.is_empty()).then(|| slots.len().next_power_of_two());
                 slots.sort();
                 let members = port
                     .endpoints
                     .iter()
                     .filter(|(_, s)| pool.is_some_and(|p| s.is_in(p)));
-                let members: Vec<_> = members.map(|(target, _)| Some(*target)).collect();
+                let mut members: Vec<_> = members.map(|(target, _)| Some(*target)).collect();
+                if let Some((shares, pool)) = port.shares.as_ref().zip(pool) {
+                    let counts = members.into_iter().zip_eq(shares.of(pool).counts());
+                    members = counts.flat_map(|(it, n)| vec![it; n as usize]).collect();
+                }
                 assert_eq!(slots, members, "{frontend} in {lane:?}, {context}");
 
                 let has = |class: &u32| lookup(SetId::Upto(lane, *class), key.clone()).is_some();
                 let classes: Vec<_> = lane.classes().filter(has).map(|c| c as usize).collect();
-                let class = (!members.is_empty()).then(|| members.len().next_power_of_two());
                 assert_eq!(
                     classes,
                     Vec::from_iter(class),

@@ -7,6 +7,7 @@ mod conflicts;
 mod cpu;
 mod failover;
 mod flows;
+mod hashing;
 mod health_checks;
 mod kernel_memory;
 mod leftovers;
@@ -54,6 +55,8 @@ pub enum Scenario {
     HealthChecks,
     /// The log and CPU while 300 Services that claim one address are deleted
     Conflicts,
+    /// A change when 250 Services hash
+    Hashing,
     /// A change at each cluster size, for the chart
     Sweep,
     /// Cold start and restart at 5,000 × 50
@@ -84,6 +87,7 @@ impl Scenario {
             Self::Pools => pools::run,
             Self::HealthChecks => health_checks::run,
             Self::Conflicts => conflicts::run,
+            Self::Hashing => hashing::run,
             Self::Sweep => sweep::run,
             Self::StartLarge => start::large,
             Self::MemoryLarge => memory::large,

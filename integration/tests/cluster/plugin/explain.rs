@@ -85,6 +85,35 @@ pub fn explain_says_who_gets_traffic_and_why(cluster: &Cluster) {
     );
     plugin.says("explain svc/web --admin-port=19248", 1, "agree on 0 of");
     assert_causes_are_named(&space, &plugin);
+    assert_shares_are_shown(&space, &plugin);
+}
+
+/// A Service that hashes, with slices that are written by hand.
+fn assert_shares_are_shown(space: &Namespace, plugin: &Plugin) {
+    let (api, ports) = (space.api, json!([{"name": "sql", "port": 5432}]));
+    let metadata = json!({"name": "db", "annotations": {"sluice/balance": "hash-client"}});
+    let service = json!({"metadata": metadata, "spec": {"ports": ports}});
+    api.create_at(&space.path("services"), &service);
+    for (host, weight) in [(1, "300"), (2, "100"), (3, "0")] {
+        let slice = json!({
+            "metadata": {
+                "name": format!("db-{host}"),
+                "labels": {"kubernetes.io/service-name": "db"},
+                "annotations": {"sluice/weight": weight},
+            },
+            "addressType": "IPv4",
+            "ports": ports,
+            "endpoints": [{"addresses": [format!("192.0.2.{host}")]}],
+        });
+        api.create_at(&space.path("endpointslices"), &slice);
+    }
+    let words = [
+        "hashed by the client's address",
+        "75.0 % (weight 300, 768 of 1024 buckets)",
+        "25.0 % (weight 100, 256 of 1024 buckets)",
+        "no (weight 0)",
+    ];
+    plugin.comes_to_say("explain svc/db", 0, &words);
 }
 
 /// More Services for the pods of `web`, each with a mistake.

@@ -175,6 +175,7 @@ impl Compiler {
                 (Selector::OriginalDaddr, Family::Ip) => self.original(CtKeys::DstIp, to),
                 (Selector::OriginalDaddr, Family::Ip6) => self.original(CtKeys::DstIp6, to),
                 (Selector::OriginalDport, _) => self.original(CtKeys::ProtoDst, to),
+                (Selector::Jhash(fields, modulus), _) => self.jhash(fields, modulus, to),
                 (Selector::Random(modulus), _) => {
                     // The bindings write this one number in host byte order.
                     let dreg = to.number().to_be();
@@ -187,6 +188,30 @@ impl Compiler {
             }
             to = to.after(&[field], self.family);
         }
+    }
+
+    /// The fields are loaded behind the result, so no field of the key may follow it.
+    fn jhash(&mut self, fields: &[Selector], modulus: u32, to: Register) {
+        const SREG: u16 = 1;
+        const DREG: u16 = 2;
+        const LEN: u16 = 3;
+        const MODULUS: u16 = 4;
+        const SEED: u16 = 5;
+        const TYPE: u16 = 7;
+        const JENKINS: u32 = 0;
+        /// Every node of every release must have the same. Without one, the kernel draws its own.
+        const SHARED_SEED: u32 = 0x51;
+        let from = Register(to.0 + 4);
+        self.load(fields, from);
+        let words = [
+            (SREG, from.number()),
+            (DREG, to.number()),
+            (LEN, padded_len(fields, self.family)),
+            (MODULUS, modulus),
+            (SEED, SHARED_SEED),
+            (TYPE, JENKINS),
+        ];
+        self.untyped_words(c"hash", words);
     }
 
     fn payload(&mut self, base: u32, offset: u32, len: u32, to: Register) {
@@ -266,9 +291,7 @@ impl Compiler {
             (CSUM_TYPE, INTERNET_CHECKSUM),
             (CSUM_OFFSET, TCP_CHECKSUM),
         ];
-        let words = words.map(|(kind, word)| (kind, word.to_be_bytes()));
-        let attributes = words.each_ref().map(|(kind, word)| (*kind, &word[..]));
-        self.untyped(c"payload", &attributes);
+        self.untyped_words(c"payload", words);
     }
 
     /// Compares one bit of the connection's state with zero.
@@ -353,6 +376,12 @@ impl Compiler {
             .push_family(family.number().into())
             .push_reg_addr_min(Register::FIRST.number())
             .push_reg_proto_min(Register::FIRST.after(&[Selector::Daddr], family).number());
+    }
+
+    fn untyped_words<const N: usize>(&mut self, name: &CStr, words: [(u16, u32); N]) {
+        let words = words.map(|(kind, word)| (kind, word.to_be_bytes()));
+        let attributes = words.each_ref().map(|(kind, word)| (*kind, &word[..]));
+        self.untyped(name, &attributes);
     }
 
     /// Writes an expression that the bindings lack, or get wrong.
