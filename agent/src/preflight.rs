@@ -48,6 +48,9 @@ async fn examine(
         let finding = Finding::error("cannot use the API server", describe(&*error));
         outcome.findings.push(finding);
     }
+    if outcome.routing.as_ref().is_some_and(Routing::wants_hashing) {
+        outcome.findings.extend(features::check_hashing(config));
+    }
     let of_firewall = firewall::check(config, outcome.routing.as_ref())
         .unwrap_or_else(|error| vec![Finding::error("cannot read the firewall", describe(&error))]);
     outcome.findings.extend(of_firewall);

@@ -45,6 +45,7 @@ rollout:
 
 # No limits: a throttled or killed proxy delays every Service on its node, and the kernel charges the
 # table to the container's memory. The request covers 1,000 Services of 10 endpoints; 5,000 of 50 need 90Mi.
+# Hashing adds about 120Ki for each frontend.
 resources:
   requests:
     cpu: 10m

@@ -22,6 +22,7 @@ mod tests;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use itertools::Itertools;
@@ -168,6 +169,10 @@ impl Routing {
         self.can_hash = is_supported;
         self.balancing.set_kernel_lacks_hash(!is_supported);
         self.publish()
+    }
+
+    pub fn shares(&self, id: &PortId) -> Option<Arc<Shares>> {
+        self.balancing.shares(id)
     }
 
     pub fn wants_hashing(&self) -> bool {

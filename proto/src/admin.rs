@@ -203,12 +203,17 @@ pub struct Localhost {
     pub listening: bool,
 }
 
-/// Where the kernel sends a frontend's connections. An endpoint is listed once for each of its slots.
+/// Where the kernel sends a frontend's connections.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Slots {
     pub endpoints: Vec<SocketAddr>,
     pub outside_endpoints: Vec<SocketAddr>,
+    /// The number of slots of each endpoint that has more than one.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub slots: BTreeMap<SocketAddr, u32>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub outside_slots: BTreeMap<SocketAddr, u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -19,6 +19,5 @@ pub const OF_SERVICES: [&str; 7] = [
     KUBE_ROUTER_FLAGS,
 ];
 
-// These two are on EndpointSlices.
-pub const WEIGHT: &str = "sluice/weight";
-pub const CILIUM_WEIGHT: &str = "service.cilium.io/weight";
+/// On an EndpointSlice. The first that has a good value counts.
+pub const WEIGHTS: [&str; 2] = ["sluice/weight", "service.cilium.io/weight"];

@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use sluice_engine::problems::describe;
 use sluice_engine::routing::{Detector, Mode, Shape};
 use sluice_engine::table;
+use sluice_proto::admin::Shortfall;
 use sluice_proto::netlink::Family;
 
 use super::Finding;
@@ -27,7 +28,7 @@ pub fn check(config: &Config) -> Vec<Finding> {
             ));
         }
     }
-    findings.extend(check_scheduler(config, &mut socket));
+    findings.extend(check_scheduler(config));
     if let Err(error) = Conntrack::probe() {
         let problem = "cannot list conntrack entries, so UDP flows would stick to dead endpoints";
         findings.push(Finding::error(problem, describe(&*error)));
@@ -35,18 +36,22 @@ pub fn check(config: &Config) -> Vec<Finding> {
     findings
 }
 
-fn check_scheduler(config: &Config, socket: &mut Socket) -> Option<Finding> {
+fn check_scheduler(config: &Config) -> Option<Finding> {
     let scheduler = config.scheduler.as_ref()?;
-    if config.hash().is_none() {
-        let fix = "set sh or mh if clients must keep their endpoints, or else leave it out";
-        return Some(Finding::warning(unknown_scheduler(scheduler), fix));
-    }
+    let fix = "set sh or mh if clients must keep their endpoints, or else leave it out";
+    let finding = Finding::warning(unknown_scheduler(scheduler), fix);
+    config.hash().is_none().then_some(finding)
+}
+
+/// For a node on which some Service hashes. Without nftables at all, that is a finding already.
+pub fn check_hashing(config: &Config) -> Option<Finding> {
     let mut shape = shape(Family::Ip, config);
     shape.hashing = true;
+    let mut socket = Socket::open().ok()?;
     let error = socket.rehearse(Family::Ip, table::sample(shape)).err()?;
     Some(Finding::error(
-        format!("this kernel cannot hash, as ipvs.scheduler {scheduler} asks: {error}"),
-        "load the module nft_hash",
+        format!("Services that hash would draw at random on this kernel: {error}"),
+        Shortfall::KernelLacksHash.fix(),
     ))
 }
 

@@ -1,9 +1,12 @@
 //! Whether the settings fit this node, and which Services would not get what they ask for.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use sluice_engine::routing::{
-    Change, Node, NodePortAddresses, ObjectName, Routing, Service, ServiceCidr, Slice, Update,
+    Change, Node, NodePortAddresses, ObjectName, Routing, Service, ServiceCidr, Slice, Snapshot,
+    Update,
 };
-use sluice_proto::admin::Omission;
+use sluice_proto::admin::{Omission, Shortfall};
 use sluice_proto::netlink::Family;
 
 use super::Finding;
@@ -62,6 +65,7 @@ pub async fn check(
     })
     .await?;
     findings.extend(omitted_frontends(&routing));
+    findings.extend(shortfalls(&routing));
     Ok((findings, routing))
 }
 
@@ -81,6 +85,27 @@ fn omitted_frontends(routing: &Routing) -> Vec<Finding> {
     }
     findings.sort_by(|a, b| a.problem.cmp(&b.problem));
     findings
+}
+
+/// One finding for each kind: past the cap, a default of hashing can leave out thousands.
+fn shortfalls(routing: &Routing) -> Vec<Finding> {
+    let mut services = BTreeMap::<_, BTreeSet<_>>::new();
+    for Snapshot { port, shares, .. } in routing.snapshots() {
+        for shortfall in shares.iter().flat_map(|shares| shares.shortfalls()) {
+            services
+                .entry(shortfall)
+                .or_default()
+                .insert(port.service.clone());
+        }
+    }
+    let finding = |(shortfall, mut names): (Shortfall, BTreeSet<ObjectName>)| {
+        let problem = format!("Service {} {}", names.pop_first()?, shortfall.problem());
+        Some(match names.len() {
+            0 => Finding::warning(problem, shortfall.fix()),
+            more => Finding::warning(format!("{problem}, and so do {more} more"), shortfall.fix()),
+        })
+    };
+    services.into_iter().filter_map(finding).collect()
 }
 
 /// A list that names one family leaves the other open, as it does for kube-proxy.

@@ -79,6 +79,7 @@ pub fn slice(text: &str) -> Slice {
             uid: format!("uid-{number}"),
         }),
         node: Some("a".into()),
+        has_zero_weight: false,
     };
     Slice {
         namespace: "shop".into(),

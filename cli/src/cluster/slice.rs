@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::discovery::v1 as discovery;
 use serde::Serialize;
 use sluice_proto::admin::{Port, Reason};
+use sluice_proto::annotation;
 
 use super::pod::Identity;
 
@@ -30,6 +31,7 @@ pub struct Endpoint {
     pub conditions: Conditions,
     pub pod: Option<PodRef>,
     pub node: Option<String>,
+    pub has_zero_weight: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -116,6 +118,9 @@ impl Slice {
 impl From<discovery::EndpointSlice> for Slice {
     fn from(slice: discovery::EndpointSlice) -> Self {
         let mut labels = slice.metadata.labels.unwrap_or_default();
+        let annotations = slice.metadata.annotations.unwrap_or_default();
+        let weight = |key| annotations.get(key)?.trim().parse::<u16>().ok();
+        let has_zero_weight = annotation::WEIGHTS.into_iter().find_map(weight) == Some(0);
         let port = |port: discovery::EndpointPort| {
             let id = Port {
                 port_name: port.name?,
@@ -131,7 +136,11 @@ impl From<discovery::EndpointSlice> for Slice {
             service: labels.remove(SERVICE_LABEL).unwrap_or_default(),
             manager: labels.remove("endpointslice.kubernetes.io/managed-by"),
             ports: slice.ports.into_iter().flatten().filter_map(port).collect(),
-            endpoints: slice.endpoints.into_iter().filter_map(endpoint).collect(),
+            endpoints: slice
+                .endpoints
+                .into_iter()
+                .filter_map(|it| endpoint(it, has_zero_weight))
+                .collect(),
         }
     }
 }
@@ -141,7 +150,7 @@ fn pod_ref(target: ObjectReference) -> Option<PodRef> {
     (target.kind? == "Pod").then_some(PodRef { name, uid })
 }
 
-fn endpoint(endpoint: discovery::Endpoint) -> Option<Endpoint> {
+fn endpoint(endpoint: discovery::Endpoint, has_zero_weight: bool) -> Option<Endpoint> {
     let given = endpoint.conditions.unwrap_or_default();
     Some(Endpoint {
         ip: endpoint.addresses.first()?.parse().ok()?,
@@ -152,5 +161,6 @@ fn endpoint(endpoint: discovery::Endpoint) -> Option<Endpoint> {
         },
         pod: endpoint.target_ref.and_then(pod_ref),
         node: endpoint.node_name,
+        has_zero_weight,
     })
 }

@@ -154,7 +154,8 @@ impl Waiter<'_> {
             }
         }
         if self.nodes.values().all(|w| w.finding == Finding::Exempt) {
-            self.obstacle = Some("a traffic policy or a hint keeps every node from it".to_owned());
+            self.obstacle =
+                Some("a traffic policy, a hint or its weight keeps every node from it".to_owned());
         }
         outcome
     }

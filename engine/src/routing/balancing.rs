@@ -24,7 +24,7 @@ use std::time::Instant;
 use sluice_proto::admin::Shortfall;
 
 use self::budget::{Budget, Claim};
-use self::ramps::Ramps;
+use self::ramps::{Ramps, WARM};
 pub use self::settings::{BUCKETS, Balance, DEFAULT_WEIGHT, Hash};
 pub use self::shares::{Draw, Member, PoolShares, Shares};
 use super::ports::Ports;
@@ -33,9 +33,10 @@ use super::{Policy, PortChange, PortId, Route};
 /// The buckets of all frontends together. Each takes about 100 bytes in the kernel.
 const MOST_BUCKETS: usize = 524_288;
 
-/// The same for the slots of pools that are weighted, and not hashed. They have a cap of their
-/// own, so that neither a default of hashing nor a ramp can take the other's room.
+/// The same for the slots of pools that are weighted and not hashed, and for those that ramps add.
+/// Each has a cap of its own, so that a rollout takes no room from weights or from hashing.
 const MOST_WEIGHTED_SLOTS: usize = 262_144;
+const MOST_RAMP_SLOTS: usize = 131_072;
 
 #[derive(Debug)]
 pub struct Balancing {
@@ -45,6 +46,7 @@ pub struct Balancing {
     ramps: Ramps,
     buckets: Budget,
     weighted_slots: Budget,
+    ramp_slots: Budget,
     kernel_lacks_hash: bool,
 }
 
@@ -56,6 +58,7 @@ impl Default for Balancing {
             ramps: Ramps::default(),
             buckets: Budget::new(MOST_BUCKETS),
             weighted_slots: Budget::new(MOST_WEIGHTED_SLOTS),
+            ramp_slots: Budget::new(MOST_RAMP_SLOTS),
             kernel_lacks_hash: false,
         }
     }
@@ -108,13 +111,7 @@ impl Balancing {
 
         let mut others = Vec::new();
         for port in stale {
-            let mut shares = self.divide(&port, ports);
-            if let Some(shares) = &mut shares
-                && self.weighted_slots.denies(&port)
-            {
-                shares.drop_weights();
-            }
-            let shares = shares.map(Arc::new);
+            let shares = self.divide_within_room(&port, ports).map(Arc::new);
             let before = match &shares {
                 Some(shares) => self.shares.insert(port.clone(), shares.clone()),
                 None => self.shares.remove(&port),
@@ -143,30 +140,46 @@ impl Balancing {
         ports: &Ports,
         created: impl Fn(&PortId) -> i64,
     ) {
+        let claim = |port: &PortId, slots: usize| {
+            (slots > 0).then(|| Claim {
+                created: created(port),
+                slots,
+            })
+        };
         for port in stale.iter() {
             // It ignores the endpoints, so that scaling one Service moves no client of another.
-            let claim = ports.route(port).map(|route| Claim {
-                by_default: route.balance.is_default,
-                created: created(port),
-                slots: slots_of(route, |pool| route.balance.buckets_of(pool)),
-            });
-            self.buckets.set(port, claim);
+            let buckets = |route: &Route| slots_of(route, |pool| route.balance.buckets_of(pool));
+            let slots = ports.route(port).map_or(0, buckets);
+            self.buckets.set(port, claim(port, slots));
         }
         stale.extend(self.buckets.settle());
 
         for port in stale.iter() {
-            let divided = ports.route(port).zip(self.divide(port, ports));
-            let claim = divided.map(|(route, shares)| Claim {
-                by_default: false,
-                created: created(port),
-                slots: slots_of(route, |pool| match shares.of(pool).draw {
-                    Draw::Weighted(slots) => slots,
-                    Draw::Even | Draw::Hashed(..) => 0,
-                }),
+            let [warm, ramping] = [None, Some(&self.ramps)].map(|ramps| {
+                let divided = ports.route(port).zip(self.divide(port, ports, ramps));
+                divided.map_or(0, |(route, shares)| {
+                    slots_of(route, |pool| shares.of(pool).weighted_slots())
+                })
             });
-            self.weighted_slots.set(port, claim);
+            self.weighted_slots.set(port, claim(port, warm));
+            self.ramp_slots
+                .set(port, claim(port, ramping.saturating_sub(warm)));
         }
         stale.extend(self.weighted_slots.settle());
+        stale.extend(self.ramp_slots.settle());
+    }
+
+    fn divide_within_room(&self, port: &PortId, ports: &Ports) -> Option<Shares> {
+        let shortfall = if self.weighted_slots.denies(port) {
+            Shortfall::NoRoomForWeights
+        } else if self.ramp_slots.denies(port) {
+            Shortfall::NoRoomForSlowStart
+        } else {
+            return self.divide(port, ports, Some(&self.ramps));
+        };
+        let mut shares = self.divide(port, ports, None)?;
+        shares.fall_short(shortfall);
+        Some(shares)
     }
 
     fn is_uneven(&self, port: &PortId, ports: &Ports) -> bool {
@@ -176,7 +189,8 @@ impl Balancing {
             || self.ramps.has(port)
     }
 
-    fn divide(&self, port: &PortId, ports: &Ports) -> Option<Shares> {
+    /// Without `ramps`, every endpoint counts as warm.
+    fn divide(&self, port: &PortId, ports: &Ports, ramps: Option<&Ramps>) -> Option<Shares> {
         if !self.is_uneven(port, ports) {
             return None;
         }
@@ -191,7 +205,7 @@ impl Balancing {
             let members = endpoints.weights(pool).map(|(target, weight)| Member {
                 target,
                 weight,
-                warmth: self.ramps.warmth(port, target),
+                warmth: ramps.map_or(WARM, |ramps| ramps.warmth(port, target)),
             });
             *shares.of_mut(pool) =
                 PoolShares::new(members.collect(), pool, route.balance, shortfall);

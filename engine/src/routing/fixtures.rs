@@ -88,7 +88,6 @@ pub fn service(cluster_ip: &str) -> Service {
 pub fn hashing(cluster_ip: &str, hash: Hash) -> Service {
     let mut service = service(cluster_ip);
     service.balance.hash = Some(hash);
-    service.balance.is_default = false;
     service
 }
 

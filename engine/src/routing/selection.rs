@@ -149,6 +149,8 @@ pub struct Candidates {
     zone_hints: Hints,
     /// Those whose weight is not the default.
     weighted: i32,
+    /// Those of the least rank that are known to be on other nodes.
+    best_elsewhere: i32,
 }
 
 impl Candidates {
@@ -157,6 +159,9 @@ impl Candidates {
         self.cluster.count(rank, by);
         if listing.location == Location::Here {
             self.local.count(rank, by);
+        }
+        if listing.location == Location::Elsewhere && rank == Rank::default() {
+            self.best_elsewhere += by;
         }
         if !rank.draining {
             self.node_hints.count(listing.node_hint, rank, by);
@@ -173,7 +178,7 @@ impl Candidates {
 
     /// Whether the node's own endpoints have weight 0, and another node has a ready one with more.
     pub fn is_local_outweighed(&self) -> bool {
-        self.local.least().zero_weight && self.cluster.least() == Rank::default()
+        self.local.least().zero_weight && self.best_elsewhere > 0
     }
 
     pub fn selection(&self) -> Selection {
@@ -191,25 +196,27 @@ impl Candidates {
     }
 }
 
-/// Counts of ready endpoints, by their hints of one kind.
+/// Counts of ready endpoints, by their hints of one kind: of those with a weight, and without.
 #[derive(Clone, Copy, Debug, Default)]
 struct Hints {
-    /// With a weight, and without. Those that are suspended do not count.
+    /// Those that are suspended do not count.
     us: [i32; 2],
-    absent: i32,
+    absent: [i32; 2],
 }
 
 impl Hints {
     fn count(&mut self, hint: Hint, rank: Rank, by: i32) {
+        let index = usize::from(rank.zero_weight);
         match hint {
-            Hint::Us if !rank.suspended => self.us[usize::from(rank.zero_weight)] += by,
-            Hint::Absent => self.absent += by,
+            Hint::Us if !rank.suspended => self.us[index] += by,
+            Hint::Absent => self.absent[index] += by,
             Hint::Us | Hint::Others => {}
         }
     }
 
-    /// Hints count only if every ready endpoint has them, and they leave us one of the pool's rank.
+    /// Hints count only if every ready endpoint has them, and they leave us one.
     fn apply(self, rank: Rank) -> bool {
-        self.absent == 0 && self.us[usize::from(rank.zero_weight)] > 0
+        let index = usize::from(rank.zero_weight);
+        self.absent[index] == 0 && self.us[index] > 0
     }
 }

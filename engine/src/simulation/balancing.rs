@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use itertools::Itertools;
+use rustix::io::Errno;
 use sluice_proto::netlink::{Family, Protocol};
+use sluice_proto::nftables::Operation;
 
 use super::cluster::{address, cluster_ip, service_name};
 use super::world::World;
@@ -16,7 +18,6 @@ const STEP: Duration = Duration::from_secs(10);
 
 const SLOW_START: Balance = Balance {
     hash: None,
-    is_default: true,
     buckets: 1024,
     slow_start: Duration::from_secs(90),
 };
@@ -87,7 +88,7 @@ fn a_ramp_outlasts_a_repair_and_no_restart_begins_one() {
     let mut world = world(SLOW_START);
     set_endpoints(&mut world, 3);
     world.run_for(MOMENT);
-    let deletion = sluice_proto::nftables::Operation::DeleteTable;
+    let deletion = Operation::DeleteTable;
     world.machine.tamper(Family::Ip, deletion);
     assert_eq!(slots_after(&mut world, STEP), [10, 10, 2]);
 
@@ -131,4 +132,19 @@ fn a_kernel_that_cannot_hash_serves_at_random_until_it_can() {
     world.kill_writer();
     world.recover();
     assert_eq!(written(&world), 0);
+}
+
+#[test]
+fn a_ramp_that_cannot_be_written_leaves_the_health_port_its_endpoints() {
+    let mut world = world(SLOW_START);
+    let mut service = world.cluster.plain_service(0);
+    service.balance = SLOW_START;
+    world.cluster.make_local_load_balancer(&mut service, 0, 0);
+    world.cluster.services.put(service_name(0), service);
+    world.recover();
+    let poison = (address(Family::Ip, 200, 0), Errno::INVAL);
+    world.machine.faults.poisoned.push(poison);
+    set_endpoints(&mut world, 3);
+    world.run_for(MOMENT);
+    assert_eq!(world.writer().checks[&(service_name(0), Family::Ip)], 2);
 }

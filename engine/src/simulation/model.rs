@@ -112,7 +112,7 @@ impl Objects {
         checks
     }
 
-    /// The Local pool, less the endpoints of weight 0 while a healthy one anywhere has more.
+    /// The Local pool, less the endpoints of weight 0 while a healthy one on another node has more.
     fn advertised(
         &self,
         name: &ObjectName,
@@ -125,7 +125,8 @@ impl Objects {
                 .map(|it| (it, target(it, protocol)))
         };
         let is_better = |(it, target): (&Endpoint, Target)| {
-            it.weight > 0 && it.state == State::Ready && !self.suspended.contains(&target)
+            let is_healthy = it.state == State::Ready && !self.suspended.contains(&target);
+            is_healthy && it.weight > 0 && it.location == Location::Elsewhere
         };
         if all().any(is_better) {
             pool.retain(|member| all().any(|(it, target)| target == *member && it.weight > 0));

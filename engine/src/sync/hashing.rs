@@ -22,7 +22,7 @@ pub fn find_support(support: &mut Support, writer: &mut Writer, turn: &mut Turn<
             support.note_present();
             true
         }
-        Err(error) if is_lacking(&error) => {
+        Err(error) if !may_pass(&error) => {
             let problem = format!(
                 "Services are served without hashing, which needs the module nft_hash: {error}"
             );
@@ -38,6 +38,9 @@ pub fn find_support(support: &mut Support, writer: &mut Writer, turn: &mut Turn<
     writer.plan_unjournalled(&changes);
 }
 
-fn is_lacking(error: &CommitError) -> bool {
-    matches!(error, CommitError::Rejected(why) if [Errno::NOENT, Errno::OPNOTSUPP].contains(&why[0].errno))
+fn may_pass(error: &CommitError) -> bool {
+    match error {
+        CommitError::Rejected(why) => why[0].errno == Errno::NOMEM,
+        CommitError::Unconfirmed => true,
+    }
 }

@@ -13,7 +13,7 @@ use super::audit::Expected;
 use super::triage::Blame;
 use crate::kernel::Rejection;
 use crate::problems::{Board, ProblemKind, Problems};
-use crate::routing::{Exposure, ObjectName, Routing};
+use crate::routing::{Exposure, ObjectName, Policy, Routing};
 use crate::table::{Backlog, Scope, Unit, Unwritten};
 
 pub struct SetAside {
@@ -132,14 +132,17 @@ impl SetAside {
         routing: &Routing,
     ) -> impl Fn(IpAddr) -> bool {
         let mut ways = BTreeMap::<Exposure, Vec<Unwritten>>::new();
-        for (_, route) in routing
+        for (id, route) in routing
             .routes_of(service)
             .filter(|(id, _)| id.family == family)
         {
             for &(frontend, exposure) in &route.frontends {
                 if let Exposure::LoadBalancer | Exposure::NodePort = exposure {
                     let held = self.held.get(&(family, Scope::Frontend(frontend)));
-                    let unwritten = held.map(|backlog| backlog.unwritten(family));
+                    let unwritten = held.map(|backlog| {
+                        let shares = routing.shares(&id);
+                        backlog.unwritten(family, shares.as_ref().map(|it| it.of(Policy::Local)))
+                    });
                     ways.entry(exposure)
                         .or_default()
                         .push(unwritten.unwrap_or_default());

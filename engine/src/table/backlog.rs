@@ -1,13 +1,15 @@
 //! The units of one scope that could not be written, merged so that they never pile up.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
+use itertools::Itertools;
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Element, Operation, Set};
 
 use super::diff::{Edit, Net, Scope, Unit, operations};
 use super::sets::{Lane, SetId, read_target};
+use crate::routing::{PoolShares, Target};
 
 #[derive(Debug, Default)]
 pub struct Backlog {
@@ -51,23 +53,38 @@ impl Backlog {
         Unit::new(family, scope, self.create.into_iter().chain(elements))
     }
 
-    /// For the backlog of a frontend.
-    pub fn unwritten(&self, family: Family) -> Unwritten {
+    /// For the backlog of a frontend, with the shares of its Local pool if that has any.
+    pub fn unwritten(&self, family: Family, shares: Option<&PoolShares>) -> Unwritten {
         let has = |edit, id| self.edits(edit, id).next().is_some();
         let has_class = |edit| {
             let mut classes = Lane::Local.classes();
             classes.any(|class| has(edit, SetId::Upto(Lane::Local, class)))
         };
-        let ips = |edit| -> HashSet<IpAddr> {
+        let targets = |edit| {
             let slots = self.edits(edit, SetId::Slots(Lane::Local));
-            let targets = slots.filter_map(|slot| read_target(family, slot.data()?));
-            targets.map(|target| target.ip).collect()
+            slots.filter_map(move |slot| read_target(family, slot.data()?))
         };
+        let mut planned = HashMap::<Target, u32>::new();
+        if let Some(shares) = shares {
+            planned.extend(
+                shares
+                    .members
+                    .iter()
+                    .map(|it| it.target)
+                    .zip(shares.counts()),
+            );
+        }
+        // An endpoint that only changes its slots, or gains some, is there already.
+        let mut added = targets(Edit::Add).counts();
+        added.retain(|target, count| *count >= planned.get(target).map_or(1, |&it| it as usize));
+        let mut ips: HashSet<_> = added.keys().map(|target| target.ip).collect();
+        for target in targets(Edit::Delete) {
+            ips.remove(&target.ip);
+        }
         Unwritten {
             all: has(Edit::Add, SetId::Frontends)
                 || (has_class(Edit::Add) && !has_class(Edit::Delete)),
-            // An endpoint that only changes its slot is there already.
-            ips: &ips(Edit::Add) - &ips(Edit::Delete),
+            ips,
         }
     }
 

@@ -105,14 +105,12 @@ mod tests {
     /// If this fails, nodes on two releases would send a client to different endpoints.
     #[test]
     fn the_filling_is_the_same_in_every_release() {
-        let hosts = |endpoints| {
-            let buckets = buckets(endpoints).into_iter().step_by(16);
-            buckets.map(|it| it.ip.to_string().pop().unwrap()).join("")
+        let all = |endpoints| {
+            let buckets = buckets(endpoints).into_iter();
+            format!("{:x}", buckets.fold(0, |sum, it| mix(sum ^ digest(it))))
         };
-        expect!["2141411252242432134453331142325334314111432514344135212413524551"]
-            .assert_eq(&hosts("1, 2, 3, 4, 5"));
-        expect!["2111211221211112133111311112321111112111132311212122212213223211"]
-            .assert_eq(&hosts("1 weight=300, 2, 3 weight=50"));
+        expect!["4b825cb0c2c06a06"].assert_eq(&all("1, 2, 3, 4, 5"));
+        expect!["ed2035da0233b732"].assert_eq(&all("1 weight=300, 2, 3 weight=50"));
         let target = Target {
             ip: ip("fd00::1"),
             port: 8080,

@@ -41,29 +41,46 @@ pub enum Shortfall {
     TooFewBuckets,
     KernelLacksHash,
     NoRoomForWeights,
+    NoRoomForSlowStart,
     #[serde(other)]
     Unknown,
+}
+
+impl Shortfall {
+    pub fn problem(self) -> &'static str {
+        match self {
+            Self::NoRoomForBuckets => {
+                "draws at random, because its buckets do not fit under the node's cap"
+            }
+            Self::TooFewBuckets => "draws at random, because it has more endpoints than buckets",
+            Self::KernelLacksHash => "draws at random, because the kernel cannot hash",
+            Self::NoRoomForWeights => {
+                "draws evenly, because the slots for its weights do not fit under the node's cap"
+            }
+            Self::NoRoomForSlowStart => {
+                "skips slow start, because the slots for it do not fit under the node's cap"
+            }
+            Self::Unknown => "is not balanced as it asks",
+        }
+    }
+
+    pub fn fix(self) -> &'static str {
+        match self {
+            Self::NoRoomForBuckets => {
+                "set sluice/balance to random on Services that need no hashing"
+            }
+            Self::TooFewBuckets => "raise sluice/buckets",
+            Self::KernelLacksHash => "load the module nft_hash",
+            Self::NoRoomForWeights => "use weights with a smaller ratio",
+            Self::NoRoomForSlowStart => "roll fewer Services at a time",
+            Self::Unknown => "see the agent's log",
+        }
+    }
 }
 
 /// It follows the name of a Service.
 impl fmt::Display for Shortfall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NoRoomForBuckets => {
-                "draws at random, because its buckets do not fit under the node's cap: \
-                 set sluice/balance to random on Services that need no hashing"
-            }
-            Self::TooFewBuckets => {
-                "draws at random, because it has more endpoints than buckets: raise sluice/buckets"
-            }
-            Self::KernelLacksHash => {
-                "draws at random, because the kernel lacks the module nft_hash"
-            }
-            Self::NoRoomForWeights => {
-                "draws evenly, because the slots for its weights do not fit under the node's cap: \
-                 use weights with a smaller ratio"
-            }
-            Self::Unknown => "is not balanced as it asks, and the agent's log says why",
-        })
+        write!(f, "{}: {}", self.problem(), self.fix())
     }
 }

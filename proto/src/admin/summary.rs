@@ -1,12 +1,13 @@
 //! `GET /v1/services` or `?namespace=NAME`: enough to tell which Services need a closer look.
 
+use std::collections::BTreeSet;
 use std::hash::Hasher;
 use std::net::SocketAddr;
 
 use fnv::FnvHasher;
 use serde::{Deserialize, Serialize};
 
-use super::{Conflict, Omitted, Port};
+use super::{Conflict, Omitted, Port, Shortfall};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summaries {
@@ -24,6 +25,8 @@ pub struct ServiceSummary {
     pub conflicts: Vec<Conflict>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub omitted: Vec<Omitted>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub shortfalls: BTreeSet<Shortfall>,
 }
 
 /// Takes each port with its cluster IP's frontend, and with each of its ready endpoints.

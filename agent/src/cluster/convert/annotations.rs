@@ -32,16 +32,17 @@ impl Annotations<'_> {
         let slow_start = self.read(annotation::SLOW_START, kind, GoDuration::parse);
         Balance {
             hash: algorithm.unwrap_or(default),
-            is_default: algorithm.is_none(),
             buckets: buckets.unwrap_or(BUCKETS[0]),
             slow_start: slow_start.map_or(Duration::ZERO, |duration| duration.0),
         }
     }
 
     pub fn weight(&mut self) -> u16 {
-        let keys = [annotation::WEIGHT, annotation::CILIUM_WEIGHT];
         let read = |key| self.read(key, "a whole number from 0 to 65535", |it| it.parse().ok());
-        keys.into_iter().find_map(read).unwrap_or(DEFAULT_WEIGHT)
+        annotation::WEIGHTS
+            .into_iter()
+            .find_map(read)
+            .unwrap_or(DEFAULT_WEIGHT)
     }
 
     fn algorithm(&mut self) -> Option<Algorithm> {

@@ -9,7 +9,7 @@ use http::StatusCode;
 use serde::Serialize;
 use sluice_engine::kernel::ReadError;
 use sluice_engine::problems::describe;
-use sluice_engine::routing::{ObjectName, Policy, PoolShares, Snapshot};
+use sluice_engine::routing::{ObjectName, Snapshot};
 use sluice_engine::sync::Engine;
 use sluice_proto::admin as api;
 use tokio::runtime::Handle;
@@ -258,15 +258,7 @@ fn opened<T>(
 }
 
 fn addresses(port: &Snapshot) -> usize {
-    let endpoints = port.memberships.targets().count();
-    let pools = port
-        .shares
-        .iter()
-        .flat_map(|shares| Policy::ALL.map(|pool| shares.of(pool)));
-    let slots = pools
-        .map(PoolShares::slot_count)
-        .fold(endpoints, usize::max);
-    endpoints + slots * port.route.frontends.len()
+    port.memberships.targets().count() * (1 + port.route.frontends.len())
 }
 
 fn read_port(

@@ -41,6 +41,11 @@ fn of_service(ports: &[Snapshot], winners: &Winners, applied: bool) -> api::Serv
             .iter()
             .flat_map(|it| view::conflicts(&it.route, winners))
             .collect(),
+        shortfalls: ports
+            .iter()
+            .flat_map(|it| &it.shares)
+            .flat_map(|shares| shares.shortfalls())
+            .collect(),
         omitted: ports
             .iter()
             .flat_map(|it| view::omitted(&it.route))

@@ -1,6 +1,7 @@
 //! Routing's state, in the admin API's terms.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -154,10 +155,24 @@ fn suspension(suspension: &Suspension, (instant, wall): (Instant, Timestamp)) ->
     }
 }
 
-pub fn slots([main, outside]: [Vec<Target>; 2]) -> api::Slots {
+pub fn slots(lanes: [Vec<Target>; 2]) -> api::Slots {
+    let [(endpoints, slots), (outside_endpoints, outside_slots)] = lanes.map(|targets| {
+        let (mut distinct, mut counts) = (Vec::new(), BTreeMap::<SocketAddr, u32>::new());
+        for target in targets {
+            let count = counts.entry(target.into()).or_default();
+            *count += 1;
+            if *count == 1 {
+                distinct.push(target.into());
+            }
+        }
+        counts.retain(|_, count| *count > 1);
+        (distinct, counts)
+    });
     api::Slots {
-        endpoints: main.into_iter().map(Into::into).collect(),
-        outside_endpoints: outside.into_iter().map(Into::into).collect(),
+        endpoints,
+        outside_endpoints,
+        slots,
+        outside_slots,
     }
 }
 

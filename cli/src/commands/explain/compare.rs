@@ -252,9 +252,13 @@ fn against_kernel(port: &api::PortRouting) -> Vec<String> {
             ));
             continue;
         };
-        let inside = (&slots.endpoints, Some(frontend.pool));
-        let outside = (&slots.outside_endpoints, frontend.outside_pool);
-        for ((slots, pool), capacity, clients) in [
+        let inside = (&slots.endpoints, &slots.slots, Some(frontend.pool));
+        let outside = (
+            &slots.outside_endpoints,
+            &slots.outside_slots,
+            frontend.outside_pool,
+        );
+        for ((slots, counts, pool), capacity, clients) in [
             (inside, CAPACITY, ""),
             (outside, OUTSIDE_CAPACITY, "outside clients of "),
         ] {
@@ -276,7 +280,9 @@ fn against_kernel(port: &api::PortRouting) -> Vec<String> {
                 ));
             }
             let balancing = pool.and_then(|pool| port.balancing.get(&pool));
-            if let Some((share, count)) = balancing.and_then(|it| shares::miscounted(it, slots)) {
+            if let Some((share, count)) =
+                balancing.and_then(|it| shares::miscounted(it, &found, counts))
+            {
                 differences.push(format!(
                     "for {clients}{name}, the agent would give {} {} slots, and the kernel has {count}",
                     share.address, share.slots

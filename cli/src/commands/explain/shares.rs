@@ -1,10 +1,9 @@
 //! Each endpoint's share of a pool that is hashed or weighted, and why it has that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 
-use itertools::Itertools;
 use serde::Serialize;
 use sluice_proto::admin::{self as api, Balance, Pool};
 
@@ -46,14 +45,15 @@ pub fn of(routing: &api::ServiceRouting) -> BTreeMap<(&api::Port, SocketAddr), V
 /// The first endpoint of which the kernel has other than its number of slots, with both numbers.
 pub fn miscounted(
     balancing: &api::PoolBalance,
-    kernel: &[SocketAddr],
-) -> Option<(api::Share, usize)> {
-    let counts = kernel.iter().counts();
-    let mut found = balancing
+    in_kernel: &BTreeSet<SocketAddr>,
+    counts: &BTreeMap<SocketAddr, u32>,
+) -> Option<(api::Share, u32)> {
+    let present = balancing
         .shares
         .iter()
-        .filter_map(|share| Some((*share, *counts.get(&share.address)?)));
-    found.find(|&(share, count)| share.slots as usize != count)
+        .filter(|it| in_kernel.contains(&it.address));
+    let mut counted = present.map(|it| (*it, counts.get(&it.address).copied().unwrap_or(1)));
+    counted.find(|&(share, count)| share.slots != count)
 }
 
 /// `None` for a random draw, which needs no word.

@@ -20,7 +20,7 @@ use crate::terminal::Report;
 fn routing(agent: &str, kernel: Option<&str>) -> api::ServiceRouting {
     let slots = |text| api::Slots {
         endpoints: items(text).map(|(number, _)| address(number)).collect(),
-        outside_endpoints: Vec::new(),
+        ..api::Slots::default()
     };
     let frontend = api::Frontend {
         address: "10.96.0.1:80".parse().unwrap(),
@@ -320,7 +320,7 @@ fn a_thousand_nodes_are_merged_and_the_odd_ones_named() {
 }
 
 /// Pod 1 has three times the weight of pod 2, which is halfway through its slow start.
-fn weighted(kernel: &str, shortfall: Option<api::Shortfall>) -> api::ServiceRouting {
+fn weighted(first_in_kernel: u32, shortfall: Option<api::Shortfall>) -> api::ServiceRouting {
     let share = |number, slots, weight, slow_start_percent| api::Share {
         address: address(number),
         slots,
@@ -332,7 +332,9 @@ fn weighted(kernel: &str, shortfall: Option<api::Shortfall>) -> api::ServiceRout
         shortfall,
         shares: vec![share("1", 6, 300, None), share("2", 1, 100, Some(50))],
     };
-    let mut routing = routing("1 Ready, 2 Ready, 3 ZeroWeight", Some(kernel));
+    let mut routing = routing("1 Ready, 2 Ready, 3 ZeroWeight", Some("1, 2"));
+    let kernel = routing.ports[0].frontends[0].kernel.as_mut().unwrap();
+    kernel.slots.insert(address("1"), first_in_kernel);
     routing.ports[0].balancing.insert(api::Pool::Cluster, pool);
     routing
 }
@@ -343,12 +345,12 @@ fn shares_show_with_their_reasons_and_are_compared_with_the_kernel() {
         let routing = weighted(kernel, shortfall);
         Ok(view("1, 2, 3", &routing, Health::Healthy))
     };
-    let right = "1, 1, 1, 2, 1, 1, 1";
+    let right = 6;
     assert!(explanation("1, 2, 3", &[("a", answer(right, None))]).is_sound());
 
     let past_cap = || answer(right, Some(api::Shortfall::NoRoomForBuckets));
     assert!(!explanation("1, 2, 3", &[("a", past_cap())]).is_sound());
-    let answers = [("a", past_cap()), ("b", answer("1, 2", None))];
+    let answers = [("a", past_cap()), ("b", answer(2, None))];
     expect![[r#"
         Service shop/web
 
@@ -364,7 +366,7 @@ fn shares_show_with_their_reasons_and_are_compared_with_the_kernel() {
           a: it draws at random, because its buckets do not fit under the node's cap: set sluice/balance to random on Services that need no hashing
 
         Nodes that disagree:
-          b: for 10.96.0.1:80/TCP, the agent would give 10.1.0.1:8080 6 slots, and the kernel has 1
+          b: for 10.96.0.1:80/TCP, the agent would give 10.1.0.1:8080 6 slots, and the kernel has 2
 
         API, agent and kernel agree on 1 of 2 nodes.
     "#]].assert_eq(&explanation("1, 2, 3", &answers).page().to_string());

@@ -18,7 +18,7 @@ use crate::summary;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "camelCase")]
 pub enum Goal {
-    /// Every node sends new connections to the pod, but those that a Local policy or a hint rules out
+    /// Every node sends new connections to the pod, but those that a Local policy, a hint or its weight rules out
     Routed,
     /// No node does
     Unrouted,
@@ -70,6 +70,7 @@ struct Listed {
     port: api::Port,
     address: SocketAddr,
     state: State,
+    has_zero_weight: bool,
 }
 
 impl Listed {
@@ -122,6 +123,7 @@ impl Subject {
                     port: port.clone(),
                     address,
                     state: endpoint.conditions.state(),
+                    has_zero_weight: endpoint.has_zero_weight,
                 });
             }
         }
@@ -163,7 +165,8 @@ impl Subject {
                 _ => None,
             };
         }
-        if let Some(service) = self.listed_as(State::Ready) {
+        let wants_traffic = |it: &&Listed| it.state == State::Ready && !it.has_zero_weight;
+        if let Some(Listed { service, .. }) = self.own.iter().find(wants_traffic) {
             return Some(format!("a slice of {service} lists it as ready"));
         }
         let due = self.pod.ready && !self.pod.deleting && !self.gone;

@@ -8,9 +8,7 @@ use crate::routing::PortId;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Claim {
-    /// Services that ask come before those that only follow the node's default.
-    pub by_default: bool,
-    /// Then the older Service comes first.
+    /// The older Service comes first, so a new one takes no other's room.
     pub created: i64,
     pub slots: usize,
 }
@@ -36,7 +34,6 @@ impl Budget {
     }
 
     pub fn set(&mut self, port: &PortId, claim: Option<Claim>) {
-        let claim = claim.filter(|claim| claim.slots > 0);
         let before = match claim {
             Some(claim) => self.claims.insert(port.clone(), claim),
             None => self.claims.remove(port),
@@ -73,7 +70,7 @@ impl Budget {
         }
         let mut room = self.cap;
         let claims = self.claims.iter();
-        for (port, claim) in claims.sorted_by_key(|(_, claim)| (claim.by_default, claim.created)) {
+        for (port, claim) in claims.sorted_by_key(|(_, claim)| claim.created) {
             match room.checked_sub(claim.slots) {
                 Some(left) => room = left,
                 None => drop(denied.insert(port.clone())),

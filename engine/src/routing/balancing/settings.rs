@@ -35,8 +35,6 @@ impl Hash {
 pub struct Balance {
     /// `None` draws at random.
     pub hash: Option<Hash>,
-    /// The Service does not say whether to hash, so `hash` is the node's default.
-    pub is_default: bool,
     /// One of [`BUCKETS`].
     pub buckets: u32,
     /// Zero is none.
@@ -47,7 +45,6 @@ impl Default for Balance {
     fn default() -> Self {
         Self {
             hash: None,
-            is_default: true,
             buckets: BUCKETS[0],
             slow_start: Duration::ZERO,
         }

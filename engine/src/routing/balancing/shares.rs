@@ -56,17 +56,20 @@ impl Shares {
         &mut self.0[pool as usize]
     }
 
-    pub(super) fn drop_weights(&mut self) {
+    /// For the pools that are not hashed.
+    pub(super) fn fall_short(&mut self, shortfall: Shortfall) {
         for pool in &mut self.0 {
-            if let Draw::Weighted(_) = pool.draw {
-                pool.draw = Draw::Even;
-                pool.shortfall = Some(Shortfall::NoRoomForWeights);
+            match (pool.draw, shortfall) {
+                (Draw::Hashed(..), _) => continue,
+                (_, Shortfall::NoRoomForWeights) => pool.draw = Draw::Even,
+                _ => {}
             }
+            pool.shortfall = Some(shortfall);
         }
     }
 
     pub fn shortfalls(&self) -> impl Iterator<Item = Shortfall> {
-        self.0.iter().filter_map(|pool| pool.shortfall)
+        self.0.iter().filter_map(|pool| pool.shortfall).dedup()
     }
 }
 
@@ -102,12 +105,20 @@ impl PoolShares {
         let draw = match balance.hash {
             _ if members.len() < 2 => Draw::Even,
             Some(hash) if shortfall.is_none() => Draw::Hashed(hash, buckets),
-            _ => weighted_slots(&members, pool).map_or(Draw::Even, Draw::Weighted),
+            _ => slots_for_weights(&members, pool).map_or(Draw::Even, Draw::Weighted),
         };
         Self {
             members,
             draw,
             shortfall,
+        }
+    }
+
+    /// Zero unless the draw is weighted.
+    pub(super) fn weighted_slots(&self) -> u32 {
+        match self.draw {
+            Draw::Weighted(slots) => slots,
+            Draw::Even | Draw::Hashed(..) => 0,
         }
     }
 
@@ -143,7 +154,7 @@ impl PoolShares {
 }
 
 /// `None` if one slot for each will do, or is all that there is room for.
-fn weighted_slots(members: &[Member], pool: Policy) -> Option<u32> {
+fn slots_for_weights(members: &[Member], pool: Policy) -> Option<u32> {
     let weights = || members.iter().map(|member| member.current_weight());
     let count = u32::try_from(members.len()).ok()?;
     if weights().all_equal() || count >= pool.capacity() {

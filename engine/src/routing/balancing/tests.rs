@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use itertools::Itertools;
@@ -54,6 +55,10 @@ fn weight_0_comes_after_readiness_and_before_hints() {
         ("1 weight=0 draining, 2 draining", &[ZeroWeight, Fallback]),
         ("1 weight=0 draining, 2", &[Terminating, Ready]),
         ("1 weight=0 east, 2 west", &[ZeroWeight, Ready]),
+        (
+            "1 east, 2 west, 3 weight=0",
+            &[Ready, OtherZone, ZeroWeight],
+        ),
         ("1 weight=0 east, 2 weight=0 west", &[Ready, OtherZone]),
     ] {
         let (routing, port) = only_port(service("10.96.0.1"), endpoints);
@@ -80,6 +85,8 @@ fn a_node_with_only_weight_0_fails_its_health_check_while_another_has_more() {
         ("1 here weight=0, 2 here, 3", 1),
         ("1 here weight=0, 2 weight=0", 1),
         ("1 here weight=0, 2 draining", 1),
+        // No node would pass its check for a virtual machine.
+        ("1 here weight=0, 2 nowhere", 1),
     ] {
         let mut service = service("10.96.0.1");
         service.health_check_port = Some(31_000);
@@ -127,8 +134,6 @@ fn the_same_services_are_past_the_cap_in_any_order_of_events() {
         let [high, low] = number.to_be_bytes();
         let mut service = hashing(&format!("10.96.{high}.{low}"), Hash::Client);
         service.created = number.into();
-        // The oldest only follows the default, and so comes last.
-        service.balance.is_default = number == 0;
         updates.push(put_service(&format!("s{number}"), service));
     }
     let denied = |name: &str| (name.to_owned(), Shortfall::NoRoomForBuckets);
@@ -136,11 +141,11 @@ fn the_same_services_are_past_the_cap_in_any_order_of_events() {
         Rng::with_seed(seed).shuffle(&mut updates);
         let (mut routing, mut told) = (routing(), BTreeMap::new());
         let past_cap = shortfalls(&mut routing, &mut told, updates.clone());
-        assert_eq!(past_cap, [denied("s0"), denied("s513")]);
+        assert_eq!(past_cap, [denied("s512"), denied("s513")]);
 
         let removal = Update::Services(Change::Remove(name("s7")));
         let past_cap = shortfalls(&mut routing, &mut told, [removal]);
-        assert_eq!(past_cap, [denied("s0")]);
+        assert_eq!(past_cap, [denied("s513")]);
     }
 }
 
@@ -159,4 +164,19 @@ fn weights_that_do_not_fit_harm_no_other_service() {
         shortfalls(&mut routing(), &mut BTreeMap::new(), updates),
         [("huge".to_owned(), Shortfall::NoRoomForWeights)]
     );
+}
+
+#[test]
+fn a_ramp_that_does_not_fit_costs_no_service_its_weights() {
+    let mut huge = service("10.96.0.1");
+    huge.external_ips = (0..=255).map(|last| [203, 0, 113, last].into()).collect();
+    huge.balance.slow_start = Duration::from_secs(60);
+    let mut routing = routing();
+    routing.apply(put_service("huge", huge));
+    routing.apply(put_slice("old", slice("huge", "1 weight=1, 2")));
+    routing.advance(Instant::now());
+    let changes = routing.apply(put_slice("new", slice("huge", "3")));
+    let pool = changes[0].shares.as_ref().unwrap().of(Policy::Cluster);
+    assert_eq!(pool.shortfall, Some(Shortfall::NoRoomForSlowStart));
+    assert_eq!(pool.counts(), [1, 100, 100]);
 }

@@ -95,6 +95,7 @@ fn a_service_shows_its_frontends_reasons_and_slots() {
                 kernel: Some(api::Slots {
                     endpoints: vec![near, far],
                     outside_endpoints: Vec::from_iter(outside.then_some(near)),
+                    ..Default::default()
                 }),
             };
             assert_eq!(seen, expected);

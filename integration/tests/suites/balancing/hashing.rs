@@ -1,7 +1,8 @@
 //! A client's endpoint follows from its address, on every node.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use expect_test::expect;
 use serde_json::json;
 use sluice_integration::{
     Bed, Family, Frontend, Host, Launch, Pod, Protocol, Service, Slice, Steady, Target,
@@ -67,7 +68,8 @@ fn nodes_agree_through_restarts_and_any_order_of_events() {
     let everywhere = web.cluster_ip().and(&web.external(&bed.a));
     let everywhere = everywhere.and(&web.node_port(&bed.b));
     let first = choices(&clients, &everywhere);
-    assert_eq!(distinct(&first).len(), 4);
+    // If this changes, nodes on two releases would send a client to different endpoints.
+    expect!["233424434431413124112224"].assert_eq(&first.concat());
 
     // Node `a` sees the endpoints go, and come back one by one. Node `b` starts from nothing.
     bed.proxy(&bed.b).terminate();
@@ -97,10 +99,7 @@ fn ten_endpoints_share_evenly_and_removing_one_moves_few_others() {
     let routing = bed.proxy(&bed.a).get(PORT, "/v1/services/default/web");
     let routing: ServiceRouting = serde_json::from_value(routing.json()).expect("a routing");
     for frontend in routing.ports.iter().flat_map(|port| &port.frontends) {
-        let mut buckets = BTreeMap::<_, u32>::new();
-        for endpoint in &frontend.kernel.as_ref().expect("slots").endpoints {
-            *buckets.entry(endpoint).or_default() += 1;
-        }
+        let buckets = &frontend.kernel.as_ref().expect("slots").slots;
         let share = f64::from(buckets.values().sum::<u32>()) / 10.0;
         let is_fair = |&count: &u32| f64::from(count) <= 1.02 * share;
         assert!(
@@ -117,6 +116,9 @@ fn ten_endpoints_share_evenly_and_removing_one_moves_few_others() {
     };
     let through = |node| web.node_port(node).protocol(Protocol::Tcp).into_iter();
     let before = Vec::from_iter(through(&bed.a).map(backends));
+    // Like the choices by address, these must be the same in every release.
+    let firsts = Vec::from_iter(before.iter().map(|family| family[..20].concat()));
+    expect!["13325940717839334178 90818042189778174399"].assert_eq(&firsts.join(" "));
     assert_eq!(Vec::from_iter(through(&bed.b).map(backends)), before);
 
     bed.set_endpoints(&web, pods[1..].iter().map(Pod::endpoint));

@@ -136,6 +136,9 @@ fn a_service_past_the_cap_draws_at_random_and_is_reported() {
     assert_eq!(balance(&client, &younger), "hash-client");
     let agent = bed.proxy(&bed.a);
     agent.wait_for_line(&["default/huge draws at random", "cap"]);
+    let check = bed.run_proxy(&bed.a, &Launch::of(Program::Sluice).flag("--check"));
+    let warning = "warning: Service default/huge draws at random";
+    assert!(check.output.contains(warning), "{check:?}");
 
     bed.set_service(&hashing("huge"));
     assert_eq!(balance(&client, &huge), "hash-client");

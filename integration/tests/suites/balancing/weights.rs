@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use sluice_integration::{Bed, Launch, Node, Pod, Service, Slice, eventually, eventually_eq};
+use sluice_integration::{Bed, Launch, Pod, Service, Slice, eventually, eventually_eq};
 use sluice_proto::admin::{PORT, Pool, ServiceRouting};
 
 use super::{assert_shares, lasting_flows, weighted};
@@ -134,17 +134,20 @@ fn ramps_overlap_and_a_restart_ramps_nobody() {
     assert_shares(&bed.outside, &frontend, &shares);
 }
 
-/// For each port: the newest endpoint's part of its weight, and its slots in the kernel.
-fn ramp(bed: &Bed, node: &Node) -> Vec<(u32, usize)> {
-    let routing = bed.proxy(node).get(PORT, "/v1/services/default/web").json();
+/// For each port: the newest endpoint's part of its weight and its slots in the kernel, while it ramps.
+fn ramps(bed: &Bed) -> Vec<Option<(u32, u32)>> {
+    let routing = bed
+        .proxy(&bed.a)
+        .get(PORT, "/v1/services/default/web")
+        .json();
     let routing: ServiceRouting = serde_json::from_value(routing).expect("a routing");
-    let ramping = routing.ports.iter().filter_map(|port| {
+    let ramps = routing.ports.iter().map(|port| {
         let share = port.balancing.get(&Pool::Cluster)?.shares.last()?;
-        let slots = &port.frontends[0].kernel.as_ref()?.endpoints;
-        let own = slots.iter().filter(|slot| **slot == share.address);
-        Some((share.slow_start_percent?, own.count()))
+        let slots = &port.frontends[0].kernel.as_ref()?.slots;
+        let own = slots.get(&share.address).copied().unwrap_or(1);
+        Some((share.slow_start_percent?, own))
     });
-    ramping.collect()
+    ramps.collect()
 }
 
 fn a_share_rises_by_itself_until_it_is_whole() {
@@ -156,13 +159,13 @@ fn a_share_rises_by_itself_until_it_is_whole() {
     bed.set_endpoints(&web, [warm.endpoint(), new.endpoint()]);
     let mut seen = Vec::new();
     eventually("the end of the ramp", || {
-        let ports = ramp(&bed, &bed.a);
-        seen.extend(ports.first().copied());
-        ports.is_empty()
+        let ports = ramps(&bed);
+        seen.extend(ports[0]);
+        ports.iter().all(Option::is_none)
     });
     assert!(began.elapsed() >= Duration::from_secs(3));
     assert!(seen.is_sorted_by_key(|(percent, _)| percent), "{seen:?}");
-    let is_partway = |&(percent, slots): &(u32, usize)| slots > 1 && slots * 10 == percent as usize;
+    let is_partway = |&(percent, slots): &(u32, u32)| slots > 1 && slots * 10 == percent;
     assert!(seen.iter().any(is_partway), "{seen:?}");
     assert_shares(&client, &web.cluster_ip(), &[(&warm, 1), (&new, 1)]);
 }

@@ -75,10 +75,14 @@ fn an_upgrade_and_a_rollback_keep_every_connection_and_pin() {
     let endpoints = || [&first, &second, &far].map(|pod| pod.endpoint());
 
     bed.start_proxy(&bed.a, &launch(Program::Released));
-    let web = bed.serve(&Service::new("web"), endpoints()).cluster_ip();
+    // The release draws evenly, so each step also replaces buckets with slots, or the reverse.
+    let web = Service::new("web").annotated("sluice/balance", "hash-flow");
+    let web = bed.serve(&web, endpoints()).cluster_ip();
     let sticky = Service::new("sticky").affinity(3600);
     let sticky = bed.serve(&sticky, endpoints()).cluster_ip();
     let moving = bed.serve(&Service::new("moving"), []).cluster_ip();
+    let plain = bed.serve(&Service::new("plain"), endpoints()).cluster_ip();
+    let web = web.and(&plain);
     let pinned = pins(&crowd, &sticky);
     let mut flows = Vec::from_iter(web.into_iter().map(|target| client.flow(target)));
     flows.retain(|flow| flow.target.protocol != Protocol::Sctp);

@@ -34,6 +34,7 @@ pub enum Kind {
     SlicesLag,
     FrontendLost,
     Refusing,
+    Shortfall,
     NoEndpoint,
 }
 
@@ -247,6 +248,9 @@ fn complaints(summary: &api::ServiceSummary, expected: Option<&String>) -> Vec<(
     let lost = lost.into_iter().unique();
     let mut complaints = lost.map(|text| (Kind::FrontendLost, text)).collect_vec();
     let mut complain = |kind, text: &str| complaints.push((kind, text.to_owned()));
+    for shortfall in &summary.shortfalls {
+        complain(Kind::Shortfall, &format!("it {shortfall}"));
+    }
     match expected {
         None => complain(Kind::AgentDiffers, "the API lacks it, and the agent has it"),
         Some(digest) if *digest == summary.digest => {}

@@ -165,3 +165,20 @@ fn every_open_connection_holds_up_a_drain() {
         assert_eq!(finding.holds(), holds, "{pod} {traits} {omitted}");
     }
 }
+
+#[test]
+fn a_ready_pod_can_be_drained_by_the_weight_of_a_slice_that_is_written_by_hand() {
+    let (mut by_hand, mut listed) = (service(), slice("1"));
+    by_hand.selector.clear();
+    listed.endpoints[0].has_zero_weight = true;
+    let mut subject = Subject::new(Unrouted, "shop", pods("1").remove(0));
+    subject.update(pods("1").pop(), vec![by_hand], vec![listed]);
+    assert_eq!(subject.obstacle(), None);
+    for (agent, expected) in [
+        ("1 Ready", "sends shop/web to it"),
+        ("1 ZeroWeight", "Done"),
+    ] {
+        let finding = subject.judge(Health::Healthy, true, &listings(agent));
+        assert_eq!(show(finding), expected);
+    }
+}
