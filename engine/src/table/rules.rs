@@ -2,6 +2,8 @@
 //!
 //! Most are nat chains, which only a connection's first packet passes. Those of [`invalid`],
 //! [`failover`] and [`marking`] are behind filter chains.
+//!
+//! Few paths lead to a verdict map. For any new rule, the kernel walks the map once for each.
 
 mod counting;
 mod failover;
@@ -137,6 +139,7 @@ fn flags(set: u8) -> Statement<'static> {
     Statement::TcpFlags { mask, set }
 }
 
+const ACCEPT: Statement<'_> = Statement::Verdict(Verdict::Accept);
 const RETURN: Statement<'_> = Statement::Verdict(Verdict::Return);
 const DROP: Statement<'_> = Statement::Verdict(Verdict::Drop);
 
@@ -230,7 +233,7 @@ impl Rules<'_> {
                 [
                     self.rule(&[Statement::Delete(&offered)]),
                     self.listed(SetId::Guarded, jump("guard")),
-                    self.listed(SetId::LocalOnly, goto("local-frontend")),
+                    self.listed(SetId::LocalOnly, jump("local-frontend")),
                     self.rule(&[goto("pick")]),
                 ],
             ),
@@ -244,8 +247,8 @@ impl Rules<'_> {
             regular(
                 "local-frontend",
                 [
-                    self.arriving_from_pod(goto("pick")),
-                    self.rule(&[Statement::FromLocal, goto("pick")]),
+                    self.arriving_from_pod(RETURN),
+                    self.rule(&[Statement::FromLocal, RETURN]),
                     self.rule(&[goto("local-pick")]),
                 ],
             ),
@@ -304,40 +307,52 @@ impl Rules<'_> {
     }
 
     /// Pins are written early, because the first chain that masquerades ends its hook.
-    fn remembering(&self) -> [Chain; 5] {
-        let pin = |lane| self.for_original(&[Vmap(ORIGINAL, &SetId::Pinning(lane).set())]);
-        let enter = self.was_listed(SetId::Frontends, goto("remember"));
+    fn remembering(&self) -> Vec<Chain> {
+        let frontends = SetId::Frontends.set();
+        let mut enter = Vec::new();
+        let mut chains = Vec::new();
+        for protocol in Protocol::ALL {
+            let [remember, local] = self.remember(protocol);
+            enter.extend(self.rule(&[
+                Statement::Protocol(protocol),
+                In(ORIGINAL, &frontends),
+                Statement::Verdict(Verdict::Goto(remember.name.clone())),
+            ]));
+            chains.extend([remember, local]);
+        }
+        for (name, hook) in [
+            ("input-early", Hook::Input),
+            ("postrouting-early", Hook::Postrouting),
+        ] {
+            chains.push(base(Name::fixed(name), hook, EARLY, enter.clone()));
+        }
+        chains
+    }
+
+    /// Rules that read the original port are tripled, and in shared chains so would the paths be.
+    fn remember(&self, protocol: Protocol) -> [Chain; 2] {
+        let name = |lane: Lane| Name::from(format!("{}-{protocol}", lane.name("remember")));
+        let only = Statement::Protocol(protocol);
+        let pin = |lane| self.rule(&[only.clone(), Vmap(ORIGINAL, &SetId::Pinning(lane).set())]);
+        let main = [
+            self.rule(&[jump("count")]),
+            self.sampling(protocol),
+            self.rule(&[
+                only.clone(),
+                In(ORIGINAL, &SetId::LocalOnly.set()),
+                Statement::Verdict(Verdict::Jump(name(Lane::Local))),
+            ]),
+            pin(Lane::Main),
+        ];
+        let local = [
+            self.leaving_from_pod(RETURN),
+            self.rule(&[Statement::FromLocal, RETURN]),
+            pin(Lane::Local),
+            self.rule(&[ACCEPT]),
+        ];
         [
-            base(
-                Name::fixed("input-early"),
-                Hook::Input,
-                EARLY,
-                enter.clone(),
-            ),
-            base(
-                Name::fixed("postrouting-early"),
-                Hook::Postrouting,
-                EARLY,
-                enter,
-            ),
-            regular(
-                "remember",
-                [
-                    self.rule(&[jump("count")]),
-                    self.sampling(),
-                    self.was_listed(SetId::LocalOnly, goto("local-remember")),
-                    self.rule(&[goto("pin")]),
-                ],
-            ),
-            regular(
-                "local-remember",
-                [
-                    self.leaving_from_pod(goto("pin")),
-                    self.rule(&[Statement::FromLocal, goto("pin")]),
-                    pin(Lane::Local),
-                ],
-            ),
-            regular("pin", [pin(Lane::Main)]),
+            chain(name(Lane::Main), main.concat()),
+            chain(name(Lane::Local), local.concat()),
         ]
     }
 

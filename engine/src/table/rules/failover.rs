@@ -96,8 +96,8 @@ impl Rules<'_> {
     }
 
     /// Logs a new UDP flow whose endpoint has answered nobody of late.
-    pub(super) fn sampling(&self) -> Vec<Rule> {
-        if self.0.failover.is_none() {
+    pub(super) fn sampling(&self, protocol: Protocol) -> Vec<Rule> {
+        if self.0.failover.is_none() || protocol != Protocol::Udp {
             return Vec::new();
         }
         self.rule(&[UDP, In(ORIGINAL, &SetId::Watched.set()), jump("sample")])

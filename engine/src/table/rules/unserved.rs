@@ -4,14 +4,12 @@ use sluice_proto::conntrack::status::DNAT;
 use sluice_proto::netlink::Protocol;
 use sluice_proto::nftables::Selector::Daddr;
 use sluice_proto::nftables::Statement::{self, In};
-use sluice_proto::nftables::{Chain, Hook, Rule, Verdict};
+use sluice_proto::nftables::{Chain, Hook, Rule};
 
 use super::counting::turn_away;
-use super::{DROP, LATE, OUTPUT_LATE, PREROUTING_LATE, RETURN, Rules, base, goto, regular};
+use super::{ACCEPT, DROP, LATE, OUTPUT_LATE, PREROUTING_LATE, RETURN, Rules, base, goto, regular};
 use crate::routing::Mode;
 use crate::table::sets::{FRONTEND, Refusal, SetId};
-
-const ACCEPT: Statement<'_> = Statement::Verdict(Verdict::Accept);
 
 impl Rules<'_> {
     pub(super) fn refuse(&self) -> Chain {
