@@ -26,7 +26,7 @@ use std::net::IpAddr;
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Concat, Element, Name};
 
-pub use affinity::Pool;
+pub use affinity::{MEMBERS, Pool, PoolId};
 pub use backlog::{Backlog, Unwritten};
 use diff::Edit;
 pub use diff::{Diff, Scope, Unit};

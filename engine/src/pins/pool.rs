@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use sluice_proto::nftables::{Concat, Element, Operation};
 
 use crate::kernel::{CommitError, Kernel, ReadError};
-use crate::table::{Pool, Scope, Unit};
+use crate::table::{MEMBERS, Pool, Scope, Unit};
 
 /// A pin that expires meanwhile fails its batch, so batches are small and passes repeat.
 const PINS_PER_BATCH: usize = 256;
@@ -99,10 +99,10 @@ fn stale_clients(kernel: &mut dyn Kernel, pool: &Pool) -> Result<Vec<Element>, R
             pinned.push(Element::new(client));
         }
     }
-    let members = pool.members().name;
+    let id = pool.id();
     let mut stale = Vec::new();
     for (endpoint, clients) in clients {
-        let member = kernel.element(family, &members, &Element::new(endpoint))?;
+        let member = kernel.element(family, &MEMBERS.name, &id.member(&endpoint))?;
         if member.is_none() {
             stale.extend(clients);
         }

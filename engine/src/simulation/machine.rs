@@ -18,7 +18,7 @@ use crate::kernel::fake::Tables;
 use crate::kernel::{Alarm, Cleared, CommitError, Conntrack, Kernel, ReadError, Rejection};
 use crate::routing::{Frontend, Target};
 use crate::table::sets::{Lane, SetId, frontend_key, read_frontend, read_target, target_key};
-use crate::table::{Found, Scope, Unit};
+use crate::table::{Found, MEMBERS, PoolId, Scope, Unit};
 
 #[derive(Clone, Copy, Debug)]
 pub enum CommitFault {
@@ -220,10 +220,8 @@ impl Machine {
     /// As the rules do: only members are pinned.
     pub fn add_pins(&mut self, pool: &str, clients: &[IpAddr], target: Target) {
         let family = Family::of(target.ip);
-        if self
-            .lookup(family, &object(pool, "members"), target_key(target))
-            .is_none()
-        {
+        let member = PoolId::of(&object(pool, "pinned")).member(&target_key(target));
+        if self.lookup(family, &MEMBERS.name, member.key).is_none() {
             return;
         }
         let values = match family {

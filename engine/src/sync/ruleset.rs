@@ -164,14 +164,18 @@ impl Ruleset {
         let routing = batches.routing();
         let mut tables = Vec::new();
         let mut leftovers = Vec::new();
+        let mut pools = Vec::new();
         for (shape, found) in routing.shapes().iter().zip(found) {
             let table = Table::adopt(shape.clone(), routing.everything(), &found);
+            // While the table was wrong, any pin may have gone astray. A new one has none.
+            if found.exists() {
+                pools.extend(table.pools());
+            }
             leftovers.push(table.resync(found, &mut |unit| batches.push(unit)));
             tables.push(table);
         }
         let mut written = batches.finish()?;
-        // While the table was wrong, any pin may have gone astray.
-        written.shrunk_pools = tables.iter().flat_map(Table::pools).collect();
+        written.shrunk_pools = pools.into_iter().collect();
         self.tables = tables;
         self.report_overflows(&turn.desired.routing);
 

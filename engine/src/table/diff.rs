@@ -10,8 +10,8 @@ use itertools::Itertools;
 use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Element, Operation, Set};
 
-use super::Pool;
 use super::sets::{SetId, target_key};
+use super::{MEMBERS, Pool};
 use crate::routing::{Frontend, Target};
 
 /// What a group of operations is about.
@@ -134,7 +134,7 @@ impl Diff {
     }
 
     pub(super) fn member(&mut self, edit: Edit, pool: &Pool, target: Target) {
-        self.member_element(edit, pool, Element::new(target_key(target)));
+        self.member_element(edit, pool, pool.id().member(&target_key(target)));
     }
 
     pub(super) fn member_element(&mut self, edit: Edit, pool: &Pool, element: Element) {
@@ -169,7 +169,7 @@ impl Diff {
         }
         for (pool, edits) in &self.members.0.into_iter().chunk_by(|((p, _), _)| p.clone()) {
             let edits = edits.map(|((_, element), edit)| (edit, (), element));
-            let operations = operations(edits, |()| pool.members());
+            let operations = operations(edits, |()| MEMBERS);
             emit(Scope::Pool(pool), operations);
         }
         let elements = self.elements.0.into_iter();

@@ -7,7 +7,7 @@ use sluice_proto::nftables::{Element, ListedChain, ListedSet, Name, Operation, R
 
 use super::diff::{Scope, Unit};
 use super::sets::{Lane, SetId, read_target, slot_element};
-use super::{affinity, rules};
+use super::{MEMBERS, PoolId, rules};
 use crate::routing::{Frontend, Target};
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub struct Found {
     pub is_partial: bool,
     pub(super) chains: HashMap<Name, (ListedChain, Vec<Rule>)>,
     pub(super) sets: HashMap<Name, ListedSet>,
-    pub(super) members: HashMap<Name, Vec<Element>>,
+    pub(super) members: HashMap<PoolId, Vec<Element>>,
     pub(super) elements: HashMap<Scope, Listed>,
 }
 
@@ -102,19 +102,17 @@ impl Found {
     /// The sets whose elements matter. Pins are the packets' business, and the sweeper's.
     pub fn sets_to_read(&self) -> Vec<Name> {
         let fixed = SetId::all().filter(|id| id.is_planned());
-        let fixed = fixed.map(|id| id.set().name);
-        let fixed = fixed.filter(|name| self.sets.contains_key(name));
-        let members = self.sets.keys().filter(|name| affinity::is_members(name));
-        fixed.chain(members.cloned()).collect()
+        let names = fixed.map(|id| id.set().name).chain([MEMBERS.name]);
+        names.filter(|name| self.sets.contains_key(name)).collect()
     }
 
     /// Takes in some of the contents of one of [`Self::sets_to_read`].
     pub fn add_elements(&mut self, set: &Name, elements: Vec<Element>) {
-        if affinity::is_members(set) {
-            self.members
-                .entry(set.clone())
-                .or_default()
-                .extend(elements);
+        if *set == MEMBERS.name {
+            for element in elements {
+                let pool = PoolId::read(self.family, &element).unwrap_or_default();
+                push(self.members.entry(pool).or_default(), element);
+            }
         } else if let Some(id) = SetId::all().find(|id| id.set().name == *set) {
             for element in elements {
                 let scope = scope(self.family, id, &element).unwrap_or(Scope::Table);

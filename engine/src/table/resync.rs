@@ -7,7 +7,7 @@ use sluice_proto::nftables::{Chain, Concat, Element, Operation, Set};
 
 use super::diff::{Diff, Edit, Scope, Unit};
 use super::sets::SetId;
-use super::{Found, Pool, Table, affinity, lease, record_cluster_ip, rules};
+use super::{Found, MEMBERS, Pool, Table, affinity, lease, record_cluster_ip, rules};
 
 impl Table {
     /// Hands out the units that turn `found` into this table.
@@ -27,7 +27,7 @@ impl Table {
             first.push(Operation::AddTable);
         }
         let had_lease = found.sets.contains_key(&SetId::Lease.set().name);
-        first.extend(found.claim_sets(SetId::all().map(SetId::set)));
+        first.extend(found.claim_sets(fixed_sets()));
         if !found.exists {
             // The kernel checks every element of a map for each rule that starts to use it, which
             // takes seconds at 250,000. No packet gets to these chains before the base chains come.
@@ -55,23 +55,28 @@ impl Table {
     fn resync_ports(&self, found: &mut Found, to: &mut impl FnMut(Unit)) {
         for (id, port) in &self.ports {
             let mut diff = Diff::default();
+            let mut refills = Vec::new();
             for (pool, timeout) in port.pools(id) {
-                let mut operations = found.claim_sets(pool.sets());
-                operations.extend(found.claim_chains(pool.chains(timeout).into()));
-                for element in found
-                    .members
-                    .remove(&pool.members().name)
-                    .unwrap_or_default()
-                {
+                let chains = pool.chains(timeout);
+                let exists = chains.iter().all(|it| found.chains.contains_key(&it.name));
+                let mut operations = found.claim_sets(pool.pins().into_iter());
+                operations.extend(found.claim_chains(chains.into()));
+                for element in found.members.remove(&pool.id()).unwrap_or_default() {
                     diff.member_element(Edit::Delete, &pool, element);
                 }
-                Unit::new(id.family, Scope::Pool(pool), operations).map(&mut *to);
+                let unit = Unit::new(id.family, Scope::Pool(pool), operations);
+                // Until its members are there, a pool's new rules would delete each pin that is used.
+                match exists {
+                    true => refills.extend(unit),
+                    false => unit.into_iter().for_each(&mut *to),
+                }
             }
             for frontend in port.frontends() {
                 found.claim_elements(Scope::Frontend(frontend), &mut diff);
             }
             port.elements(id, Edit::Add, &mut diff);
             diff.write(id.family, to);
+            refills.into_iter().for_each(&mut *to);
         }
     }
 
@@ -100,9 +105,7 @@ impl Table {
     /// and starting afresh loses nothing.
     fn clashes_with(&self, found: &Found, chains: &[Chain]) -> bool {
         let pools: Vec<_> = self.pools().collect();
-        let mut sets = SetId::all()
-            .map(SetId::set)
-            .chain(pools.iter().flat_map(Pool::sets));
+        let mut sets = fixed_sets().chain(pools.iter().flat_map(Pool::pins));
         let other_type = |set: Set| {
             let listed = found.sets.get(&set.name);
             listed.is_some_and(|listed| !listed.is(self.family(), &set))
@@ -113,6 +116,10 @@ impl Table {
         };
         sets.any(other_type) || chains.iter().any(unhooked)
     }
+}
+
+fn fixed_sets() -> impl Iterator<Item = Set> {
+    SetId::all().map(SetId::set).chain([MEMBERS])
 }
 
 /// Each claim takes objects out of the listing, so that only leftovers stay in it.
@@ -169,9 +176,11 @@ impl Leftovers {
         if spare_pools {
             found.chains.retain(|name, _| !affinity::is_of_pool(name));
             found.sets.retain(|name, _| !affinity::is_of_pool(name));
-            // A pool that comes back into use must find no members.
-            found.members.retain(|_, members| !members.is_empty());
-            operations.extend(found.members.keys().cloned().map(Operation::FlushSet));
+        }
+        // A pool that comes back into use must find no members.
+        let members = Vec::from_iter(found.members.drain().flat_map(|(_, members)| members));
+        if !members.is_empty() {
+            operations.push(Operation::DeleteElements(MEMBERS, members));
         }
         // Rules refer to sets and chains, and maps to chains.
         operations.extend(found.chains.keys().cloned().map(Operation::FlushChain));

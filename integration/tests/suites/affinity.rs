@@ -15,6 +15,7 @@ tests![
     pins_work_with_host_network_pods,
     pins_survive_unrelated_changes,
     pins_leave_with_their_endpoint,
+    a_pin_that_no_sweep_finds_deletes_itself,
     new_connections_renew_a_pin_and_idleness_ends_it,
     edits_apply_at_once,
 ];
@@ -194,6 +195,28 @@ fn pins_leave_with_their_endpoint() {
 
     bed.set_endpoints(&web, all);
     assert_eq!(observe(), after);
+}
+
+fn a_pin_that_no_sweep_finds_deletes_itself() {
+    let bed = Bed::start();
+    let [client, member, stranger] = bed.a.pods(["client", "member", "stranger"]);
+    let web = bed.serve(&Service::new("web").affinity(LONG), [member.endpoint()]);
+    // Being in another pool does not make it a member of this one.
+    bed.serve(&Service::new("other").affinity(LONG), [stranger.endpoint()]);
+    bed.proxy(&bed.a).terminate();
+
+    let (from, to, port) = (client.ips, stranger.ips, plan::TARGET_PORT);
+    let pool = "default/web/tcp/tcp";
+    bed.a.netns.nft(&format!(
+        "add element ip sluice pins/{pool} {{ {} : {} . {port} }}
+         add element ip6 sluice pins/{pool} {{ {} : {} }}
+         add element ip6 sluice pin-ports/{pool} {{ {} : {port} }}",
+        from.v4, to.v4, from.v6, to.v6, from.v6
+    ));
+    for target in &web.cluster_ip().protocol(Protocol::Tcp) {
+        let backends = [(); 2].map(|()| client.answer(target).backend);
+        assert_eq!(backends, ["stranger", "member"]);
+    }
 }
 
 /// Pins are swept just after the commit that the barrier waits for.

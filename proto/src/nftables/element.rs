@@ -120,7 +120,7 @@ impl Fields<'_> {
             | Selector::OriginalDaddr => text(self.ip()),
             Selector::L4proto | Selector::CtProtocol => text(self.protocol()),
             Selector::Sport | Selector::Dport | Selector::OriginalDport => text(self.port()),
-            Selector::Random(_) | Selector::Jhash(..) => text(self.index()),
+            Selector::Random(_) | Selector::Constant(_) | Selector::Jhash(..) => text(self.index()),
             Selector::HeaderByte(_) => text(self.take().map(u8::from_be_bytes)),
             Selector::TransportWord(_) => text(self.take().map(u32::from_be_bytes)),
         };

@@ -30,6 +30,8 @@ pub enum Selector {
     OriginalDport,
     /// `numgen random mod N`
     Random(u32),
+    /// `numgen random mod 1 offset N`, which is how `nft` can write a constant into a key.
+    Constant(u32),
     /// `jhash FIELDS mod N seed SEED`, with the same seed everywhere.
     Jhash(&'static [Selector], u32),
     /// `@nh,OFFSET,8`: one byte of the IP header, by its offset in bytes.
@@ -53,14 +55,18 @@ impl Selector {
             }
             Self::L4proto | Self::CtProtocol | Self::HeaderByte(_) => 1,
             Self::Sport | Self::Dport | Self::OriginalDport => 2,
-            Self::Random(_) | Self::Jhash(..) | Self::TransportWord(_) => 4,
+            Self::Random(_) | Self::Constant(_) | Self::Jhash(..) | Self::TransportWord(_) => 4,
         }
     }
 
     /// `enum datatypes` of `nft`. The kernel only stores it.
     fn datatype(self, family: Family) -> u32 {
         match self {
-            Self::Random(_) | Self::Jhash(..) | Self::HeaderByte(_) | Self::TransportWord(_) => 4,
+            Self::Random(_)
+            | Self::Constant(_)
+            | Self::Jhash(..)
+            | Self::HeaderByte(_)
+            | Self::TransportWord(_) => 4,
             Self::Saddr | Self::Daddr | Self::OriginalSaddr | Self::OriginalDaddr => match family {
                 Family::Ip => 7,
                 Family::Ip6 => 8,
@@ -204,7 +210,10 @@ impl Set {
             notes.extend(note(KEY_TYPEOF, &describe(self.key, family)));
             notes.extend(note(DATA_TYPEOF, &describe(data, family)));
         } else if let [
-            Selector::HeaderByte(_) | Selector::TransportWord(_) | Selector::Random(_),
+            Selector::HeaderByte(_)
+            | Selector::TransportWord(_)
+            | Selector::Random(_)
+            | Selector::Constant(_),
             ..,
         ] = self.key
         {
@@ -244,6 +253,7 @@ fn describe(fields: &[Selector], family: Family) -> Vec<u8> {
         ([Selector::Random(modulus) | Selector::Jhash(_, modulus)], _) => {
             (NUMGEN, words(&[1, *modulus, 0]))
         }
+        ([Selector::Constant(value)], _) => (NUMGEN, words(&[1, 1, *value])),
         _ => {
             let parts = fields.iter().map(|field| describe(&[*field], family));
             (CONCAT, numbered(parts))

@@ -5,12 +5,13 @@ use std::time::Duration;
 use expect_test::{Expect, expect};
 use itertools::Itertools;
 use sluice_proto::netlink::Family;
+use sluice_proto::nftables::{Name, Operation};
 
 use super::{Bench, text};
 use crate::kernel::fake::Tables;
 use crate::routing::fixtures::*;
 use crate::routing::{Change, Policy, Service, Update};
-use crate::table::Unit;
+use crate::table::{MEMBERS, PoolId, Scope, Unit};
 
 fn serving(web: Service, endpoints: &str) -> Bench {
     let mut bench = Bench::new(routing(), Family::Ip);
@@ -34,7 +35,9 @@ fn sticky(seconds: u64) -> Service {
 }
 
 fn check(mut bench: Bench, update: Update, expected: &Expect) {
-    expected.assert_eq(&text(&bench.apply([update])));
+    let PoolId([first, second]) = PoolId::of(&Name::fixed("pinned/default/web/tcp"));
+    let written = text(&bench.apply([update]));
+    expected.assert_eq(&written.replace(&format!("{first} . {second}"), "WEB"));
 }
 
 #[test]
@@ -148,7 +151,6 @@ fn a_new_timeout_keeps_the_pins() {
         put_service("web", sticky(20)),
         &expect![[r#"
             add set pins/default/web/tcp
-            add set members/default/web/tcp
             add chain pinned/default/web/tcp
             flush chain pinned/default/web/tcp
             add rule pinned/default/web/tcp
@@ -160,6 +162,24 @@ fn a_new_timeout_keeps_the_pins() {
     );
 }
 
+/// Otherwise they would take every pin for a stale one, as after an upgrade from a set for each pool.
+#[test]
+fn a_pools_rules_are_replaced_only_once_its_members_are_there() {
+    let mut bench = serving(sticky(10), "1");
+    let operations = [
+        Operation::FlushSet(MEMBERS.name),
+        Operation::FlushChain(Name::fixed("pinning/default/web/tcp")),
+    ];
+    let damage = Unit::new(Family::Ip, Scope::Table, operations);
+    bench.kernel.commit(damage.as_slice()).unwrap();
+    let written = text(&bench.restart());
+    let place = |line| written.find(line).unwrap();
+    assert!(
+        place("add element members") < place("add rule"),
+        "{written}"
+    );
+}
+
 #[test]
 fn a_deleted_service_takes_its_objects_last() {
     let removal = Update::Services(Change::Remove(name("web")));
@@ -167,7 +187,7 @@ fn a_deleted_service_takes_its_objects_last() {
         serving(sticky(10), "1 here"),
         removal,
         &expect![[r#"
-        delete element members/default/web/tcp { 10.1.0.1 . 8080 }
+        delete element members { WEB . 10.1.0.1 . 8080 }
         delete element frontends { 10.96.0.1 . tcp . 80 }
         delete element slots { 10.96.0.1 . tcp . 80 . 0 }
         delete element upto-1 { 10.96.0.1 . tcp . 80 }
@@ -177,7 +197,6 @@ fn a_deleted_service_takes_its_objects_last() {
         delete chain pinned/default/web/tcp
         delete chain pinning/default/web/tcp
         delete set pins/default/web/tcp
-        delete set members/default/web/tcp
     "#]],
     );
 }

@@ -29,6 +29,7 @@ impl Listing {
             if let Some((_, rest)) = ruleset.split_once(&format!("table {family} sluice {{")) {
                 let (table, _) = rest.split_once("\n}").expect("the end of a table");
                 listing.add_table(family, table);
+                listing.name_members(family);
             }
         }
         listing
@@ -62,6 +63,36 @@ impl Listing {
             if !elements.is_empty() {
                 self.elements.insert(format!("{family} {name}"), elements);
             }
+        }
+    }
+
+    /// Lists each member under `members/POOL`, for the pool whose rule has the member's two numbers.
+    ///
+    /// One that no rule asks for stays in `members`, and so matches nothing.
+    fn name_members(&mut self, family: &str) {
+        let mut pools = BTreeMap::new();
+        for (name, lines) in &self.definitions {
+            if let Some(chain) = name.strip_prefix(&format!("{family} chain "))
+                && let Some(rule) = lines.iter().find(|line| line.contains("@members"))
+            {
+                let offsets = rule.split(" offset ").skip(1);
+                let numbers = Vec::from_iter(offsets.filter_map(|rest| rest.split(' ').next()));
+                pools.insert(numbers.join(" . "), chain.replace("pinning/", "members/"));
+            }
+        }
+        let members = self.elements.remove(&format!("{family} members"));
+        for member in members.unwrap_or_default() {
+            let fields = Vec::from_iter(member.splitn(3, " . "));
+            let (set, element) = match &fields[..] {
+                [first, second, endpoint]
+                    if let Some(set) = pools.get(&format!("{first} . {second}")) =>
+                {
+                    (&**set, *endpoint)
+                }
+                _ => ("members", &*member),
+            };
+            let elements = self.elements.entry(format!("{family} {set}")).or_default();
+            elements.insert(element.to_owned());
         }
     }
 

@@ -157,7 +157,6 @@ impl Compiler {
     }
 
     fn load(&mut self, fields: &[Selector], mut to: Register) {
-        const RANDOM: u32 = 1;
         let source = source_offset(self.family);
         for &field in fields {
             let len = field.len(self.family);
@@ -176,15 +175,8 @@ impl Compiler {
                 (Selector::OriginalDaddr, Family::Ip6) => self.original(CtKeys::DstIp6, to),
                 (Selector::OriginalDport, _) => self.original(CtKeys::ProtoDst, to),
                 (Selector::Jhash(fields, modulus), _) => self.jhash(fields, modulus, to),
-                (Selector::Random(modulus), _) => {
-                    // The bindings write this one number in host byte order.
-                    let dreg = to.number().to_be();
-                    let numgen = self.push().nested_data_numgen().push_dreg(dreg);
-                    numgen
-                        .push_type(RANDOM)
-                        .push_modulus(modulus)
-                        .push_offset(0);
-                }
+                (Selector::Random(modulus), _) => self.numgen(modulus, 0, to),
+                (Selector::Constant(value), _) => self.numgen(1, value, to),
             }
             to = to.after(&[field], self.family);
         }
@@ -212,6 +204,17 @@ impl Compiler {
             (TYPE, JENKINS),
         ];
         self.untyped_words(c"hash", words);
+    }
+
+    fn numgen(&mut self, modulus: u32, offset: u32, to: Register) {
+        const RANDOM: u32 = 1;
+        // The bindings write this one number in host byte order.
+        let dreg = to.number().to_be();
+        let numgen = self.push().nested_data_numgen().push_dreg(dreg);
+        numgen
+            .push_type(RANDOM)
+            .push_modulus(modulus)
+            .push_offset(offset);
     }
 
     fn payload(&mut self, base: u32, offset: u32, len: u32, to: Register) {

@@ -219,7 +219,6 @@ impl Table<'_> {
         assert!(seconds < 60, "nft would write minutes");
         let mut objects = vec![
             ("map", "pins", vec![]),
-            ("set", "members", vec![]),
             ("chain", "pinned", vec![]),
             ("chain", "pinning", vec![format!("{seconds}s")]),
         ];
