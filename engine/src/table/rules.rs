@@ -232,8 +232,8 @@ impl Rules<'_> {
                 "frontend",
                 [
                     self.rule(&[Statement::Delete(&offered)]),
-                    self.listed(SetId::Guarded, jump("guard")),
-                    self.listed(SetId::LocalOnly, jump("local-frontend")),
+                    // A cluster IP has neither a guard nor a second lane.
+                    self.listed(SetId::External, jump("external-frontend")),
                     self.rule(&[goto("pick")]),
                 ],
             ),
@@ -245,8 +245,10 @@ impl Rules<'_> {
                 ],
             ),
             regular(
-                "local-frontend",
+                "external-frontend",
                 [
+                    self.listed(SetId::Guarded, jump("guard")),
+                    self.rule(&[Statement::NotIn(FRONTEND, &SetId::LocalOnly.set()), RETURN]),
                     self.arriving_from_pod(RETURN),
                     self.rule(&[Statement::FromLocal, RETURN]),
                     self.rule(&[goto("local-pick")]),
@@ -357,7 +359,7 @@ impl Rules<'_> {
     }
 
     /// Masquerading is decided from the original destination, and not from a packet mark.
-    fn leaving(&self) -> [Chain; 4] {
+    fn leaving(&self) -> [Chain; 5] {
         let Shape {
             masquerade_priority: priority,
             ..
@@ -375,7 +377,14 @@ impl Rules<'_> {
                 [
                     self.rule(&[In(offered.key, &offered), goto("offered-leaving")]),
                     self.leaving_unserved(),
-                    self.masquerading(Statement::Masquerade, goto("local-leaving")),
+                    self.masquerading(Statement::Masquerade, goto("external-leaving")),
+                ],
+            ),
+            regular(
+                "external-leaving",
+                [
+                    self.was_listed(SetId::LocalOnly, goto("local-leaving")),
+                    self.rule(&[Statement::Masquerade]),
                 ],
             ),
             // The proxy that translated it also decides whether to masquerade it.
@@ -399,8 +408,8 @@ impl Rules<'_> {
         ]
     }
 
-    /// Acts on the connections that are masqueraded. `local` takes those under a Local policy.
-    fn masquerading(&self, action: Statement<'_>, local: Statement<'_>) -> Vec<Rule> {
+    /// Acts on the connections that are masqueraded. `external` takes those to external frontends.
+    fn masquerading(&self, action: Statement<'_>, external: Statement<'_>) -> Vec<Rule> {
         let always = self.rule(std::slice::from_ref(&action));
         let to_cluster_ip = match (self.0.masquerade_all, &self.0.detector) {
             (true, _) => always,
@@ -408,9 +417,8 @@ impl Rules<'_> {
             (false, None) => Vec::new(),
         };
         [
-            self.hairpin(action.clone()),
-            self.was_listed(SetId::LocalOnly, local),
-            self.was_listed(SetId::External, action),
+            self.hairpin(action),
+            self.was_listed(SetId::External, external),
             to_cluster_ip,
         ]
         .concat()

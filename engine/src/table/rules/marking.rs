@@ -14,7 +14,7 @@ const BEFORE_FILTER: i32 = -1;
 const AFTER_FILTER: i32 = 1;
 
 impl Rules<'_> {
-    pub(super) fn marking(&self, marking: Marking) -> [Chain; 5] {
+    pub(super) fn marking(&self, marking: Marking) -> [Chain; 6] {
         let entrance = |name, priority, next| {
             let mut rules = self.rule(&[Statement::NotNew, RETURN]);
             // The proxy that translated it has set the mark, and still needs it.
@@ -31,7 +31,17 @@ impl Rules<'_> {
         [
             entrance("forward-early", BEFORE_FILTER, decide),
             entrance("forward-late", AFTER_FILTER, "clear-mark"),
-            regular("mark-masqueraded", [self.masquerading(mark, RETURN)]),
+            regular(
+                "mark-masqueraded",
+                [self.masquerading(mark.clone(), goto("mark-external"))],
+            ),
+            regular(
+                "mark-external",
+                [
+                    self.was_listed(SetId::LocalOnly, RETURN),
+                    self.rule(&[mark]),
+                ],
+            ),
             regular("set-mark", [self.rule(&[Statement::SetMark(marking.mark)])]),
             regular(
                 "clear-mark",
