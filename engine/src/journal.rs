@@ -78,6 +78,21 @@ impl Entry {
             suspension: None,
         }
     }
+
+    pub fn is_of_same_event(&self, other: &Self) -> bool {
+        let [ours, theirs] = [self, other].map(|it| it.origin.as_ref().map(|it| &it.version));
+        let is_update = self.suspension.is_none() && other.suspension.is_none();
+        is_update && self.received == other.received && ours == theirs
+    }
+
+    /// Adds what a later step of the same event did.
+    pub fn absorb(&mut self, mut later: Self) {
+        self.wrote |= later.wrote;
+        self.rerouted |= later.rerouted;
+        let kept = later.moves.len().min(MOST_MOVES - self.moves.len());
+        self.omitted_moves += later.omitted_moves + later.moves.len() - kept;
+        self.moves.extend(later.moves.drain(..kept));
+    }
 }
 
 /// The entries of one commit.

@@ -13,7 +13,7 @@ use sluice_proto::netlink::Family;
 use sluice_proto::nftables::{Element, Name, Operation};
 
 use crate::routing::Frontend;
-use crate::table::{Found, Scope, Unit};
+use crate::table::{Damage, Found, Scope, Unit};
 
 /// Why a read failed. The engine only reports it, and tries again.
 pub type ReadError = Box<dyn std::error::Error + Send + Sync>;
@@ -83,7 +83,7 @@ pub struct Cleared {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Alarm {
     /// Another program has changed one of Sluice's tables. The text names it.
-    Tampered(String),
+    Tampered(String, Damage),
     /// Notifications were lost, so one may have.
     Overrun,
 }

@@ -5,9 +5,11 @@
 
 mod balancing;
 mod claims;
+mod deferred;
 mod endpoints;
 #[cfg(any(test, feature = "fake"))]
 pub mod fixtures;
+mod health;
 mod host;
 mod mismatch;
 mod objects;
@@ -19,6 +21,7 @@ mod selection;
 mod sizes;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
@@ -33,6 +36,7 @@ use balancing::Balancing;
 pub use balancing::{BUCKETS, Balance, DEFAULT_WEIGHT, Draw, Hash, Member, PoolShares, Shares};
 use claims::{Claimant, Claims};
 pub use endpoints::Endpoints;
+pub use health::HealthCheck;
 pub use host::{
     Addresses, DetectLocal, Detector, Marking, Mode, NodePortAddresses, Resets, Settings, Shape,
 };
@@ -41,21 +45,12 @@ pub use objects::{
     Change, Endpoint, Failover, Hint, Location, Node, ObjectName, Policy, PortName, Service,
     ServiceCidr, ServicePort, Slice, State, Update,
 };
-use ports::Ports;
-pub use ports::Snapshot;
+use ports::{Ports, Seen, Sources};
+pub use ports::{Snapshot, Step};
 pub use relay::Relay;
 use reserved::Reserved;
 pub use route::{Exposure, Frontend, Membership, PortChange, PortId, Route, Target};
 pub use sizes::Sizes;
-
-/// What a `healthCheckNodePort` reports in one family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HealthCheck {
-    pub port: u16,
-    /// Distinct IPs of local ready endpoints. Draining ones do not count:
-    /// the failing check is what moves the load balancer's traffic away.
-    pub local_endpoints: usize,
-}
 
 #[derive(Debug)]
 pub struct Routing {
@@ -106,6 +101,11 @@ impl Routing {
 
     /// Takes an update in, and returns what it changes.
     pub fn apply(&mut self, update: Update) -> Vec<PortChange> {
+        self.begin(update, usize::MAX).changes
+    }
+
+    /// The same, but the ports that exceed this work, in elements, wait for [`Self::go_on`].
+    pub fn begin(&mut self, update: Update, most_work: usize) -> Step {
         match update {
             Update::Services(change) => {
                 for (name, service) in change.edits(self.services.keys()) {
@@ -136,12 +136,27 @@ impl Routing {
                 self.reconsider(&affected);
             }
         }
-        self.publish()
+        self.step(Ports::publish, most_work)
+    }
+
+    pub fn go_on(&mut self, most_work: usize) -> Vec<PortChange> {
+        self.step(Ports::publish_deferred, most_work).changes
+    }
+
+    /// Whether one Service, or any, has ports that wait for [`Self::go_on`].
+    pub fn is_behind(&self, service: Option<&ObjectName>) -> bool {
+        let deferred = self.ports.deferred();
+        service.map_or(!deferred.is_empty(), |service| deferred.has(service))
+    }
+
+    pub fn services_behind(&self) -> impl Iterator<Item = &ObjectName> {
+        self.ports.deferred().services()
     }
 
     /// Takes the Node's IPs from where an earlier run served NodePorts, until the Node tells.
     pub fn inherit(&mut self, frontends: impl Iterator<Item = Frontend>) -> Vec<PortChange> {
-        if self.settings.node_port_addresses.primary && self.node.ips.is_empty() {
+        let lacks_ips = self.settings.node_port_addresses.primary && self.node.ips.is_empty();
+        if lacks_ips && !self.is_behind(None) {
             self.inherit_node_ips(&Vec::from_iter(frontends));
         }
         self.publish()
@@ -199,15 +214,33 @@ impl Routing {
     }
 
     fn publish(&mut self) -> Vec<PortChange> {
-        let mut changes = self.ports.publish(|id| {
-            let service = self.services.get(&id.service)?;
-            let claimant = Claimant::find(id, service, &self.addresses)?;
-            Some(self.claims.route(&claimant, &self.reserved))
-        });
-        let created = |id: &PortId| self.services[&id.service].created;
-        self.balancing.follow(&mut changes, &self.ports, created);
+        self.step(Ports::publish, usize::MAX).changes
+    }
+
+    fn step(&mut self, publish: fn(&mut Ports, &Sources<'_>, usize) -> Step, work: usize) -> Step {
+        let sources = Sources {
+            slices: &self.slices,
+            zone: self.node.zone.as_ref(),
+            route: &|id| {
+                let service = self.services.get(&id.service)?;
+                let claimant = Claimant::find(id, service, &self.addresses)?;
+                Some(self.claims.route(&claimant, &self.reserved))
+            },
+        };
+        let mut step = publish(&mut self.ports, &sources, work);
+        if !self.is_behind(None) {
+            self.claims.forget_released();
+        }
+        // A port outlives its Service until its step comes.
+        let created = |id: &PortId| {
+            self.services
+                .get(&id.service)
+                .map_or(i64::MAX, |it| it.created)
+        };
+        self.balancing
+            .follow(&mut step.changes, &self.ports, created);
         self.follow_features();
-        changes
+        step
     }
 
     /// Every port, as if it were new.
@@ -338,8 +371,13 @@ impl Routing {
         self.ports.endpoints(id).is_some()
     }
 
+    /// The port that gets a frontend, or else the one that has yet to give it up.
     pub fn owner(&self, frontend: Frontend) -> Option<&PortId> {
-        self.claims.winner(frontend)
+        self.claims.winner(frontend).or_else(|| {
+            let id = self.claims.released_by(frontend)?;
+            let mut frontends = self.ports.route(id)?.frontends.iter();
+            frontends.any(|(own, _)| *own == frontend).then_some(id)
+        })
     }
 
     /// The Services that have the frontends which these ports lose.
@@ -374,26 +412,6 @@ impl Routing {
         }
     }
 
-    /// Only the endpoints that pass `is_written` count.
-    pub fn health_check(
-        &self,
-        name: &ObjectName,
-        family: Family,
-        is_written: impl Fn(IpAddr) -> bool,
-    ) -> Option<HealthCheck> {
-        let service = self.services.get(name)?;
-        let port = service.health_check_port?;
-        let claimants = Claimant::all(name, service, &self.addresses);
-        let mut claimants = claimants.filter(|c| c.id.family == family).peekable();
-        claimants.peek()?;
-        let endpoints = claimants.filter_map(|claimant| self.ports.endpoints(&claimant.id));
-        let ips = endpoints.flat_map(|endpoints| endpoints.local_ready_ips());
-        Some(HealthCheck {
-            port,
-            local_endpoints: ips.filter(|&ip| is_written(ip)).unique().count(),
-        })
-    }
-
     fn set_service(&mut self, name: ObjectName, service: Option<Service>) {
         let old = self.services.remove(&name).map(|service| *service);
         if old != service {
@@ -413,7 +431,7 @@ impl Routing {
     }
 
     fn set_slice(&mut self, name: ObjectName, mut slice: Option<Slice>) {
-        let (old, zone) = (self.slices.remove(&name), self.node.zone.as_ref());
+        let old = self.slices.remove(&name);
         // The ports and the journal keep these names, so each version's would be another copy.
         if let (Some(old), Some(new)) = (&old, &mut slice)
             && (&old.service, &old.ports) == (&new.service, &new.ports)
@@ -421,7 +439,11 @@ impl Routing {
             new.service = old.service.clone();
             new.ports.clone_from_slice(&old.ports);
         }
-        self.ports.replace_slice(old.as_ref(), slice.as_ref(), zone);
+        if old != slice {
+            let zone = self.node.zone.clone();
+            let seen = Seen { slice: old, zone };
+            self.ports.replace_slice(&name, seen, slice.as_ref());
+        }
         let affected = self.reserved.set_slice(&name, slice.as_ref());
         self.reconsider(&affected);
         self.slices.extend(slice.map(|slice| (name, slice)));
@@ -454,10 +476,12 @@ impl Routing {
             node.pod_cidrs.clone_from(&self.node.pod_cidrs);
         }
         if node.zone != self.node.zone {
-            for slice in self.slices.values().map(Some) {
-                self.ports
-                    .replace_slice(slice, None, self.node.zone.as_ref());
-                self.ports.replace_slice(None, slice, node.zone.as_ref());
+            for (name, slice) in &self.slices {
+                let seen = Seen {
+                    slice: Some(slice.clone()),
+                    zone: self.node.zone.clone(),
+                };
+                self.ports.replace_slice(name, seen, Some(slice));
             }
         }
         self.node = node;
@@ -501,11 +525,11 @@ impl Routing {
             return;
         }
         for (name, service) in &self.services {
-            for claimant in Claimant::all(name, service, &old) {
-                self.ports.reroute(self.claims.withdraw(&claimant));
-            }
-            for claimant in Claimant::all(name, service, &self.addresses) {
-                self.ports.reroute(self.claims.stake(&claimant));
+            let before = Claimant::all(name, service, &old);
+            for (before, now) in before.zip(Claimant::all(name, service, &self.addresses)) {
+                if now.depends_on_host() {
+                    self.ports.reroute(self.claims.restake(&before, &now));
+                }
             }
         }
     }

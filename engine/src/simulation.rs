@@ -12,4 +12,5 @@ mod machine;
 mod model;
 mod network;
 mod scenarios;
+mod steps;
 mod world;

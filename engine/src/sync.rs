@@ -1,7 +1,8 @@
 //! The loop: it keeps the kernel's tables in step with the cluster.
 //!
 //! A turn takes every waiting event, plans, commits, and reports. No timer delays
-//! a change: events share a batch only if they arrive during a commit.
+//! a change: events share a batch only if they arrive during a commit. An update that
+//! is too large for one step goes on in later turns, after the events that have come since.
 
 mod audit;
 mod audits;
@@ -25,6 +26,7 @@ mod state;
 mod support;
 mod triage;
 mod turn;
+mod unfinished;
 mod writer;
 
 use std::collections::HashSet;
@@ -103,6 +105,8 @@ pub struct Engine {
     state: State,
     pins_left: HashSet<ObjectName>,
     flows_left: HashSet<Frontend>,
+    /// Set while updates have steps left.
+    go_on_at: Option<Instant>,
     sync_period: Duration,
     board: Arc<Board>,
 }
@@ -123,6 +127,7 @@ impl Engine {
             },
             pins_left: HashSet::new(),
             flows_left: HashSet::new(),
+            go_on_at: None,
             sync_period: settings.sync_period,
             board,
         }
@@ -152,15 +157,21 @@ impl Engine {
         };
         match (&mut self.role, is_open) {
             (Role::Writer(writer), true) => {
-                hashing::find_support(&mut self.hashing, writer, &mut turn);
-                let retries = self.failover.decide(writer, &mut turn);
-                writer.sync(&mut turn);
-                failing_over::retry(retries, &mut turn);
+                let (hashing, failover) = (&mut self.hashing, &mut self.failover);
+                decide_and_sync(hashing, failover, writer, &mut turn);
+                if self.go_on_at.is_some() {
+                    let changes = turn.desired.go_on();
+                    let routing = &turn.desired.routing;
+                    failover.tracker.note(&changes, routing, turn.kernel.now());
+                    writer.plan_step(&changes, routing);
+                    decide_and_sync(hashing, failover, writer, &mut turn);
+                }
             }
             (Role::Writer(writer), false) => writer.wait_for_lists(&mut turn),
             (Role::Standby(standby), true) => standby.rehearse_if_due(&mut turn),
             (Role::Standby(_), false) => {}
         }
+        self.go_on_at = turn.desired.routing.is_behind(None).then_some(began);
         turn.publish_relays();
         turn.publish_state();
         Ok(())
@@ -181,8 +192,19 @@ impl Engine {
             (Role::Standby(standby), true) => standby.due(),
             (Role::Standby(_), false) => None,
         };
-        let all = [of_role, self.gate.deadline(), self.routing().next_step()];
+        let all = [
+            of_role,
+            self.gate.deadline(),
+            self.routing().next_step(),
+            self.go_on_at,
+        ];
         all.into_iter().flatten().min()
+    }
+
+    /// So that a small cluster has large updates.
+    #[cfg(test)]
+    pub fn set_step(&mut self, elements: usize) {
+        self.desired.step = elements;
     }
 
     pub fn state(&self) -> State {
@@ -209,6 +231,7 @@ impl Engine {
             service.is_none() || owner.is_some_and(|port| is_meant(&port.service))
         });
         writer.is_in_step()
+            && !self.routing().is_behind(service)
             && !writer.set_aside().any(is_meant)
             && !self.pins_left.iter().any(is_meant)
             && !has_flows_left
@@ -223,6 +246,7 @@ impl Engine {
         let with_flows_left = self.flows_left.iter().filter_map(owner);
         let all = writer
             .set_aside()
+            .chain(self.routing().services_behind())
             .chain(&self.pins_left)
             .chain(with_flows_left);
         writer.is_in_step().then(|| all.cloned().collect())
@@ -288,4 +312,16 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+fn decide_and_sync(
+    hashing: &mut Support,
+    failover: &mut FailingOver,
+    writer: &mut Writer,
+    turn: &mut Turn<'_>,
+) {
+    hashing::find_support(hashing, writer, turn);
+    let retries = failover.decide(writer, turn);
+    writer.sync(turn);
+    failing_over::retry(retries, turn);
 }

@@ -6,6 +6,7 @@
 mod affinity;
 mod backlog;
 mod buckets;
+mod damage;
 mod diff;
 mod found;
 mod lease;
@@ -28,6 +29,7 @@ use sluice_proto::nftables::{Concat, Element, Name};
 
 pub use affinity::{MEMBERS, Pool, PoolId};
 pub use backlog::{Backlog, Unwritten};
+pub use damage::Damage;
 use diff::Edit;
 pub use diff::{Diff, Scope, Unit};
 pub use found::Found;
@@ -80,13 +82,18 @@ impl Table {
         let id = &change.port;
         if change.is_rerouted() {
             // What the two routes have in common cancels out in the diff.
-            let port = self.ports.remove(id).map(|port| *port);
+            let [old, new] = change.differing_routes();
+            let port = self.ports.remove(id).zip(old);
+            let port = port.map(|(port, old)| Port::rerouted(Some(*port), old));
             if let Some(port) = &port {
                 self.record(id, port, Edit::Delete, diff);
             }
-            let Some(route) = &change.route else { return };
-            let port = Port::rerouted(port, route.clone());
+            let Some((new, whole)) = new.zip(change.route.clone()) else {
+                return;
+            };
+            let port = Port::rerouted(port, new);
             self.record(id, &port, Edit::Add, diff);
+            let port = Port::rerouted(Some(port), whole);
             self.ports.insert(id.clone(), Box::new(port));
         }
         if let Some(port) = self.ports.get_mut(id) {

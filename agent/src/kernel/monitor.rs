@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use sluice_engine::kernel::Alarm;
-use sluice_engine::table::NAME;
+use sluice_engine::table::{Damage, NAME};
 use sluice_proto::netlink::Body;
 use sluice_proto::nftables::{Change, NOTIFICATIONS, Notification};
 use socket2::{SockFilter, SockRef};
@@ -57,7 +57,8 @@ fn ignoring(sockets: &[&Socket]) -> Vec<SockFilter> {
 impl Listener {
     /// Runs until the socket fails. `hear` gets the changes to every table.
     pub fn run(mut self, mut hear: impl FnMut(Change<'_>), mut raise: impl FnMut(Alarm)) -> Error {
-        let (mut touched, mut overrun) = (false, false);
+        let mut damage = Damage::default();
+        let mut overrun = false;
         loop {
             // An overrun socket drops all until it is empty, so the alarm waits for that.
             let flags = if overrun {
@@ -72,7 +73,8 @@ impl Listener {
                     continue;
                 }
                 Err(Errno::AGAIN) => {
-                    (touched, overrun) = (false, false);
+                    damage = Damage::default();
+                    overrun = false;
                     raise(Alarm::Overrun);
                     continue;
                 }
@@ -85,18 +87,35 @@ impl Listener {
                 });
                 match notification {
                     Ok(Some(Notification::Changed(change))) => {
-                        touched |= change.table == NAME.as_bytes();
+                        if change.table == NAME.as_bytes() {
+                            note(change, &mut damage);
+                        }
                         hear(change);
                     }
-                    Ok(Some(Notification::Committed { process, pid, .. })) if touched => {
-                        touched = false;
+                    Ok(Some(Notification::Committed { process, pid, .. }))
+                        if !damage.is_empty() =>
+                    {
+                        // Some of this commit's notifications may have been lost.
+                        if overrun {
+                            damage = Damage::unknown();
+                        }
                         // The number is that of the machine's first PID namespace.
-                        raise(Alarm::Tampered(format!("{process} (pid {pid})")));
+                        let program = format!("{process} (pid {pid})");
+                        raise(Alarm::Tampered(program, std::mem::take(&mut damage)));
                     }
                     Ok(_) => {}
                     Err(_) => overrun = true,
                 }
             }
         }
+    }
+}
+
+fn note(change: Change<'_>, damage: &mut Damage) {
+    let Some((set, elements)) = change.elements() else {
+        return *damage = Damage::unknown();
+    };
+    for element in elements {
+        damage.note(change.family, &set, element);
     }
 }

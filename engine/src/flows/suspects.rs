@@ -21,13 +21,17 @@ pub struct Suspects {
 
 impl Suspects {
     pub fn note(&mut self, change: &PortChange) {
-        if change.is_rerouted() || change.loses_endpoint() {
+        if change.loses_endpoint() {
             for &(frontend, _) in change.previous.iter().flat_map(|route| &route.frontends) {
                 self.note_gone(frontend);
             }
         }
         if change.is_rerouted() {
-            for &(frontend, _) in change.route.iter().flat_map(|route| &route.frontends) {
+            let [old, new] = change.differing_routes();
+            for &(frontend, _) in old.iter().flat_map(|route| &route.frontends) {
+                self.note_gone(frontend);
+            }
+            for &(frontend, _) in new.iter().flat_map(|route| &route.frontends) {
                 self.note_rerouted(frontend);
             }
         }

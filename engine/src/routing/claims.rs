@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
+use itertools::{EitherOrBoth, Itertools};
 use sluice_proto::admin::Omission;
 use sluice_proto::netlink::{Family, Protocol};
 
@@ -55,7 +56,24 @@ impl<'a> Claimant<'a> {
     }
 
     pub fn find(id: &'a PortId, service: &'a Service, addresses: &'a [Addresses]) -> Option<Self> {
-        Self::all(&id.service, service, addresses).find(|claimant| claimant.id == *id)
+        let mut ports = service.ports.iter();
+        let port = ports.find(|port| port.name == id.name)?;
+        let mut families = service.cluster_ips.iter().map(|&ip| Family::of(ip));
+        let family = families.find(|family| *family == id.family)?;
+        Some(Self {
+            id: id.clone(),
+            service,
+            port,
+            addresses: addresses.iter().find(|of| of.family == family)?,
+        })
+    }
+
+    /// Whether the node's addresses have a say in its route.
+    pub fn depends_on_host(&self) -> bool {
+        let Self { service, port, .. } = self;
+        port.node_port.is_some()
+            || !service.external_ips.is_empty()
+            || !service.load_balancer_ips.is_empty()
     }
 
     fn of_family(&self, ips: &'a [IpAddr]) -> impl Iterator<Item = IpAddr> + use<'a> {
@@ -160,27 +178,20 @@ impl<'a> Claimant<'a> {
     }
 }
 
-/// The claims on each frontend, sorted.
 #[derive(Debug, Default)]
-pub struct Claims(HashMap<Frontend, Vec<Claim>>);
+pub struct Claims {
+    /// The claims on each frontend, sorted.
+    staked: HashMap<Frontend, Vec<Claim>>,
+    /// The last winners of frontends that nobody claims. Their published routes may still have them.
+    released: HashMap<Frontend, PortId>,
+}
 
 impl Claims {
     /// Returns the ports whose routes this may change.
     pub fn stake(&mut self, claimant: &Claimant<'_>) -> Vec<PortId> {
         let mut affected = vec![claimant.id.clone()];
         for (frontend, exposure) in claimant.frontends() {
-            let claim = Claim {
-                external: exposure != Exposure::ClusterIp,
-                created: claimant.service.created,
-                port: claimant.id.clone(),
-            };
-            let claims = self.0.entry(frontend).or_default();
-            let place = claims.partition_point(|other| *other < claim);
-            if place == 0 {
-                affected.extend(claims.first().map(|loser| loser.port.clone()));
-            }
-            claims.reserve_exact(1);
-            claims.insert(place, claim);
+            self.stake_one(claimant, frontend, exposure, &mut affected);
         }
         affected
     }
@@ -189,26 +200,86 @@ impl Claims {
     pub fn withdraw(&mut self, claimant: &Claimant<'_>) -> Vec<PortId> {
         let mut affected = vec![claimant.id.clone()];
         for (frontend, _) in claimant.frontends() {
-            let mut claims = self.0.remove(&frontend).unwrap_or_default();
-            let won = claims.first().is_some_and(|c| c.port == claimant.id);
-            claims.retain(|claim| claim.port != claimant.id);
-            if won {
-                affected.extend(claims.first().map(|winner| winner.port.clone()));
-            }
-            if !claims.is_empty() {
-                self.0.insert(frontend, claims);
+            self.withdraw_one(claimant, frontend, &mut affected);
+        }
+        affected
+    }
+
+    /// The same for one port under other addresses. It touches only the claims that differ.
+    pub fn restake(&mut self, before: &Claimant<'_>, now: &Claimant<'_>) -> Vec<PortId> {
+        let mut affected = vec![now.id.clone()];
+        let old = before.frontends().into_iter();
+        for pair in old.merge_join_by(now.frontends(), |a, b| a.0.cmp(&b.0)) {
+            match pair {
+                EitherOrBoth::Both(..) => {}
+                EitherOrBoth::Left((gone, _)) => self.withdraw_one(before, gone, &mut affected),
+                EitherOrBoth::Right((new, how)) => self.stake_one(now, new, how, &mut affected),
             }
         }
         affected
     }
 
+    fn stake_one(
+        &mut self,
+        claimant: &Claimant<'_>,
+        frontend: Frontend,
+        exposure: Exposure,
+        affected: &mut Vec<PortId>,
+    ) {
+        let claim = Claim {
+            external: exposure != Exposure::ClusterIp,
+            created: claimant.service.created,
+            port: claimant.id.clone(),
+        };
+        affected.extend(self.released.remove(&frontend));
+        let claims = self.staked.entry(frontend).or_default();
+        let place = claims.partition_point(|other| *other < claim);
+        if place == 0 {
+            affected.extend(claims.first().map(|loser| loser.port.clone()));
+        }
+        claims.reserve_exact(1);
+        claims.insert(place, claim);
+    }
+
+    fn withdraw_one(
+        &mut self,
+        claimant: &Claimant<'_>,
+        frontend: Frontend,
+        affected: &mut Vec<PortId>,
+    ) {
+        let mut claims = self.staked.remove(&frontend).unwrap_or_default();
+        let won = claims.first().is_some_and(|c| c.port == claimant.id);
+        claims.retain(|claim| claim.port != claimant.id);
+        if won {
+            affected.extend(claims.first().map(|winner| winner.port.clone()));
+        }
+        if claims.is_empty() {
+            self.released.insert(frontend, claimant.id.clone());
+        } else {
+            self.staked.insert(frontend, claims);
+        }
+    }
+
+    pub fn released_by(&self, frontend: Frontend) -> Option<&PortId> {
+        self.released.get(&frontend)
+    }
+
+    /// For when every route has been published.
+    pub fn forget_released(&mut self) {
+        if self.released.capacity() > 0 {
+            self.released = HashMap::new();
+        }
+    }
+
     pub fn winner(&self, frontend: Frontend) -> Option<&PortId> {
-        Some(&self.0.get(&frontend)?.first()?.port)
+        Some(&self.staked.get(&frontend)?.first()?.port)
     }
 
     /// The ports that ask for any of the frontends.
     pub fn claimants(&self, frontends: &[Frontend]) -> Vec<PortId> {
-        let claims = frontends.iter().filter_map(|frontend| self.0.get(frontend));
+        let claims = frontends
+            .iter()
+            .filter_map(|frontend| self.staked.get(frontend));
         claims.flatten().map(|claim| claim.port.clone()).collect()
     }
 

@@ -1,15 +1,18 @@
 //! The state of every port, and what has changed since it was last published.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
 
+use super::deferred::{Deferred, Place};
 use super::endpoints::{Endpoints, Memberships, Tally};
 use super::selection::{Listing, Selection};
-use super::{Endpoint, Membership, PortChange, PortId, Route, Shares, Sizes, Slice, Target};
+use super::{
+    Endpoint, Membership, ObjectName, PortChange, PortId, Route, Shares, Sizes, Slice, Target,
+};
 
-/// A port exists as soon as its Service or one of its slices does.
+/// A port exists only while its Service has it: a slice alone may name thousands.
 #[derive(Debug, Default)]
 struct Port {
     endpoints: Endpoints,
@@ -28,6 +31,36 @@ struct Dirty {
     route: bool,
     /// Each with the listing that it had before the edit.
     targets: Vec<(Target, Option<Listing>)>,
+    /// The slices that have changed, each as the port last saw it.
+    slices: BTreeMap<ObjectName, Arc<Seen>>,
+    /// A frontend changes hands, so another port must change in the same commit.
+    is_urgent: bool,
+    place: Option<Place>,
+}
+
+/// A version of a slice, and the node's zone at the time.
+#[derive(Debug)]
+pub struct Seen {
+    pub slice: Option<Slice>,
+    pub zone: Option<String>,
+}
+
+/// What ports are made from.
+pub struct Sources<'a> {
+    pub slices: &'a HashMap<ObjectName, Slice>,
+    pub zone: Option<&'a String>,
+    /// It is asked only about rerouted ports.
+    pub route: &'a dyn Fn(&PortId) -> Option<Route>,
+}
+
+/// What one step has done.
+#[derive(Debug, Default)]
+pub struct Step {
+    pub changes: Vec<PortChange>,
+    /// The Services with ports that it has left for later.
+    pub deferred: Vec<ObjectName>,
+    /// About how many elements the changes will write.
+    work: usize,
 }
 
 /// A published port at one moment, at a cost that ignores the number of its endpoints.
@@ -57,57 +90,49 @@ impl Snapshot {
 pub struct Ports {
     /// Boxed, because up to half of a map's room is empty.
     ports: HashMap<PortId, Box<Port>>,
+    /// By the update at hand.
     dirty: BTreeMap<PortId, Dirty>,
+    deferred: Deferred<Dirty>,
+    /// Each Service's name with those of its slices.
+    slices: BTreeSet<(ObjectName, ObjectName)>,
     sizes: Sizes,
 }
 
 impl Ports {
-    /// Replaces one version of a slice with another, touching only what differs.
-    pub fn replace_slice(
-        &mut self,
-        old: Option<&Slice>,
-        new: Option<&Slice>,
-        zone: Option<&String>,
-    ) {
-        for port in slice_ports(old).merge_join_by(slice_ports(new), |a, b| a.0.cmp(&b.0)) {
-            let (id, old, new) = match port {
-                EitherOrBoth::Both((id, old), (_, new)) => (id, old, new),
-                EitherOrBoth::Left((id, old)) => (id, old, &[][..]),
-                EitherOrBoth::Right((id, new)) => (id, &[][..], new),
-            };
-            self.replace_endpoints(id, old, new, zone);
+    /// Notes that a slice has changed. Each port looks at it when it is next published.
+    pub fn replace_slice(&mut self, name: &ObjectName, old: Seen, new: Option<&Slice>) {
+        let [from, to] = [old.slice.as_ref(), new].map(|slice| Some(&slice?.service));
+        if from != to {
+            let pair = |service: &ObjectName| (service.clone(), name.clone());
+            from.map(|service| self.slices.remove(&pair(service)));
+            self.slices.extend(to.map(pair));
         }
-    }
-
-    fn replace_endpoints(
-        &mut self,
-        (id, number): (PortId, u16),
-        old: &[Endpoint],
-        new: &[Endpoint],
-        zone: Option<&String>,
-    ) {
-        let port = self.ports.entry(id.clone()).or_default();
-        let dirty = self.dirty.entry(id).or_default();
-        port.endpoints.expect(new.len().saturating_sub(old.len()));
-        let pairs = || old.iter().merge_join_by(new, Ord::cmp);
-        let edit = |edit: fn(&mut Endpoints, Target, Listing)| move |endpoint| (endpoint, edit);
-        let gone = pairs().filter_map(EitherOrBoth::just_left);
-        let come = pairs().filter_map(EitherOrBoth::just_right);
-        // Removals come first, so that a successor needs no more room than there is.
-        let removals = gone.map(edit(Endpoints::remove));
-        for (endpoint, edit) in removals.chain(come.map(edit(Endpoints::add))) {
-            let target = Target {
-                ip: endpoint.ip,
-                port: number,
-            };
-            // An unpublished port will announce all of its endpoints anyway.
-            if port.published.is_some() {
-                dirty.targets.push((target, port.endpoints.winner(target)));
+        let old = Arc::new(old);
+        for id in slice_ports(old.slice.as_ref())
+            .merge(slice_ports(new))
+            .dedup()
+        {
+            if self.ports.contains_key(&id) {
+                let seen = self.mark(id).slices.entry(name.clone());
+                seen.or_insert_with(|| old.clone());
             }
-            edit(&mut port.endpoints, target, Listing::new(endpoint, zone));
         }
     }
 
+    /// Takes up the work that was deferred for the port, if any.
+    fn mark(&mut self, id: PortId) -> &mut Dirty {
+        self.dirty
+            .entry(id)
+            .or_insert_with_key(|id| match self.deferred.remove(id) {
+                Some((place, dirty)) => Dirty {
+                    place: Some(place),
+                    ..dirty
+                },
+                None => Dirty::default(),
+            })
+    }
+
+    /// It is about the port as published, so deferred work stays deferred.
     pub fn set_suspended(&mut self, id: &PortId, target: Target, suspended: bool) {
         let Some(port) = self.ports.get_mut(id) else {
             return;
@@ -117,49 +142,104 @@ impl Ports {
         port.endpoints.set_suspended(target, suspended);
     }
 
+    /// Several ports are published together, since they may trade frontends.
     pub fn reroute(&mut self, ports: Vec<PortId>) {
+        let is_urgent = !ports.iter().all_equal();
         for id in ports {
-            self.dirty.entry(id).or_default().route = true;
+            let dirty = self.mark(id);
+            dirty.route = true;
+            dirty.is_urgent |= is_urgent;
         }
     }
 
-    /// Returns what changed since the last call. `route` is asked only about rerouted ports.
-    pub fn publish(&mut self, route: impl Fn(&PortId) -> Option<Route>) -> Vec<PortChange> {
-        let mut changes = Vec::new();
+    pub fn deferred(&self) -> &Deferred<impl Default> {
+        &self.deferred
+    }
+
+    /// Publishes what has changed since the last call, and defers what exceeds the work allowed.
+    pub fn publish(&mut self, sources: &Sources<'_>, most_work: usize) -> Step {
+        let mut step = Step::default();
         for (id, dirty) in std::mem::take(&mut self.dirty) {
-            let port = self.ports.entry(id.clone()).or_default();
-            let before = port.published.take();
-            let route = match dirty.route {
-                true => route(&id).map(Arc::new),
-                false => before.as_ref().map(|before| before.route.clone()),
-            };
-            port.published = route.clone().map(|route| Published {
-                route,
-                selection: port.endpoints.selection(),
-                tally: port.endpoints.tally(),
-            });
-            for (state, by) in [(&before, -1), (&port.published, 1)] {
-                if let Some(Published { route, tally, .. }) = state {
-                    self.sizes.count(id.family, route, *tally, by);
-                }
-            }
-            let (endpoints, memberships) = port.news(before.as_ref(), dirty.targets);
-            if route.is_none() && port.endpoints.is_empty() {
-                self.ports.remove(&id);
-            }
-            let change = PortChange {
-                port: id,
-                route,
-                previous: before.map(|before| before.route),
-                endpoints,
-                before: memberships,
-                shares: None,
-            };
-            if change.is_rerouted() || !change.endpoints.is_empty() {
-                changes.push(change);
+            if step.work < most_work || dirty.is_urgent {
+                self.publish_port(id, dirty, sources, &mut step);
+            } else {
+                step.deferred.push(id.service.clone());
+                self.deferred.push(id, dirty.place, dirty);
             }
         }
-        changes
+        step.deferred.dedup();
+        step
+    }
+
+    pub fn publish_deferred(&mut self, sources: &Sources<'_>, most_work: usize) -> Step {
+        let mut step = Step::default();
+        while step.work < most_work
+            && let Some((id, dirty)) = self.deferred.pop()
+        {
+            self.publish_port(id, dirty, sources, &mut step);
+        }
+        step.changes.sort_by(|a, b| a.port.cmp(&b.port));
+        step
+    }
+
+    fn publish_port(
+        &mut self,
+        id: PortId,
+        mut dirty: Dirty,
+        sources: &Sources<'_>,
+        step: &mut Step,
+    ) {
+        let port = self.ports.entry(id.clone()).or_default();
+        let before = port.published.take();
+        let route = match dirty.route {
+            true => (sources.route)(&id).map(Arc::new),
+            false => before.as_ref().map(|before| before.route.clone()),
+        };
+        let mut compared = 0;
+        if route.is_some() && before.is_none() {
+            let first = (id.service.clone(), ObjectName::new("", ""));
+            let pairs = self.slices.range(first..);
+            for (_, name) in pairs.take_while(|(service, _)| *service == id.service) {
+                let slices = [None, sources.slices.get(name)];
+                compared += port.replace_slice(&id, slices, sources.zone, None);
+            }
+        } else if route.is_some() {
+            for (name, seen) in &dirty.slices {
+                let (mut old, new) = (seen.slice.as_ref(), sources.slices.get(name));
+                let targets = &mut dirty.targets;
+                if seen.zone.as_ref() != sources.zone {
+                    let slices = [old.take(), None];
+                    port.replace_slice(&id, slices, seen.zone.as_ref(), Some(targets));
+                }
+                compared += port.replace_slice(&id, [old, new], sources.zone, Some(targets));
+            }
+        }
+        port.published = route.clone().map(|route| Published {
+            route,
+            selection: port.endpoints.selection(),
+            tally: port.endpoints.tally(),
+        });
+        for (state, by) in [(&before, -1), (&port.published, 1)] {
+            if let Some(Published { route, tally, .. }) = state {
+                self.sizes.count(id.family, route, *tally, by);
+            }
+        }
+        let (endpoints, memberships) = port.news(before.as_ref(), dirty.targets);
+        let change = PortChange {
+            port: id,
+            route,
+            previous: before.map(|before| before.route),
+            endpoints,
+            before: memberships,
+            shares: None,
+        };
+        step.work += change.work(&port.endpoints, compared);
+        if change.route.is_none() {
+            self.ports.remove(&change.port);
+        }
+        if change.is_rerouted() || !change.endpoints.is_empty() {
+            step.changes.push(change);
+        }
     }
 
     pub fn snapshots(&self) -> impl Iterator<Item = Snapshot> {
@@ -202,6 +282,55 @@ impl Ports {
 }
 
 impl Port {
+    /// Replaces one version of a slice with another. Returns how many endpoints it compared.
+    fn replace_slice(
+        &mut self,
+        id: &PortId,
+        [old, new]: [Option<&Slice>; 2],
+        zone: Option<&String>,
+        mut targets: Option<&mut Vec<(Target, Option<Listing>)>>,
+    ) -> usize {
+        let mut compared = 0;
+        for pair in numbers(old, id).merge_join_by(numbers(new, id), |a, b| a.0.cmp(&b.0)) {
+            let (number, old, new) = match pair {
+                EitherOrBoth::Both((number, old), (_, new)) => (number, old, new),
+                EitherOrBoth::Left((number, old)) => (number, old, &[][..]),
+                EitherOrBoth::Right((number, new)) => (number, &[][..], new),
+            };
+            self.replace_endpoints(number, old, new, zone, targets.as_deref_mut());
+            compared += old.len().max(new.len());
+        }
+        compared
+    }
+
+    /// Touches only what differs. A new port needs no `targets`: it announces all its endpoints.
+    fn replace_endpoints(
+        &mut self,
+        number: u16,
+        old: &[Endpoint],
+        new: &[Endpoint],
+        zone: Option<&String>,
+        mut targets: Option<&mut Vec<(Target, Option<Listing>)>>,
+    ) {
+        self.endpoints.expect(new.len().saturating_sub(old.len()));
+        let pairs = || old.iter().merge_join_by(new, Ord::cmp);
+        let edit = |edit: fn(&mut Endpoints, Target, Listing)| move |endpoint| (endpoint, edit);
+        let gone = pairs().filter_map(EitherOrBoth::just_left);
+        let come = pairs().filter_map(EitherOrBoth::just_right);
+        // Removals come first, so that a successor needs no more room than there is.
+        let removals = gone.map(edit(Endpoints::remove));
+        for (endpoint, edit) in removals.chain(come.map(edit(Endpoints::add))) {
+            let target = Target {
+                ip: endpoint.ip,
+                port: number,
+            };
+            if let Some(targets) = &mut targets {
+                targets.push((target, self.endpoints.winner(target)));
+            }
+            edit(&mut self.endpoints, target, Listing::new(endpoint, zone));
+        }
+    }
+
     /// The memberships that may have changed, and what each was.
     fn news(
         &self,
@@ -236,16 +365,27 @@ impl Port {
     }
 }
 
-/// Each port of a slice with its number, in order, and the endpoints that it has.
-fn slice_ports(slice: Option<&Slice>) -> impl Iterator<Item = ((PortId, u16), &[Endpoint])> {
+/// In order.
+fn slice_ports(slice: Option<&Slice>) -> impl Iterator<Item = PortId> {
     slice.into_iter().flat_map(|slice| {
-        slice.ports.iter().map(|(name, number)| {
-            let id = PortId {
-                service: slice.service.clone(),
-                family: slice.family,
-                name: name.clone(),
-            };
-            ((id, *number), &*slice.endpoints)
+        slice.ports.iter().map(|(name, _)| PortId {
+            service: slice.service.clone(),
+            family: slice.family,
+            name: name.clone(),
         })
+    })
+}
+
+/// Each number that a slice gives a port, in order, and the endpoints that it has.
+fn numbers<'a>(
+    slice: Option<&'a Slice>,
+    id: &'a PortId,
+) -> impl Iterator<Item = (u16, &'a [Endpoint])> {
+    let slice = slice.filter(|slice| slice.service == id.service && slice.family == id.family);
+    slice.into_iter().flat_map(|slice| {
+        let first = slice.ports.partition_point(|(name, _)| *name < id.name);
+        let ports = slice.ports[first..].iter();
+        let named = ports.take_while(|(name, _)| *name == id.name);
+        named.map(|&(_, number)| (number, &*slice.endpoints))
     })
 }

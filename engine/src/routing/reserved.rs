@@ -14,7 +14,7 @@ use super::{Frontend, ObjectName, Slice};
 pub struct Reserved {
     /// What the agent's own servers bind.
     listeners: Vec<SocketAddr>,
-    /// Those servers' addresses, with each wildcard spelt out.
+    /// Those servers' addresses, with each wildcard spelt out. Sorted.
     own: Vec<Frontend>,
     dialled: Vec<Frontend>,
     /// The endpoints of the `kubernetes` Service, by slice.
@@ -41,7 +41,7 @@ impl Reserved {
             && addresses.node_ports.contains(&frontend.ip);
         if api_servers.any(|server| *server == frontend) {
             Some(Omission::ApiServer)
-        } else if self.own.contains(&frontend) {
+        } else if self.own.binary_search(&frontend).is_ok() {
             Some(Omission::AgentPort)
         } else if is_health_check {
             Some(Omission::HealthCheckPort)
@@ -69,6 +69,7 @@ impl Reserved {
                 own.push(tcp(listener.ip(), listener.port()));
             }
         }
+        own.sort_unstable();
         replace(&mut self.own, own)
     }
 

@@ -45,9 +45,9 @@ pub struct Agent {
     pub has_applied: bool,
     /// The entries of the journal that say that a change was not applied.
     pub entries_set_aside: usize,
-    /// Those that last, and whether there has ever been one.
+    /// Those that last.
     pub suspensions: Vec<Suspension>,
-    has_suspended: bool,
+    is_journal_unknown: bool,
     probes: Vec<(Instant, Probe, Reply)>,
     events: Vec<Event>,
     services: Client<Service>,
@@ -89,7 +89,7 @@ impl Agent {
             has_applied: false,
             entries_set_aside: 0,
             suspensions: Vec::new(),
-            has_suspended: false,
+            is_journal_unknown: false,
             probes: Vec::new(),
             events: host.map(|update| Event::Update(update, None)).into(),
             services: Client::new(machine.rng.u64(..), machine.now),
@@ -122,6 +122,7 @@ impl Agent {
     /// Gives each part one turn. Returns whether the kernel has acknowledged anything.
     pub fn step(&mut self, cluster: &Cluster, machine: &mut Machine) -> bool {
         machine.caller_has_lock = self.has_lock;
+        self.engine.set_step(machine.step.unwrap_or(usize::MAX));
         if self.has_lock {
             self.events
                 .extend(machine.alarms.drain(..).map(Event::Alarm));
@@ -132,6 +133,11 @@ impl Agent {
             self.events.push(Event::Probed(probe, reply));
         }
         self.watch(cluster, machine.now);
+        // The model cannot say which of two events a later step belongs to.
+        if machine.step.is_some() {
+            self.is_journal_unknown = true;
+            self.unjournalled.clear();
+        }
         let is_due = |due: Option<Instant>, now| due.is_some_and(|due| due <= now);
         let mut has_applied = false;
         if !self.events.is_empty() || is_due(self.engine.deadline(), machine.now) {
@@ -148,6 +154,8 @@ impl Agent {
                 let destination = self.heard.frontends().remove(&Frontend::of(&flow));
                 let target = flow.reply_source.into();
                 let is_healthy = destination.is_some_and(|it| it.serving.contains(&target));
+                // The kernel may not have got the endpoint back yet.
+                let is_healthy = is_healthy && !routing.is_behind(None);
                 assert!(!is_healthy, "a healthy flow was deleted: {flow:?}");
             }
             self.events
@@ -176,7 +184,7 @@ impl Agent {
             let moves: Moves = changed.map(|it| (*it, after.contains(it))).collect();
             if let Some((origin, _)) = &source
                 && self.full_syncs > 0
-                && !self.has_suspended
+                && !self.is_journal_unknown
                 && !moves.is_empty()
             {
                 self.unjournalled.push_back((origin.version.clone(), moves));
@@ -209,7 +217,9 @@ impl Agent {
                 }
                 Output::Synced(synced) if synced.extent == Extent::Full => {
                     self.full_syncs += 1;
-                    is_unmended &= synced.failed || machine.faults.overrun;
+                    // More damage may have come between the steps of this repair.
+                    let is_overtaken = machine.step.is_some() && !self.engine.is_applied(None);
+                    is_unmended &= synced.failed || machine.faults.overrun || is_overtaken;
                 }
                 Output::Synced(_) | Output::State(_) | Output::Relays(_) | Output::Rehearsed(_) => {
                 }
@@ -245,7 +255,7 @@ impl Agent {
         self.heard.suspended = enforced.map(|it| it.target).collect();
         self.suspensions = lasting;
         // The model cannot say in which turn a slice's change overtakes a suspension.
-        self.has_suspended = true;
+        self.is_journal_unknown = true;
         self.unjournalled.clear();
     }
 
@@ -278,7 +288,7 @@ impl Agent {
             let member = (step.port.name.protocol, step.pool, step.target);
             moves.insert((member, step.reason.gets_traffic()));
         }
-        if !moves.is_empty() && !self.has_suspended {
+        if !moves.is_empty() && !self.is_journal_unknown {
             let expected = self.unjournalled.pop_front();
             assert_eq!(
                 Some((origin.version.clone(), moves)),

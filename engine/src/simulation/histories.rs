@@ -57,6 +57,9 @@ fn history(seed: u64) {
     if rng.u8(..4) == 0 {
         world.machine.units_per_batch = rng.usize(3..20);
     }
+    if rng.u8(..3) == 0 {
+        world.machine.step = Some(rng.usize(1..10));
+    }
     world.cluster.uses_failover = rng.u8(..3) == 0;
     world.cluster.uses_balancing = rng.u8(..8) == 0;
     for _ in 0..5 {

@@ -18,7 +18,7 @@ use crate::kernel::fake::Tables;
 use crate::kernel::{Alarm, Cleared, CommitError, Conntrack, Kernel, ReadError, Rejection};
 use crate::routing::{Frontend, Target};
 use crate::table::sets::{Lane, SetId, frontend_key, read_frontend, read_target, target_key};
-use crate::table::{Found, MEMBERS, PoolId, Scope, Unit};
+use crate::table::{Damage, Found, MEMBERS, PoolId, Scope, Unit};
 
 #[derive(Clone, Copy, Debug)]
 pub enum CommitFault {
@@ -55,6 +55,10 @@ pub struct Machine {
     pub network: Network,
     pub faults: Faults,
     pub units_per_batch: usize,
+    /// The size of an agent's steps. With `None`, it does all work in one.
+    pub step: Option<usize>,
+    /// How often a whole table was read.
+    pub readings: usize,
     pub caller_has_lock: bool,
     pub has_listened: bool,
     pub listening: bool,
@@ -77,6 +81,8 @@ impl Machine {
             network: Network::default(),
             faults: Faults::default(),
             units_per_batch: usize::MAX,
+            step: None,
+            readings: 0,
             caller_has_lock: false,
             has_listened: false,
             listening: false,
@@ -105,14 +111,31 @@ impl Machine {
             "another program: {}",
             operation.display(family)
         ));
+        let damage = self.damage(family, &operation);
         let unit = Unit::new(family, Scope::Table, [operation]);
         let before = self.tables.generation();
         if self.tables.commit(unit.as_slice()).is_ok() && self.tables.generation() != before {
             self.is_tampered = true;
             if self.listening && !self.faults.overrun {
-                self.alarms.push(Alarm::Tampered("nft".to_owned()));
+                self.alarms.push(Alarm::Tampered("nft".to_owned(), damage));
             }
         }
+    }
+
+    /// What the notifications will tell. A flush announces each element.
+    fn damage(&self, family: Family, operation: &Operation) -> Damage {
+        let (set, elements) = match operation {
+            Operation::AddElements(set, list) | Operation::DeleteElements(set, list) => {
+                (&set.name, list.clone())
+            }
+            Operation::FlushSet(set) => (set, self.tables.elements(family, set).cloned().collect()),
+            _ => return Damage::unknown(),
+        };
+        let mut damage = Damage::default();
+        for element in elements {
+            damage.note(family, set, element);
+        }
+        damage
     }
 
     pub fn tamper_at_random(&mut self, family: Family) {
@@ -375,6 +398,7 @@ impl Kernel for Machine {
 
     fn table(&mut self, family: Family) -> Result<Found, ReadError> {
         self.read()?;
+        self.readings += 1;
         Ok(self.tables.found(family))
     }
 

@@ -62,6 +62,11 @@ impl Audits {
         self.next = self.next.min(now);
     }
 
+    /// Whether something may have happened unheard, and no audit has looked for it yet.
+    pub fn is_in_doubt(&self) -> bool {
+        self.in_doubt || self.running.as_ref().is_some_and(|it| it.in_doubt)
+    }
+
     pub fn start(&mut self, routing: &Routing, mut expected: Expected, now: Instant) -> Audit {
         if self.in_doubt {
             expected.scopes.clear();

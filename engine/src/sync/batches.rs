@@ -24,7 +24,7 @@ pub struct Written {
     /// When the first batch left.
     pub sent: Instant,
     pub batches: u32,
-    elements: usize,
+    pub elements: usize,
     /// Every scope whose plan or elements have changed.
     pub scopes: Vec<Scope>,
     /// The pools that may have stale pins.

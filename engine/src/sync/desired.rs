@@ -12,11 +12,18 @@ use super::output::RelayUpdate;
 use super::relays::Relays;
 use super::removals;
 use crate::problems::{Board, ProblemKind, Problems};
-use crate::routing::{Change, Frontend, Mismatch, PortChange, PortId, Routing, Settings, Update};
+use crate::routing::{
+    Change, Frontend, Mismatch, ObjectName, PortChange, PortId, Routing, Settings, Step, Update,
+};
 use crate::table::Found;
+
+/// Writing this many elements takes a few milliseconds, and no change waits for much more.
+const STEP: usize = 512;
 
 pub struct Desired {
     pub routing: Routing,
+    /// How much of a large piece of work is done before waiting events are taken, in elements.
+    pub step: usize,
     node_name: String,
     has_heard_of_node: bool,
     /// Until this agent writes, NodePorts answer where an earlier table says.
@@ -32,6 +39,8 @@ pub struct Desired {
 /// What one update did to the desired state.
 pub struct Effect {
     pub changes: Vec<PortChange>,
+    /// The Services with changes that follow in later steps.
+    pub deferred: Vec<ObjectName>,
     /// The update was about the node or the cluster, and not about a Service or a slice.
     pub about_host: bool,
     /// The family of the slice, if the update changed one.
@@ -42,6 +51,7 @@ impl Desired {
     pub fn new(node_name: String, settings: Settings, board: &Arc<Board>) -> Self {
         Self {
             routing: Routing::new(settings),
+            step: STEP,
             node_name,
             has_heard_of_node: false,
             is_written: false,
@@ -63,7 +73,15 @@ impl Desired {
             }
             _ => None,
         };
-        let changes = self.routing.apply(update);
+        // Until this agent writes, no change can wait for another.
+        let most_work = if self.is_written {
+            self.step
+        } else {
+            usize::MAX
+        };
+        let Step {
+            changes, deferred, ..
+        } = self.routing.begin(update, most_work);
         self.relays.note(&changes);
         self.conflicts.note(&changes, &self.routing);
         self.report_shortfalls(&changes);
@@ -72,9 +90,19 @@ impl Desired {
         }
         Effect {
             changes,
+            deferred,
             about_host,
             slice,
         }
+    }
+
+    /// The next step of the updates that were too large for one.
+    pub fn go_on(&mut self) -> Vec<PortChange> {
+        let changes = self.routing.go_on(self.step);
+        self.report_shortfalls(&changes);
+        self.relays.note(&changes);
+        self.conflicts.note(&changes, &self.routing);
+        changes
     }
 
     /// Called before the tables are rewritten, so that a late Node closes no NodePort that serves.

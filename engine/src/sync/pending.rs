@@ -9,6 +9,7 @@ use super::batches::Written;
 use super::desired::Effect;
 use super::output::{Applied, CheckUpdate};
 use super::set_aside::SetAside;
+use super::unfinished::Unfinished;
 use crate::event::{Origin, Sample, Stamp};
 use crate::failover::Suspension;
 use crate::flows::Suspects;
@@ -48,10 +49,7 @@ impl Pending {
         self.is_dirty = true;
         self.addresses |= effect.about_host;
         for change in &effect.changes {
-            self.add_change(change);
-            if routing.settings().mode == Mode::Iptables {
-                self.add_unserved_flows(change);
-            }
+            self.add_news(change, routing);
         }
         let (origin, stamp) = source.unzip();
         if let Some(stamp) = stamp
@@ -64,11 +62,11 @@ impl Pending {
                 effective,
                 slice: effect.slice,
             };
-            let service = effect.changes.first().map(|change| &change.port.service);
+            let changed = effect.changes.first().map(|change| &change.port.service);
+            let service = effect.deferred.first().or(changed);
             self.samples.push((sample, service.cloned()));
         }
         let received = stamp.map_or(taken, |stamp| stamp.received);
-        let is_same_service = |a: &PortChange, b: &PortChange| a.port.service == b.port.service;
         for changes in effect.changes.chunk_by(is_same_service) {
             let service = changes[0].port.service.clone();
             let entry = Entry::new(
@@ -80,6 +78,27 @@ impl Pending {
                 effective,
             );
             self.journal.push(entry);
+        }
+    }
+
+    /// For a later step of updates that were too large for one.
+    pub fn add_step(
+        &mut self,
+        changes: &[PortChange],
+        effective: bool,
+        unfinished: &Unfinished,
+        routing: &Routing,
+    ) {
+        self.is_dirty = true;
+        for change in changes {
+            self.add_news(change, routing);
+        }
+        for changes in changes.chunk_by(is_same_service) {
+            let service = changes[0].port.service.clone();
+            if let Some((origin, received)) = unfinished.event(&service) {
+                let entry = Entry::new(service, changes, routing, origin, received, effective);
+                self.journal.push(entry);
+            }
         }
     }
 
@@ -123,7 +142,7 @@ impl Pending {
         }
     }
 
-    /// For a Service whose held writes are about to be tried again.
+    /// For a Service with writes that are held, or deferred.
     pub fn add_health_checks(&mut self, service: &ObjectName) {
         for family in Family::ALL {
             self.health_checks.insert((service.clone(), family));
@@ -132,6 +151,13 @@ impl Pending {
 
     pub fn suspects(&mut self) -> &mut Suspects {
         &mut self.suspects
+    }
+
+    fn add_news(&mut self, change: &PortChange, routing: &Routing) {
+        self.add_change(change);
+        if routing.settings().mode == Mode::Iptables {
+            self.add_unserved_flows(change);
+        }
     }
 
     fn add_change(&mut self, change: &PortChange) {
@@ -157,7 +183,20 @@ impl Pending {
     }
 
     /// Derives all that follows a commit from what the kernel took, and what it did not.
-    pub fn apply(mut self, written: Written, set_aside: &SetAside, routing: &Routing) -> Applied {
+    pub fn apply(
+        mut self,
+        written: Written,
+        set_aside: &SetAside,
+        unfinished: &mut Unfinished,
+        routing: &Routing,
+    ) -> Applied {
+        self.addresses |= unfinished.is_about_host();
+        for service in unfinished.with_health_checks(routing) {
+            self.add_health_checks(service);
+        }
+        unfinished.exchange(&mut self.journal, &mut self.samples, routing);
+        self.addresses &= !unfinished.is_about_host();
+
         let mut sweeps = BTreeMap::<ObjectName, Sweep>::new();
         for pool in written.shrunk_pools {
             let service = pool.service().clone();
@@ -197,4 +236,8 @@ impl Pending {
             suspects: self.suspects,
         }
     }
+}
+
+fn is_same_service(a: &PortChange, b: &PortChange) -> bool {
+    a.port.service == b.port.service
 }

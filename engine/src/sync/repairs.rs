@@ -7,6 +7,7 @@ use super::state::Counts;
 use super::triage::Blame;
 use crate::pace::Pace;
 use crate::problems::{Board, ProblemKind, Problems};
+use crate::table::Damage;
 
 #[derive(Clone, Debug)]
 pub enum Cause {
@@ -50,8 +51,38 @@ impl Cause {
     }
 }
 
+/// A repair that is due, or under way.
+pub struct Repair {
+    pub cause: Cause,
+    /// What is left to look at.
+    pub damage: Damage,
+    /// The time and the writes of its steps so far.
+    pub took: Duration,
+    pub elements: usize,
+}
+
+impl Repair {
+    fn new(cause: Cause, damage: Damage) -> Self {
+        Self {
+            cause,
+            damage,
+            took: Duration::ZERO,
+            elements: 0,
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        if other.cause.rank() > self.cause.rank() {
+            self.cause = other.cause;
+        }
+        self.damage.merge(other.damage);
+    }
+}
+
 pub struct Repairs {
-    next: Option<(Instant, Cause)>,
+    next: Option<(Instant, Repair)>,
+    /// It goes on with the next turn. Later damage does not join it, or it might never end.
+    begun: Option<(Instant, Repair)>,
     pace: Pace,
     last_failed: bool,
     problems: Problems<()>,
@@ -60,7 +91,8 @@ pub struct Repairs {
 impl Repairs {
     pub fn new(board: &Arc<Board>, now: Instant) -> Self {
         Self {
-            next: Some((now, Cause::Start)),
+            next: Some((now, Repair::new(Cause::Start, Damage::unknown()))),
+            begun: None,
             pace: Pace::default(),
             last_failed: false,
             problems: Problems::new(board, ProblemKind::Kernel),
@@ -68,25 +100,43 @@ impl Repairs {
     }
 
     pub fn due(&self) -> Option<Instant> {
-        self.next.as_ref().map(|(due, _)| *due)
+        self.all().map(|(due, _)| *due).min()
     }
 
     /// Whether the table is known or feared to route wrongly.
     pub fn is_urgent(&self) -> bool {
-        !matches!(self.next, None | Some((_, Cause::Leftovers)))
+        let mut causes = self.all().map(|(_, repair)| &repair.cause);
+        causes.any(|cause| !matches!(cause, Cause::Leftovers))
     }
 
+    fn all(&self) -> impl Iterator<Item = &(Instant, Repair)> {
+        self.begun.iter().chain(&self.next)
+    }
+
+    /// Asks for a repair of the whole table.
     pub fn ask(&mut self, cause: Cause, now: Instant) {
+        if let Some((_, begun)) = self.begun.take() {
+            self.ask_for(begun.cause, Damage::unknown(), now);
+        }
+        self.ask_for(cause, Damage::unknown(), now);
+    }
+
+    pub fn ask_for(&mut self, cause: Cause, damage: Damage, now: Instant) {
+        let repair = Repair::new(cause, damage);
         match &mut self.next {
-            None => self.next = Some((self.pace.allows(now), cause)),
-            Some((_, old)) if cause.rank() > old.rank() => *old = cause,
-            Some(_) => {}
+            None => self.next = Some((self.pace.allows(now), repair)),
+            Some((_, old)) => old.merge(repair),
         }
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Option<Cause> {
-        let (_, cause) = self.next.take_if(|(due, _)| *due <= now)?;
-        Some(cause)
+    pub fn take_due(&mut self, now: Instant) -> Option<Repair> {
+        let due = || self.next.take_if(|(due, _)| *due <= now);
+        let (_, repair) = self.begun.take().or_else(due)?;
+        Some(repair)
+    }
+
+    pub fn go_on_later(&mut self, repair: Repair, now: Instant) {
+        self.begun = Some((now, repair));
     }
 
     pub fn blame(&self) -> Blame {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use sluice_proto::netlink::Family;
+use sluice_proto::nftables::Element;
 use tracing::warn;
 
 use super::batches::{Batches, Written};
@@ -13,7 +14,7 @@ use super::turn::Turn;
 use crate::kernel::{CommitError, Kernel, ReadError};
 use crate::problems::{Board, ProblemKind, Problems};
 use crate::routing::{PortChange, PortId, Routing};
-use crate::table::{Diff, Found, Leftovers, Table};
+use crate::table::{Damage, Diff, Found, Leftovers, Scope, Table};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -124,6 +125,42 @@ impl Ruleset {
         self.set_aside.unblock();
         let batches = Batches::new(turn, &mut self.set_aside, blame);
         batches.finish().inspect_err(|_| self.forget())
+    }
+
+    /// Whether the kernel has the whole plan, but for what other programs have done.
+    pub fn is_written(&self) -> bool {
+        self.is_known() && self.set_aside.is_empty() && self.diffs.iter().all(Diff::is_empty)
+    }
+
+    /// Looks up one step's worth of the damage, and plans what puts it right. Returns those scopes.
+    pub fn plan_mending(
+        &mut self,
+        damage: &mut Damage,
+        turn: &mut Turn<'_>,
+    ) -> Result<Vec<Scope>, ReadError> {
+        /// A lookup takes as long as the writing of so many elements.
+        const LOOKUP: usize = 4;
+        let mut scopes = Vec::new();
+        let mut work = 0;
+        while work < turn.desired.step
+            && let Some((family, scope, keys)) = damage.pop()
+        {
+            let Some(table) = self.tables.iter().find(|it| it.family() == family) else {
+                continue;
+            };
+            let mut diff = Diff::default();
+            work += table.plan_keys(&scope, &keys, &turn.desired.routing, &mut diff) / 4;
+            work += LOOKUP * keys.len();
+            for (set, key) in keys {
+                let name = set.set().name;
+                if let Some(element) = turn.kernel.element(family, &name, &Element::new(key))? {
+                    diff.found(scope.clone(), set, element);
+                }
+            }
+            self.diffs[family as usize].merge(diff);
+            scopes.push(scope);
+        }
+        Ok(scopes)
     }
 
     /// Plans from scratch, and writes the difference from what was `found`.

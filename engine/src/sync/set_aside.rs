@@ -149,9 +149,11 @@ impl SetAside {
                 }
             }
         }
+        // Nothing is held for a port that has not had its step, although it may lack the endpoint.
+        let is_unknown = self.has(service) && routing.is_behind(Some(service));
         move |ip| {
-            ways.values()
-                .all(|way| way.iter().any(|frontend| !frontend.has(ip)))
+            let has_ip = |way: &Vec<Unwritten>| way.iter().any(|frontend| !frontend.has(ip));
+            !is_unknown && ways.values().all(has_ip)
         }
     }
 }

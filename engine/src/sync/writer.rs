@@ -1,5 +1,7 @@
 //! The agent that has the lock. It decides what is due: a commit, a repair, a retry or an audit.
 
+mod mending;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,6 +21,7 @@ use super::ruleset::{self, Resynced, Ruleset};
 use super::state::Counts;
 use super::triage::Blame;
 use super::turn::Turn;
+use super::unfinished::Unfinished;
 use crate::event::{Origin, Stamp};
 use crate::failover::Suspension;
 use crate::kernel::{Alarm, CommitError, Kernel};
@@ -32,6 +35,7 @@ pub struct Writer {
     found: Option<Vec<Found>>,
     /// `None` before the first sync. What happens until then is no change: it is where things start.
     pending: Option<Pending>,
+    unfinished: Unfinished,
     repairs: Repairs,
     audits: Audits,
     lease: Lease,
@@ -52,6 +56,7 @@ impl Writer {
             ruleset: Ruleset::new(board),
             found: ruleset::read(kernel, routing).ok(),
             pending: None,
+            unfinished: Unfinished::default(),
             repairs: Repairs::new(board, now),
             audits: Audits::new(sync_period, board, now),
             lease: Lease::new(board, now),
@@ -78,8 +83,18 @@ impl Writer {
     ) {
         if let Some(pending) = &mut self.pending {
             let effective = self.ruleset.plan(&effect.changes);
+            let origin = source.as_ref().map(|(origin, _)| origin);
+            let received = source.as_ref().map_or(taken, |(_, stamp)| stamp.received);
+            self.unfinished.note(effect, origin, received);
             pending.add_update(effect, source, effective, routing, taken);
         }
+    }
+
+    /// For a later step of updates that were too large for one.
+    pub fn plan_step(&mut self, changes: &[PortChange], routing: &Routing) {
+        let effective = self.ruleset.plan(changes);
+        let pending = self.pending.get_or_insert_default();
+        pending.add_step(changes, effective, &self.unfinished, routing);
     }
 
     /// For a suspension that begins or ends.
@@ -106,7 +121,9 @@ impl Writer {
         let is_before_first_sync = self.pending.is_none();
         match alarm {
             _ if is_before_first_sync => {}
-            Alarm::Tampered(program) => self.repairs.ask(Cause::Tampered(program), now),
+            Alarm::Tampered(program, damage) => {
+                self.repairs.ask_for(Cause::Tampered(program), damage, now);
+            }
             Alarm::Overrun => self.audits.doubt(now),
         }
     }
@@ -138,10 +155,18 @@ impl Writer {
         if is_dirty {
             turn.begin_waiting();
         }
-        match self.repairs.take_due(turn.kernel.now()) {
-            Some(cause) => self.repair(cause, turn),
-            None if is_dirty && self.ruleset.is_known() => self.commit(turn),
-            None => {}
+        let repair = self.repairs.take_due(turn.kernel.now());
+        let needs_reading = repair.as_ref().is_some_and(|it| it.damage.is_unknown());
+        if is_dirty && self.ruleset.is_known() && !needs_reading {
+            self.commit(turn);
+        }
+        if let Some(repair) = repair {
+            let can_mend = self.ruleset.is_written() && !self.audits.is_in_doubt();
+            if can_mend && !needs_reading {
+                self.mend(repair, turn);
+            } else {
+                self.repair(repair.cause, turn);
+            }
         }
         let now = turn.kernel.now();
         let is_due = |due: Option<Instant>| due.is_some_and(|due| due <= now);
@@ -279,7 +304,12 @@ impl Writer {
         self.audits.note_written(&written.scopes);
         let pending = std::mem::take(self.pending());
         let set_aside = self.ruleset.set_aside();
-        let applied = pending.apply(written, set_aside, &turn.desired.routing);
+        let applied = pending.apply(
+            written,
+            set_aside,
+            &mut self.unfinished,
+            &turn.desired.routing,
+        );
         turn.emit(Output::Applied(applied));
 
         turn.state.serving = true;

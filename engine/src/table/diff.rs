@@ -145,6 +145,16 @@ impl Diff {
         self.elements.record(edit, (scope, set, element));
     }
 
+    /// Deletes an element that the kernel has, unless the plan adds the same.
+    pub fn found(&mut self, scope: Scope, set: SetId, element: Element) {
+        self.element(Edit::Delete, scope, set, element);
+    }
+
+    /// Without the members of pools.
+    pub(super) fn into_elements(self) -> impl Iterator<Item = (Scope, SetId, Element)> {
+        self.elements.0.into_keys()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pools.0.is_empty() && self.members.0.is_empty() && self.elements.0.is_empty()
     }

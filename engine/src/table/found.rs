@@ -223,7 +223,7 @@ fn dedup<T: Ord>(list: &mut Vec<T>) -> bool {
 }
 
 /// The part of a Service that an element is about, if any.
-fn scope(family: Family, set: SetId, element: &Element) -> Option<Scope> {
+pub(super) fn scope(family: Family, set: SetId, element: &Element) -> Option<Scope> {
     let mut key = element.key.fields(family);
     let ip = key.ip()?;
     let protocol = match set {

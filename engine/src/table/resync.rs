@@ -83,10 +83,7 @@ impl Table {
     fn resync_equal_bytes(&self, found: &mut Found, to: &mut impl FnMut(Unit)) {
         let mut diff = Diff::default();
         found.claim_elements(Scope::Table, &mut diff);
-        for byte in 0..=u8::MAX {
-            let pair = Element::new(Concat::default().byte(byte).byte(byte));
-            diff.element(Edit::Add, Scope::Table, SetId::EqualBytes, pair);
-        }
+        record_equal_bytes(&mut diff);
         diff.write(self.family(), to);
     }
 
@@ -120,6 +117,13 @@ impl Table {
 
 fn fixed_sets() -> impl Iterator<Item = Set> {
     SetId::all().map(SetId::set).chain([MEMBERS])
+}
+
+pub(super) fn record_equal_bytes(diff: &mut Diff) {
+    for byte in 0..=u8::MAX {
+        let pair = Element::new(Concat::default().byte(byte).byte(byte));
+        diff.element(Edit::Add, Scope::Table, SetId::EqualBytes, pair);
+    }
 }
 
 /// Each claim takes objects out of the listing, so that only leftovers stay in it.

@@ -216,14 +216,15 @@ impl Reply {
                 }
             }
             kind::NEW_SET => Self::Set(read_set(data.attributes)?),
-            kind::NEW_ELEMENTS => {
-                let list = SetelemListAttrs::new(data.attributes).get_elements()?;
-                let elements = list.get_elem().map(|element| Element::read(&element));
-                Self::Elements(elements.collect::<Result<_, _>>()?)
-            }
+            kind::NEW_ELEMENTS => Self::Elements(read_elements(data.attributes)?),
             _ => return Ok(None),
         }))
     }
+}
+
+fn read_elements(attributes: &[u8]) -> Result<Vec<Element>, Error> {
+    let list = SetelemListAttrs::new(attributes).get_elements()?;
+    list.get_elem().map(|it| Element::read(&it)).collect()
 }
 
 fn read_chain(buffer: &[u8]) -> Result<Reply, Error> {
@@ -288,6 +289,17 @@ pub struct Change<'a> {
     pub table: &'a [u8],
     /// The chain, if what changed is a rule.
     pub chain: Option<&'a [u8]>,
+    /// The message's attributes, if what changed is elements.
+    pub element_list: Option<&'a [u8]>,
+}
+
+impl Change<'_> {
+    /// The set, and the elements that it has gained or lost. `None` for any other change.
+    pub fn elements(&self) -> Option<(Name, Vec<Element>)> {
+        let list = self.element_list?;
+        let set = SetelemListAttrs::new(list).get_set().ok()?;
+        Some((set.into(), read_elements(list).ok()?))
+    }
 }
 
 impl<'a> Notification<'a> {
@@ -312,10 +324,12 @@ impl<'a> Notification<'a> {
             }
             _ => None,
         };
+        let has_elements = matches!(data.kind, kind::NEW_ELEMENTS | kind::DEL_ELEMENTS);
         Ok(Some(Self::Changed(Change {
             family,
             table,
             chain,
+            element_list: has_elements.then_some(data.attributes),
         })))
     }
 }

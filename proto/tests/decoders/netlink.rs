@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use sluice_proto::conntrack::{Filter, Flow};
 use sluice_proto::netlink::{Body, Data, Error, Family, Protocol, messages};
 use sluice_proto::nftables::{
-    Base, ChainType, Change, Concat, Element, Hook, ListedChain, Name, Notification,
+    Base, ChainType, Concat, Element, Hook, ListedChain, Name, Notification,
 };
 use sluice_proto::nftables::{Reply, Selector, Set, Storage, Value, Verdict};
 
@@ -89,18 +89,18 @@ fn every_kind_of_element_is_read() {
 
 #[test]
 fn notifications_name_the_table_and_the_process() {
-    for (message, chain) in [
-        (samples::chain(0), None),
-        (samples::rule(), Some(&b"c"[..])),
-        (samples::elements(), None),
+    for (message, chain, elements) in [
+        (samples::chain(0), None, None),
+        (samples::rule(), Some(&b"c"[..]), None),
+        (samples::elements(), None, Some(4)),
     ] {
-        let change = Change {
-            family: Family::Ip,
-            table: b"t",
-            chain,
+        let Some(Notification::Changed(change)) = Notification::read(data(&message)).unwrap()
+        else {
+            panic!("it is no change");
         };
-        let read = Notification::read(data(&message)).unwrap();
-        assert_eq!(read, Some(Notification::Changed(change)));
+        assert_eq!((change.family, change.table), (Family::Ip, &b"t"[..]));
+        assert_eq!(change.chain, chain);
+        assert_eq!(change.elements().map(|(_, list)| list.len()), elements);
     }
     let committed = Notification::Committed {
         generation: 7,

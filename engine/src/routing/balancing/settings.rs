@@ -53,7 +53,7 @@ impl Default for Balance {
 
 impl Balance {
     /// Zero without hashing.
-    pub(super) fn buckets_of(self, pool: Policy) -> u32 {
+    pub fn buckets_of(self, pool: Policy) -> u32 {
         self.hash.map_or(0, |_| self.buckets.min(pool.capacity()))
     }
 }
