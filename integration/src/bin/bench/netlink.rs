@@ -29,7 +29,12 @@ pub fn open(netns: &Netns, groups: u32) -> Socket {
 }
 
 /// Sends a request or a batch, and waits for the acknowledgement. Returns the last object before it.
-pub fn ask(mut socket: &Socket, datagram: &[u8]) -> Option<Reply> {
+pub fn ask(socket: &Socket, datagram: &[u8]) -> Option<Reply> {
+    let answer = try_ask(socket, datagram);
+    answer.unwrap_or_else(|errno| panic!("netfilter answered with error {errno}"))
+}
+
+pub fn try_ask(mut socket: &Socket, datagram: &[u8]) -> Result<Option<Reply>, i32> {
     socket.send(datagram).expect("send to netfilter");
     let (mut buffer, mut reply) = ([0; 1024], None);
     loop {
@@ -37,8 +42,8 @@ pub fn ask(mut socket: &Socket, datagram: &[u8]) -> Option<Reply> {
         for message in netlink::messages(&buffer[..length]) {
             match message.expect("a short answer, and so no error").body {
                 Body::Data(data) => reply = Reply::read(data).expect("a known object"),
-                Body::Done => return reply,
-                Body::Failed { errno } => panic!("netfilter answered with error {errno}"),
+                Body::Done => return Ok(reply),
+                Body::Failed { errno } => return Err(errno),
             }
         }
     }

@@ -5,6 +5,7 @@ mod audit;
 mod change;
 mod conflicts;
 mod cpu;
+mod delay;
 mod failover;
 mod flows;
 mod hashing;
@@ -57,6 +58,8 @@ pub enum Scenario {
     Conflicts,
     /// A change when 250 Services hash
     Hashing,
+    /// The slowest change during a repair, a new address and a slice of 1,000 ports × 1,000
+    Delay,
     /// A change at each cluster size, for the chart
     Sweep,
     /// Cold start and restart at 5,000 × 50
@@ -88,6 +91,7 @@ impl Scenario {
             Self::HealthChecks => health_checks::run,
             Self::Conflicts => conflicts::run,
             Self::Hashing => hashing::run,
+            Self::Delay => delay::run,
             Self::Sweep => sweep::run,
             Self::StartLarge => start::large,
             Self::MemoryLarge => memory::large,
