@@ -188,7 +188,11 @@ impl PortChange {
     /// Whether an endpoint has stopped serving.
     pub fn loses_endpoint(&self) -> bool {
         let mut both = self.endpoints.iter().zip(&self.before);
-        both.any(|((_, now), before)| before.serving && !now.serving)
+        both.any(|((_, now), before)| {
+            // A suspended one still gets new flows while it is the last on this node.
+            let was_last_resort = before.in_local_pool && !now.in_local_pool;
+            (before.serving || was_last_resort) && !now.serving
+        })
     }
 
     /// The endpoints that enter or leave a pool that is in use.

@@ -56,3 +56,16 @@ fn only_news_of_the_endpoint_itself_ends_a_suspension() {
         assert_eq!(members(&routing)[0], cluster, "{endpoints}");
     }
 }
+
+#[test]
+fn a_suspended_endpoint_is_lost_again_when_it_leaves_the_local_pool() {
+    for (endpoints, is_lost) in [
+        ("2", true),
+        ("1 here, 2, 3 here", true),
+        ("1 here, 2, 3", false),
+    ] {
+        let mut routing = with_suspended("1 here, 2", "1");
+        let changes = routing.apply(put_slice("s", slice("web", endpoints)));
+        assert_eq!(changes[0].loses_endpoint(), is_lost, "{endpoints}");
+    }
+}
