@@ -524,9 +524,12 @@ impl Routing {
         if old == self.addresses {
             return;
         }
+        let pairs = || old.iter().zip(&self.addresses);
+        let gone = Vec::from_iter(pairs().map(|(old, new)| old.differing_from(new)));
+        let come = Vec::from_iter(pairs().map(|(old, new)| new.differing_from(old)));
         for (name, service) in &self.services {
-            let before = Claimant::all(name, service, &old);
-            for (before, now) in before.zip(Claimant::all(name, service, &self.addresses)) {
+            let before = Claimant::all(name, service, &gone);
+            for (before, now) in before.zip(Claimant::all(name, service, &come)) {
                 if now.depends_on_host() {
                     self.ports.reroute(self.claims.restake(&before, &now));
                 }

@@ -248,7 +248,7 @@ fn from_scratch(routing: &Routing) -> Routing {
                 .collect(),
         )
     }
-    let mut fresh = Routing::new(settings());
+    let mut fresh = Routing::new(routing.settings.clone());
     fresh.apply(Update::Node(Change::Put(
         name("node"),
         routing.node.clone(),
@@ -291,6 +291,46 @@ fn any_history_routes_as_a_build_from_scratch_does() {
             assert_eq!(routing.sizes(), fresh.sizes(), "seed {seed}, step {step}");
         }
     }
+}
+
+#[test]
+fn any_history_in_steps_does_too_and_never_gives_a_frontend_to_two_ports() {
+    let mut steps = 0;
+    for seed in 0..100 {
+        let mut dice = Dice(Rng::with_seed(seed));
+        let settings = || Settings {
+            node_port_addresses: NodePortAddresses::default(),
+            ..settings()
+        };
+        let mut at_once = Routing::new(settings());
+        let mut in_steps = Routing::new(settings());
+        let mut published = Published::new();
+        let mut take = |changes: Vec<PortChange>| {
+            for change in changes {
+                publish(&mut published, change);
+            }
+            let frontends = published.values().flat_map(|(route, _)| &route.frontends);
+            let is_shared_out = frontends.map(|(frontend, _)| frontend).all_unique();
+            assert!(is_shared_out, "seed {seed}");
+        };
+        for _ in 0..60 {
+            let update = dice.update();
+            at_once.apply(update.clone());
+            take(in_steps.begin(update, dice.0.usize(..3)).changes);
+            take(in_steps.go_on(dice.0.usize(..3)));
+        }
+        while in_steps.is_behind(None) {
+            take(in_steps.go_on(1));
+            steps += 1;
+        }
+        let mut expected = Published::new();
+        for change in from_scratch(&at_once).everything() {
+            publish(&mut expected, change);
+        }
+        assert_eq!(published, expected, "seed {seed}");
+        assert_eq!(in_steps.sizes(), at_once.sizes(), "seed {seed}");
+    }
+    assert!(steps > 0);
 }
 
 #[test]

@@ -1,11 +1,12 @@
-//! How much work a change is.
+//! How much work a change is, and what it leaves alone.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use itertools::{EitherOrBoth, Itertools};
 
-use super::{Endpoints, Exposure, Frontend, Policy, PortChange, Route};
+use super::{Addresses, Endpoints, Exposure, Frontend, Policy, PortChange, Route};
 
 /// The least that a pool with weights has.
 const WEIGHTED_SLOTS: usize = 1024;
@@ -61,6 +62,19 @@ impl PortChange {
             of_new.extend(in_new);
         }
         [old.with_only(of_old), new.with_only(of_new)].map(|route| Some(Arc::new(route)))
+    }
+}
+
+impl Addresses {
+    /// Without the NodePort addresses that both have. One stays, as having none is a case of its own.
+    pub(super) fn differing_from(&self, other: &Self) -> Self {
+        let is_common = |ip: &IpAddr| other.node_ports.binary_search(ip).is_ok();
+        let first = self.node_ports.iter().copied().find(is_common);
+        let mut differing = self.clone();
+        differing
+            .node_ports
+            .retain(|ip| !is_common(ip) || Some(*ip) == first);
+        differing
     }
 }
 
