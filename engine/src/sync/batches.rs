@@ -16,6 +16,8 @@ use crate::table::{Pool, Scope, Unit};
 
 /// A large load is committed while it is being planned, so that it is never in memory whole.
 const BUFFERED_ELEMENTS: usize = 2048;
+/// The first batches of a new table.
+const FEWEST_ELEMENTS: usize = 64;
 const RETRIES: u32 = 3;
 
 /// What the kernel has acknowledged.
@@ -52,6 +54,7 @@ pub struct Batches<'a> {
     units: Vec<Unit>,
     buffered: usize,
     has_sent: bool,
+    starts_small: bool,
     written: Written,
     failure: Option<CommitError>,
 }
@@ -74,12 +77,26 @@ impl<'a> Batches<'a> {
             units: Vec::new(),
             buffered: 0,
             has_sent: false,
+            starts_small: false,
             failure: None,
         }
     }
 
     pub fn routing(&self) -> &'a Routing {
         self.routing
+    }
+
+    /// For empty sets. The kernel doubles a set's hash table only between commits, and inserts
+    /// slowly into one that is too small. So each batch adds a small share to what is there.
+    pub fn start_small(&mut self) {
+        self.starts_small = true;
+    }
+
+    fn size(&self) -> usize {
+        match self.starts_small {
+            true => (self.written.elements / 16).clamp(FEWEST_ELEMENTS, BUFFERED_ELEMENTS),
+            false => BUFFERED_ELEMENTS,
+        }
     }
 
     pub fn push(&mut self, unit: Unit) {
@@ -96,7 +113,7 @@ impl<'a> Batches<'a> {
         };
         self.buffered += unit.elements().max(unit.operations.len());
         self.units.push(unit);
-        if self.buffered >= BUFFERED_ELEMENTS {
+        if self.buffered >= self.size() {
             self.flush();
         }
     }

@@ -193,6 +193,9 @@ impl Ruleset {
         let blame = blame.max(self.set_aside.blame());
         self.set_aside.forget();
         let mut batches = Batches::new(turn, &mut self.set_aside, blame);
+        if !found.iter().any(Found::exists) {
+            batches.start_small();
+        }
         for unit in found.iter().filter_map(Found::wake) {
             batches.push(unit);
         }

@@ -28,7 +28,7 @@ const SLOTS: Set = Set {
 const ELEMENT_BYTES: usize = 64;
 
 /// A set's hash table grows only between commits, so the fewest batches need not be the fastest.
-pub const BATCH_SIZES: [usize; 2] = [2048, usize::MAX];
+pub const BATCH_SIZES: [usize; 3] = [64, 2048, usize::MAX];
 
 /// The socket keeps the namespace alive.
 pub struct Table(Socket);

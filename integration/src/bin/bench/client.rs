@@ -47,6 +47,28 @@ impl Client {
         discard(self.get(resource, query))
     }
 
+    /// The same by a streaming list.
+    pub fn stream(&self, resource: Resource) -> u64 {
+        let query = "watch=true&allowWatchBookmarks=true&sendInitialEvents=true\
+                     &resourceVersionMatch=NotOlderThan";
+        let mut body = self.get(resource, query);
+        let (mut decoder, mut buffer) = (WatchDecoder::default(), vec![0; 64 << 10]);
+        let mut bytes = 0;
+        loop {
+            let length = body.read(&mut buffer).expect("a whole list");
+            assert!(length > 0, "the watch has ended before the list");
+            bytes += length as u64;
+            decoder.push(&buffer[..length]);
+            while let Some(event) = decoder.next_event().expect("a watch in protobuf") {
+                match event {
+                    WatchEvent::Added(_) => {}
+                    WatchEvent::Bookmark(_) => return bytes,
+                    other => panic!("{other:?} in a streaming list"),
+                }
+            }
+        }
+    }
+
     /// Says when each later change to a slice has arrived. It ends with the receiver.
     pub fn watch(&self) -> Receiver<Instant> {
         let version = self.version();

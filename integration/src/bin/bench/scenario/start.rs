@@ -7,7 +7,8 @@
 //! The reference is the sum of two things. One is the download of both lists, side by
 //! side on new connections, unpaged and consistent, without decoding. The other is
 //! [`crate::bare`]'s load of the same elements, in small batches or large, whichever is
-//! faster. Starts and references take turns.
+//! faster. Starts and references take turns. A second reference has streaming lists, which the
+//! agent asks for, and which the API server takes longer to send.
 //!
 //! For the restart, the agent is killed and one endpoint is replaced. The clock stops
 //! when the next agent has committed that. At the larger size, the table also gets a slot that
@@ -19,6 +20,7 @@ use std::time::Instant;
 
 use sluice_integration::Resource;
 
+use crate::client::Client;
 use crate::report::Report;
 use crate::rig::{Contender, Rig};
 use crate::run::Run;
@@ -64,37 +66,44 @@ fn sluice(rig: &mut Rig, report: &mut Report, rounds: u32) -> f64 {
     // Kept to the end, or the kernel would be dismantling one during the next start.
     let mut tables = Vec::new();
     let round = |_| {
-        let (download, _) = download(rig, "");
-        let [pieces, whole] = bare::BATCH_SIZES.map(|size| {
+        let (listed, _) = download(rig, |client, list| client.download(list, ""));
+        let (streamed, _) = download(rig, Client::stream);
+        let [small, large, whole] = bare::BATCH_SIZES.map(|size| {
             let (table, load) = bare::Table::load(&rig.workload, size);
             tables.push(table);
             load.as_secs_f64()
         });
-        [download, pieces, whole, cold_start(rig)]
+        [listed, streamed, small, large, whole, cold_start(rig)]
     };
     let rounds: Vec<_> = (0..rounds).map(round).collect();
-    let [lists, pieces, whole, start] =
-        [0, 1, 2, 3].map(|n| median(rounds.iter().map(|round| round[n])));
-    let load = pieces.min(whole);
+    let [lists, streams, small, large, whole, start] =
+        [0, 1, 2, 3, 4, 5].map(|n| median(rounds.iter().map(|round| round[n])));
+    let load = small.min(large).min(whole);
     let measure = format!("cold start / bare download + bare load, {size}");
     report
         .ratio(measure, Seconds, [start, lists + load])
-        .target(AtMost(2.0));
+        .target(AtMost(1.5));
+    report.ratio(
+        "the same with streaming lists",
+        Seconds,
+        [start, streams + load],
+    );
     report.figure("bare download", Seconds, lists);
-    let (cached, bytes) = download(rig, "resourceVersion=0");
-    report.figure("bare download from the API server's cache", Seconds, cached);
+    report.figure("bare download of streaming lists", Seconds, streams);
+    let (_, bytes) = download(rig, |client, list| client.download(list, ""));
     report.figure("size of the lists", Bytes, bytes);
     report.figure("bare load", Seconds, load);
+    report.figure("bare load in large batches", Seconds, large.min(whole));
     restart(rig, report);
     start
 }
 
 /// The time, and the number of bytes.
-fn download(rig: &Rig, query: &str) -> (f64, f64) {
+fn download(rig: &Rig, fetch: fn(&Client, Resource) -> u64) -> (f64, f64) {
     let lists = [Resource::Services, Resource::Slices].map(|resource| (rig.reader(), resource));
     let began = Instant::now();
     let bytes: u64 = thread::scope(|scope| {
-        let threads = lists.map(|(client, list)| scope.spawn(move || client.download(list, query)));
+        let threads = lists.map(|(client, list)| scope.spawn(move || fetch(&client, list)));
         threads
             .map(|thread| thread.join().expect("a list"))
             .iter()
