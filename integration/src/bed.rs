@@ -63,7 +63,7 @@ impl Bed {
             plan::API_SERVER,
             plan::GATEWAY,
         );
-        let (a, b) = (Node::create(&lan, 'a', 1), Node::create(&lan, 'b', 2));
+        let (a, b) = (Node::create(&lan, "a", 1), Node::create(&lan, "b", 2));
         for (node, other) in [(&a, &b), (&b, &a)] {
             other.route(node.pod_cidr, node.ips);
             lan.gateway.route(node.pod_cidr, node.ips);
@@ -80,6 +80,13 @@ impl Bed {
             barrier: Barrier::default(),
             clients: AtomicU32::new(1),
         }
+    }
+
+    /// One more node, numbered from 0. No other has a route to its pods.
+    pub fn add_node(&self, number: u32) -> Node {
+        let node = Node::create(&self.lan, &number.to_string(), 3 + number);
+        self.api.create(Resource::Nodes, &node.object());
+        node
     }
 
     /// Another client outside the cluster, whose packets for Services arrive at `node`.
@@ -139,6 +146,13 @@ impl Bed {
         let proxies = [&self.a, &self.b].map(|node| self.newest_proxy(node));
         let proxies = proxies.iter().flatten().filter(|proxy| !proxy.was_ended());
         let proxies: Vec<&Proxy> = proxies.map(Arc::as_ref).collect();
+        self.barrier.pass(&self.api, &self.lan.gateway, &proxies);
+    }
+
+    /// The same for proxies that the caller has spawned. A first load may still be under way.
+    #[track_caller]
+    pub fn sync_proxies(&self, proxies: &[Proxy]) {
+        let proxies = Vec::from_iter(proxies);
         self.barrier.pass(&self.api, &self.lan.gateway, &proxies);
     }
 

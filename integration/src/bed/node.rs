@@ -33,15 +33,15 @@ impl Node {
     /// How the names of the interfaces of [`Self::pod`] start.
     pub const POD_INTERFACE_PREFIX: &str = "pod";
 
-    pub(crate) fn create(lan: &Lan, letter: char, number: u32) -> Self {
+    pub(crate) fn create(lan: &Lan, suffix: &str, number: u32) -> Self {
         let netns = Netns::create();
         netns.set_sysctl("ipv4/ip_forward", "1");
         netns.set_sysctl("ipv6/conf/all/forwarding", "1");
-        let (name, ips) = (format!("node-{letter}"), plan::LAN.nth(10 + number));
+        let (name, ips) = (format!("node-{suffix}"), plan::LAN.nth(10 + number));
         Self {
             host: lan.plug(&name, netns, ips, plan::GATEWAY),
             pod_cidr: plan::PODS.part(number, 8),
-            zone: format!("zone-{letter}"),
+            zone: format!("zone-{suffix}"),
             pods: AtomicU32::new(0),
             bridge: Once::new(),
         }

@@ -56,7 +56,7 @@ impl Sandboxed {
         dns::serve(&lan.gateway);
 
         let kubeconfig = control.kubeconfig(User::Admin, ControlPlane::address());
-        let [a, b] = [('a', 1), ('b', 2)].map(|(letter, n)| Node::create(&lan, letter, n));
+        let [a, b] = [("a", 1), ("b", 2)].map(|(letter, n)| Node::create(&lan, letter, n));
         for (host, node) in [
             (&*a, &b),
             (&*b, &a),

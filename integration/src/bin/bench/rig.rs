@@ -90,6 +90,13 @@ impl Rig {
         }
     }
 
+    pub fn restart_api_server(&mut self) {
+        self.bed.control.restart_api_server();
+        // A server's first write of each kind costs more than later ones.
+        self.bed.sync_proxies(&[]);
+        wait_until_idle(&self.bed.control.api_server);
+    }
+
     /// A client with a proxy's place and permissions.
     pub fn reader(&self) -> Client {
         Client::new(&self.bed.control, &self.station.node, User::Proxy)

@@ -4,6 +4,7 @@ mod affinity;
 mod audit;
 mod change;
 mod conflicts;
+mod control_plane;
 mod cpu;
 mod delay;
 mod failover;
@@ -48,6 +49,8 @@ pub enum Scenario {
     Flows,
     /// Failed connections after a crash, with a lost node and in a rollout, against kube-proxy's
     Failover,
+    /// What 20 proxies cost the API server at 1,000 × 10, when they start and when it restarts
+    ControlPlane,
     /// A change, and kernel memory, when 1,000 Services have affinity
     Affinity,
     /// A start and changes among 2,000 Services with affinity, against 200
@@ -86,6 +89,7 @@ impl Scenario {
             Self::Leftovers => leftovers::run,
             Self::Flows => flows::run,
             Self::Failover => failover::run,
+            Self::ControlPlane => control_plane::run,
             Self::Affinity => affinity::run,
             Self::Pools => pools::run,
             Self::HealthChecks => health_checks::run,

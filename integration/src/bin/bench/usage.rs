@@ -12,6 +12,12 @@ pub fn peak(process: &Process) -> f64 {
     1024.0 * process.memory_kib(|status| status.vmhwm) as f64
 }
 
+/// Lets [`peak`] begin again at what is resident now.
+pub fn forget_peak(process: &Process) {
+    let file = format!("/proc/{}/clear_refs", process.id());
+    std::fs::write(file, "5").expect("reset the peak");
+}
+
 /// The memory that the kernel has allocated for itself, on the whole machine.
 pub fn kernel() -> f64 {
     let memory = Meminfo::current().expect("read /proc/meminfo");
