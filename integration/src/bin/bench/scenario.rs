@@ -43,6 +43,8 @@ pub enum Scenario {
     Cpu,
     /// First packet and throughput, against kube-proxy's
     Packets,
+    /// A change in a Service that hashes, and in one beside it
+    Hashing,
     /// A change beside the rules that kube-proxy left
     Leftovers,
     /// A change while 200,000 UDP flows are being cleared
@@ -59,8 +61,6 @@ pub enum Scenario {
     HealthChecks,
     /// The log and CPU while 300 Services that claim one address are deleted
     Conflicts,
-    /// A change when 250 Services hash
-    Hashing,
     /// The slowest change during a repair, a new address and a slice of 1,000 ports × 1,000
     Delay,
     /// A change at each cluster size, for the chart

@@ -26,6 +26,7 @@ pub struct Outside {
     /// From the same start until the kernel announces the commit with the new endpoint in it.
     pub commit: f64,
     pub objects: u32,
+    pub service: u32,
 }
 
 /// One change by Sluice's own metrics, and the same elements without Sluice.
@@ -74,6 +75,7 @@ impl<'a> Stopwatch<'a> {
             watch: (self.arrival() - began).as_secs_f64(),
             commit: (commit.at - began).as_secs_f64(),
             objects: commit.objects,
+            service: change.slice.service,
         };
         let extra = after();
         spot_check(self.rig, &change, self.timed);
