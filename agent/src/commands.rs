@@ -71,7 +71,7 @@ pub fn list_kube_proxy() -> anyhow::Result<()> {
     let own = runtime()?.block_on(kernel::addresses::all())?;
     let frontends = frontends::read(&mut socket, &own)?.into_iter();
     let mut found = KubeProxyRules {
-        addresses: frontends.map(|it| (it.ip, it.port).into()).collect(),
+        addresses: frontends.map(Into::into).collect(),
         in_ipvs_mode: frontends::is_in_ipvs_mode(),
         needed_by_calico: false,
     };

@@ -8,6 +8,7 @@ use serde::Serialize;
 use sluice_proto::admin::{self as api, Refusal};
 
 use crate::error::Result;
+use crate::summary::{Group, Remark, remarks};
 
 /// Of one Service, over all nodes.
 pub const MOST_CLIENTS: usize = 100;
@@ -73,10 +74,14 @@ pub struct Totals {
     /// By `namespace/name`.
     pub services: BTreeMap<String, ServiceSum>,
     /// Each node whose counts are not whole, and why.
-    pub gaps: Vec<(String, String)>,
+    gaps: Vec<(String, String)>,
 }
 
 impl Totals {
+    pub fn gaps(&self) -> Vec<Group<Remark>> {
+        remarks(self.gaps.iter().map(|(node, why)| (&**node, why)))
+    }
+
     pub fn add(&mut self, node: &str, traffic: api::Traffic) {
         let gaps = gaps(&traffic).into_iter();
         self.gaps.extend(gaps.map(|why| (node.to_owned(), why)));

@@ -43,10 +43,15 @@ impl Frontend {
     }
 }
 
+impl From<Frontend> for SocketAddr {
+    fn from(frontend: Frontend) -> Self {
+        Self::new(frontend.ip, frontend.port)
+    }
+}
+
 impl fmt::Display for Frontend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let address = SocketAddr::new(self.ip, self.port);
-        write!(f, "{address}/{}", self.protocol)
+        write!(f, "{}/{}", SocketAddr::from(*self), self.protocol)
     }
 }
 

@@ -206,7 +206,7 @@ impl Machine {
         let mut flow = Flow {
             protocol: frontend.protocol,
             source: SocketAddr::new(client, 999),
-            destination: SocketAddr::new(frontend.ip, frontend.port),
+            destination: frontend.into(),
             reply_source: target.into(),
             replied,
             reply_destination: SocketAddr::new(client, 999),

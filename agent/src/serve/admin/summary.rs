@@ -1,7 +1,5 @@
 //! A few words on each Service.
 
-use std::net::SocketAddr;
-
 use itertools::Itertools;
 use sluice_engine::routing::{Exposure, ObjectName, Snapshot};
 use sluice_proto::admin as api;
@@ -28,7 +26,7 @@ fn of_service(ports: &[Snapshot], winners: &Winners, applied: bool) -> api::Serv
     for (id, snapshot) in ids.iter().zip(ports) {
         for &(frontend, exposure) in &snapshot.route.frontends {
             if exposure == Exposure::ClusterIp {
-                addresses.push((id, SocketAddr::new(frontend.ip, frontend.port)));
+                addresses.push((id, frontend.into()));
             }
         }
         addresses.extend(snapshot.memberships.ready().map(|it| (id, it.into())));

@@ -1,7 +1,6 @@
 //! Joins the kernel's counters with conntrack's entries, in the admin API's terms.
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
 use std::time::Instant;
 
 use itertools::Itertools;
@@ -104,13 +103,13 @@ impl Service {
 
     fn finish(self, name: &ObjectName, clients: &[Client]) -> api::ServiceTraffic {
         let frontend = |(frontend, counts): (Frontend, _)| api::FrontendTraffic {
-            address: address(frontend),
+            address: frontend.into(),
             protocol: view::protocol(frontend.protocol),
             counts,
         };
         let endpoint =
             |((frontend, target), counts): ((Frontend, Target), _)| api::EndpointTraffic {
-                frontend: address(frontend),
+                frontend: frontend.into(),
                 protocol: view::protocol(frontend.protocol),
                 address: target.into(),
                 counts,
@@ -148,7 +147,7 @@ fn add_open(counts: &mut api::Counts, open: Open) {
 fn client(client: &Client) -> api::Client {
     api::Client {
         address: client.ip,
-        destination: address(client.dialled),
+        destination: client.dialled.into(),
         protocol: view::protocol(client.dialled.protocol),
         reason: refusal(client.refusal),
         packets: client.packets,
@@ -163,8 +162,4 @@ fn refusal(why: Refusal) -> api::Refusal {
         Refusal::LocalPolicy => api::Refusal::LocalPolicy,
         Refusal::SourceRange => api::Refusal::SourceRange,
     }
-}
-
-fn address(frontend: Frontend) -> SocketAddr {
-    SocketAddr::new(frontend.ip, frontend.port)
 }

@@ -26,8 +26,8 @@ pub fn port_routing(
     listening: &Listening,
 ) -> api::PortRouting {
     let route = &*snapshot.route;
-    let localhost = route.localhost.iter().map(|at| {
-        let address = (at.ip, at.port).into();
+    let localhost = route.localhost.iter().map(|&at| {
+        let address = at.into();
         api::Localhost {
             address,
             listening: listening.on(address),
@@ -83,15 +83,15 @@ fn pool_balance(route: &Route, pool: &PoolShares) -> api::PoolBalance {
 }
 
 pub fn conflicts(route: &Route, winners: &Winners) -> impl Iterator<Item = api::Conflict> {
-    route.conflicts.iter().map(|at| api::Conflict {
-        address: (at.ip, at.port).into(),
-        winner: winners[at].to_string(),
+    route.conflicts.iter().map(|&at| api::Conflict {
+        address: at.into(),
+        winner: winners[&at].to_string(),
     })
 }
 
 pub fn omitted(route: &Route) -> impl Iterator<Item = api::Omitted> {
     route.omitted.iter().map(|&(at, reason)| api::Omitted {
-        address: (at.ip, at.port).into(),
+        address: at.into(),
         reason,
     })
 }
@@ -180,7 +180,7 @@ fn frontend(route: &Route, frontend: Frontend, exposure: Exposure) -> api::Front
     let (main, outside) = route.pools_of(exposure);
     let ranges = route.guard(exposure).unwrap_or_default();
     api::Frontend {
-        address: (frontend.ip, frontend.port).into(),
+        address: frontend.into(),
         kind: match exposure {
             Exposure::ClusterIp => api::FrontendKind::ClusterIp,
             Exposure::LoadBalancer => api::FrontendKind::LoadBalancer,

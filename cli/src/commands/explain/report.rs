@@ -16,7 +16,7 @@ use crate::cluster::inventory::Objects;
 use crate::cluster::slice::{Conditions, PodRef};
 use crate::error::Result;
 use crate::fleet::{self, traffic::Totals};
-use crate::summary::{self, Group, Remark, count, group, names, remarks};
+use crate::summary::{self, Group, Remark, count, group, names};
 use crate::suspensions::{self, Suspended};
 use crate::terminal::{Page, Report, Span, Tone};
 
@@ -126,7 +126,7 @@ impl Explanation {
             lagging_pods: cause::lagging(service, slices, pods),
             disagreements: gather(&views, |view| view.differences.iter().map_into().collect()),
             unconfirmed: group(doubts),
-            traffic_unknown: remarks(totals.gaps.iter().map(|(node, why)| (&**node, why))),
+            traffic_unknown: totals.gaps(),
             caveats: Vec::new(),
             all: false,
         }

@@ -132,7 +132,7 @@ impl Top {
             clients: Vec::new(),
             omitted_clients: 0,
             unconfirmed: remarks(errors),
-            incomplete: remarks(totals.gaps.iter().map(|(node, why)| (&**node, why))),
+            incomplete: totals.gaps(),
             outdated: None,
             scope: scope.clone(),
             layout,

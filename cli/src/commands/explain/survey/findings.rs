@@ -178,7 +178,7 @@ impl Round {
         Look {
             services: self.inventory.len() + only_in_agents.count(),
             findings,
-            incomplete: remarks(self.totals.gaps.iter().map(|(node, why)| (&**node, why))),
+            incomplete: self.totals.gaps(),
             is_hasty: false,
             changing: Vec::new(),
             nodes: outcomes.len(),
