@@ -80,25 +80,40 @@ impl Table {
 
     pub fn apply(&mut self, change: &PortChange, diff: &mut Diff) {
         let id = &change.port;
-        if change.is_rerouted() {
-            // What the two routes have in common cancels out in the diff.
-            let [old, new] = change.differing_routes();
-            let port = self.ports.remove(id).zip(old);
-            let port = port.map(|(port, old)| Port::rerouted(Some(*port), old));
-            if let Some(port) = &port {
-                self.record(id, port, Edit::Delete, diff);
-            }
-            let Some((new, whole)) = new.zip(change.route.clone()) else {
-                return;
-            };
-            let port = Port::rerouted(port, new);
-            self.record(id, &port, Edit::Add, diff);
-            let port = Port::rerouted(Some(port), whole);
-            self.ports.insert(id.clone(), Box::new(port));
+        // New frontends must not get the many slots that a cap is about to take away, even in a diff.
+        if let Some(port) = self
+            .ports
+            .get_mut(id)
+            .filter(|port| port.sheds_slots(change))
+        {
+            port.update(change, diff);
+            return self.reroute(change, diff);
         }
+        self.reroute(change, diff);
         if let Some(port) = self.ports.get_mut(id) {
             port.update(change, diff);
         }
+    }
+
+    /// What the two routes have in common cancels out in the diff.
+    fn reroute(&mut self, change: &PortChange, diff: &mut Diff) {
+        if !change.is_rerouted() {
+            return;
+        }
+        let id = &change.port;
+        let [old, new] = change.differing_routes();
+        let port = self.ports.remove(id).zip(old);
+        let port = port.map(|(port, old)| Port::rerouted(Some(*port), old));
+        if let Some(port) = &port {
+            self.record(id, port, Edit::Delete, diff);
+        }
+        let Some((new, whole)) = new.zip(change.route.clone()) else {
+            return;
+        };
+        let port = Port::rerouted(port, new);
+        self.record(id, &port, Edit::Add, diff);
+        let port = Port::rerouted(Some(port), whole);
+        self.ports.insert(id.clone(), Box::new(port));
     }
 
     /// Rewrites the chains that differ under a new shape.

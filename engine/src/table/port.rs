@@ -129,6 +129,20 @@ impl Port {
         }
     }
 
+    /// Whether a pool that is weighted or hashed will have fewer slots.
+    pub fn sheds_slots(&self, change: &PortChange) -> bool {
+        let planned = |pool| {
+            change
+                .shares
+                .as_ref()
+                .map_or(0, |it| it.of(pool).slot_count())
+        };
+        Policy::ALL.into_iter().any(|pool| {
+            let uneven = self.uneven[pool as usize].as_ref();
+            uneven.is_some_and(|uneven| uneven.slots.len() > planned(pool))
+        })
+    }
+
     pub fn update(&mut self, change: &PortChange, diff: &mut Diff) {
         let classes = self.classes();
         for policy in Policy::ALL {

@@ -1,5 +1,6 @@
 //! What single changes write.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use expect_test::{Expect, expect};
@@ -10,7 +11,7 @@ use sluice_proto::nftables::{Name, Operation};
 use super::{Bench, text};
 use crate::kernel::fake::Tables;
 use crate::routing::fixtures::*;
-use crate::routing::{Change, Policy, Service, Update};
+use crate::routing::{Change, Hash, Policy, Service, Update};
 use crate::table::{MEMBERS, PoolId, Scope, Unit};
 
 fn serving(web: Service, endpoints: &str) -> Bench {
@@ -261,4 +262,20 @@ fn a_new_table_gets_its_draws_before_its_slots_and_its_entrances_after() {
     let slot = written.find("add element slots").unwrap();
     let entrance = written.find("add rule prerouting").unwrap();
     assert!(last_draw < slot && slot < entrance, "{written}");
+}
+
+#[test]
+fn frontends_that_push_a_service_past_the_cap_get_no_buckets_even_for_a_moment() {
+    let mut bench = Bench::new(routing(), Family::Ip);
+    let mut web = hashing("10.96.0.1", Hash::Client);
+    bench.apply([
+        put_service("web", web.clone()),
+        put_slice("s", slice("web", "1, 2")),
+    ]);
+    web.external_ips = (0..600)
+        .map(|n| IpAddr::V4((0x0b00_0000 + n).into()))
+        .collect();
+    let used = allocation_counter::measure(|| drop(bench.apply([put_service("web", web)])));
+    assert!(used.bytes_max < 8 << 20, "{} bytes", used.bytes_max);
+    assert_eq!(text(&bench.restart()), "");
 }
