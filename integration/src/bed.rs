@@ -34,6 +34,7 @@ pub struct Bed {
     pub control: Lease,
     barrier: Barrier,
     clients: AtomicU32,
+    has_large_updates: bool,
 }
 
 impl Bed {
@@ -79,7 +80,15 @@ impl Bed {
             control,
             barrier: Barrier::default(),
             clients: AtomicU32::new(1),
+            has_large_updates: false,
         }
+    }
+
+    /// Sluice writes a large update in steps, which a later change overtakes. With this,
+    /// [`Self::sync`] also waits until each agent says that it has applied everything.
+    pub fn with_large_updates(mut self) -> Self {
+        self.has_large_updates = true;
+        self
     }
 
     /// One more node, numbered from 0. No other has a route to its pods.
@@ -147,6 +156,9 @@ impl Bed {
         let proxies = proxies.iter().flatten().filter(|proxy| !proxy.was_ended());
         let proxies: Vec<&Proxy> = proxies.map(Arc::as_ref).collect();
         self.barrier.pass(&self.api, &self.lan.gateway, &proxies);
+        if self.has_large_updates {
+            proxies.into_iter().for_each(barrier::wait_for_last_step);
+        }
     }
 
     /// The same for proxies that the caller has spawned. A first load may still be under way.

@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use sluice_proto::admin;
 
-use super::proxy::Proxy;
+use super::proxy::{Program, Proxy};
 use crate::api::{Api, Endpoint, Resource, Service, Slice};
 use crate::network::{Family, Host};
 use crate::traffic::{Frontend, Outcome, Protocol};
@@ -53,6 +54,16 @@ fn wait_for_connection(proxy: &Proxy, marker: &Frontend) {
                 .node
                 .flow(target)
                 .connect_within(Duration::from_millis(20))
+        });
+    }
+}
+
+/// kube-proxy and the released agent write each update whole.
+#[track_caller]
+pub fn wait_for_last_step(proxy: &Proxy) {
+    if proxy.program == Program::Sluice {
+        eventually_eq("applied", Value::Bool(true), || {
+            proxy.get(admin::PORT, "/v1/endpoints/192.0.2.1").json()["applied"].take()
         });
     }
 }

@@ -130,6 +130,7 @@ impl Launch {
 
 pub struct Proxy {
     process: Process,
+    pub(super) program: Program,
     pub node: Host,
     /// Holds `config.json`, if the launch has a file.
     pub directory: TempDir,
@@ -161,6 +162,7 @@ impl Proxy {
         let name = format!("{:?} on {}", launch.program, node.name);
         Self {
             process: Process::spawn(&name, &node.netns, &mut command),
+            program: launch.program,
             node: node.clone(),
             directory,
         }

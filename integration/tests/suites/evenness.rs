@@ -69,7 +69,7 @@ fn the_local_pool_is_even() {
 /// These endpoints do not exist. Conntrack tells where each datagram was sent.
 fn a_large_pool_is_even() {
     const ENDPOINTS: u32 = 129;
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let client = bed.a.pod("client");
     let endpoints = (1..=ENDPOINTS).map(|n| Endpoint::at(plan::SPARE.nth(n)));
     let web = bed.serve(&Service::new("web"), endpoints);

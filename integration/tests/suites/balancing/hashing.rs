@@ -60,7 +60,7 @@ fn distinct(choices: &[String]) -> BTreeSet<&str> {
 }
 
 fn nodes_agree_through_restarts_and_any_order_of_events() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let ([one, two], [three, four]) = (bed.a.pods(["1", "2"]), bed.b.pods(["3", "4"]));
     let clients = clients(&bed, 12);
     let all = [&one, &two, &three, &four].map(Pod::endpoint);
@@ -88,7 +88,7 @@ fn nodes_agree_through_restarts_and_any_order_of_events() {
 }
 
 fn ten_endpoints_share_evenly_and_removing_one_moves_few_others() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let pods = bed
         .a
         .pods(["0", "1", "2", "3", "4", "5", "6", "7", "8", "9"]);
@@ -132,7 +132,7 @@ fn ten_endpoints_share_evenly_and_removing_one_moves_few_others() {
 }
 
 fn the_pool_is_chosen_first_and_a_pin_beats_the_hash() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let ([one, two], far) = (bed.a.pods(["1", "2"]), bed.b.pod("far"));
     let clients = clients(&bed, 12);
     let reached =
@@ -171,7 +171,8 @@ fn the_pool_is_chosen_first_and_a_pin_beats_the_hash() {
 }
 
 fn a_hashed_client_fails_over_and_returns() {
-    let scene = Scene::start();
+    let mut scene = Scene::start();
+    scene.bed = scene.bed.with_large_updates();
     let Scene { agent, client, .. } = &scene;
     let web = scene.serve(hashing("hash-client"));
     wait_after_resets(client);
@@ -191,7 +192,7 @@ fn a_hashed_client_fails_over_and_returns() {
 }
 
 fn damage_to_the_buckets_is_repaired() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let pods = bed.a.pods(["1", "2", "3"]);
     let clients = clients(&bed, 6);
     let service = hashing("hash-client").spec(json!({"ports": [{"name": "tcp", "port": 80}]}));
@@ -212,7 +213,7 @@ fn damage_to_the_buckets_is_repaired() {
 }
 
 fn switching_a_live_service_fails_no_connection() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let ([client, one, two], far) = (bed.a.pods(["client", "1", "2"]), bed.b.pod("far"));
     let service = |balance| hashing(balance).node_port_at(30_080).external_local();
     let web = bed.serve(&service("random"), [one.endpoint(), two.endpoint()]);

@@ -41,7 +41,7 @@ fn balance(client: &Host, web: &Served) -> &'static str {
 }
 
 fn the_scheduler_is_the_default_and_an_annotation_overrides_it() {
-    let bed = Bed::without_proxies();
+    let bed = Bed::without_proxies().with_large_updates();
     let [client, one, two] = bed.a.pods(["client", "1", "2"]);
     let web = bed.api.put_service(&Service::new("web"));
     bed.api
@@ -82,7 +82,7 @@ fn the_check_names_a_scheduler_that_becomes_random() {
 }
 
 fn bad_values_are_events_and_the_service_works() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let [client, one, two] = bed.a.pods(["client", "1", "2"]);
     let service = Service::new("web")
         .annotated("sluice/balance", "sticky")
@@ -121,7 +121,7 @@ fn bad_values_are_events_and_the_service_works() {
 }
 
 fn a_service_past_the_cap_draws_at_random_and_is_reported() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let [client, one, two] = bed.a.pods(["client", "1", "2"]);
     let endpoints = [one.endpoint(), two.endpoint()];
     let hashing = |name| Service::new(name).annotated("sluice/balance", "hash-client");

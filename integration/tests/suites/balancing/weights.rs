@@ -16,7 +16,7 @@ tests![
 ];
 
 fn shares_match_the_weights_in_each_pool() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let ([client, canary, near], far) =
         (bed.a.pods(["client", "canary", "near"]), bed.b.pod("far"));
     let web = bed.serve(
@@ -46,7 +46,7 @@ fn shares_match_the_weights_in_each_pool() {
 }
 
 fn weight_0_gets_new_connections_only_as_a_last_resort() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let [client, old, new] = bed.a.pods(["client", "old", "new"]);
     let web = bed.set_service(&Service::new("web").affinity(600));
     let frontend = web.cluster_ip();
@@ -79,7 +79,7 @@ fn weight_0_gets_new_connections_only_as_a_last_resort() {
 }
 
 fn a_load_balancer_leaves_a_node_that_has_only_weight_0() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let (near, far) = (bed.a.pod("near"), bed.b.pod("far"));
     let web = bed.serve(
         &Service::new("web").exposed().external_local(),
@@ -106,7 +106,7 @@ fn slow_start(duration: &str) -> Service {
 }
 
 fn ramps_overlap_and_a_restart_ramps_nobody() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let [client, warm, second, third] = bed.a.pods(["client", "warm", "second", "third"]);
     let web = bed.serve(&Service::new("web"), [warm.endpoint()]);
     let frontend = web.cluster_ip();
@@ -151,7 +151,7 @@ fn ramps(bed: &Bed) -> Vec<Option<(u32, u32)>> {
 }
 
 fn a_share_rises_by_itself_until_it_is_whole() {
-    let bed = Bed::start();
+    let bed = Bed::start().with_large_updates();
     let [client, warm, new] = bed.a.pods(["client", "warm", "new"]);
     let web = bed.serve(&Service::new("web"), [warm.endpoint()]);
     bed.set_service(&slow_start("3s"));

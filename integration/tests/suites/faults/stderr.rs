@@ -37,7 +37,7 @@ fn flood(bed: &Bed, rival: &str) {
 fn a_full_pipe_holds_up_no_change_no_probe_and_no_exit() {
     let (reader, writer) = io::pipe().expect("a pipe");
     let launch = logging_to(&writer);
-    let mut scene = Scene::on(Bed::without_proxies(), &launch);
+    let mut scene = Scene::on(Bed::without_proxies().with_large_updates(), &launch);
     scene.stop_traffic();
     let agent = scene.agent();
     flood(&scene.bed, "second");
