@@ -12,8 +12,10 @@ pub mod fixtures;
 mod health;
 mod host;
 mod mismatch;
+mod node;
 mod objects;
 mod ports;
+mod queries;
 mod relay;
 mod reserved;
 mod route;
@@ -23,14 +25,10 @@ mod sizes;
 mod tests;
 mod work;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
-
-use itertools::Itertools;
-use sluice_proto::admin::Reason;
-use sluice_proto::netlink::{Family, Protocol};
 
 use balancing::Balancing;
 pub use balancing::{BUCKETS, Balance, DEFAULT_WEIGHT, Draw, Hash, Member, PoolShares, Shares};
@@ -243,175 +241,6 @@ impl Routing {
         step
     }
 
-    /// Every port, as if it were new.
-    pub fn everything(&self) -> impl Iterator<Item = PortChange> {
-        self.snapshots().map(Snapshot::change)
-    }
-
-    /// Every port, for another thread to look at.
-    pub fn snapshots(&self) -> impl Iterator<Item = Snapshot> {
-        self.ports.snapshots().map(|port| self.with_shares(port))
-    }
-
-    fn with_shares(&self, mut snapshot: Snapshot) -> Snapshot {
-        snapshot.shares = self.balancing.shares(&snapshot.port);
-        snapshot
-    }
-
-    pub fn settings(&self) -> &Settings {
-        &self.settings
-    }
-
-    pub fn families(&self) -> impl Iterator<Item = Family> {
-        self.settings.families.iter().copied()
-    }
-
-    /// One for each family that is served.
-    pub fn shapes(&self) -> &[Shape] {
-        &self.shapes
-    }
-
-    /// One for each family that is served.
-    pub fn addresses(&self) -> &[Addresses] {
-        &self.addresses
-    }
-
-    pub fn node(&self) -> Option<&Node> {
-        self.listed_node.as_ref()
-    }
-
-    /// The last that were known.
-    pub fn node_ips(&self) -> &[IpAddr] {
-        &self.node.ips
-    }
-
-    /// Whether the Node is about to be deleted, or does not exist.
-    pub fn is_leaving(&self) -> bool {
-        self.node.leaving
-    }
-
-    pub fn mismatches(&self) -> Vec<Mismatch> {
-        Mismatch::all(&self.settings, &self.node, &self.addresses)
-    }
-
-    /// Where this agent dials the API server.
-    pub fn api_server(&self) -> &[Frontend] {
-        self.reserved.dialled()
-    }
-
-    /// `None` if nothing is served there.
-    pub fn route_of(&self, frontend: Frontend) -> Option<(&PortId, &Route, Exposure)> {
-        let id = self.claims.winner(frontend)?;
-        let route = self.ports.route(id)?;
-        let &(_, exposure) = route.frontends.iter().find(|(own, _)| *own == frontend)?;
-        Some((id, route, exposure))
-    }
-
-    pub fn route(&self, id: &PortId) -> Option<&Route> {
-        self.ports.route(id)
-    }
-
-    pub fn endpoints(&self, id: &PortId) -> Option<&Endpoints> {
-        self.ports.endpoints(id)
-    }
-
-    pub fn membership(&self, id: &PortId, target: Target) -> Membership {
-        let endpoints = self.ports.endpoints(id);
-        endpoints
-            .map(|all| all.membership(target))
-            .unwrap_or_default()
-    }
-
-    /// Whether one of the node's interfaces has this address.
-    pub fn is_own(&self, ip: IpAddr) -> bool {
-        self.interfaces.contains(&ip)
-    }
-
-    pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
-        self.slices.get(name)
-    }
-
-    pub fn routes_of<'a>(
-        &'a self,
-        name: &'a ObjectName,
-    ) -> impl Iterator<Item = (PortId, &'a Route)> {
-        let service = self.services.get(name).into_iter();
-        let claimants = service.flat_map(|service| Claimant::all(name, service, &self.addresses));
-        claimants
-            .filter_map(|claimant| Some((claimant.id.clone(), self.ports.route(&claimant.id)?)))
-    }
-
-    /// The TCP ports of the same Service and family.
-    pub fn tcp_ports_beside<'a>(&'a self, port: &'a PortId) -> impl Iterator<Item = PortId> {
-        let ports = self.routes_of(&port.service).map(|(id, _)| id);
-        ports.filter(|id| id.family == port.family && id.name.protocol == Protocol::Tcp)
-    }
-
-    pub fn frontends_of<'a>(&'a self, name: &'a ObjectName) -> impl Iterator<Item = Frontend> {
-        let frontends = self.routes_of(name).flat_map(|(_, route)| &route.frontends);
-        frontends.map(|&(frontend, _)| frontend)
-    }
-
-    pub fn snapshot(&self, id: &PortId) -> Option<Snapshot> {
-        self.ports.snapshot(id).map(|port| self.with_shares(port))
-    }
-
-    /// Every port that has an endpoint at this address. It looks at all ports.
-    pub fn listings_of(&self, ip: IpAddr) -> impl Iterator<Item = (&PortId, &Route, Target)> {
-        let ports = self.ports.published();
-        ports.flat_map(move |(id, route, all)| all.at(ip).map(move |target| (id, route, target)))
-    }
-
-    pub fn reason(&self, id: &PortId, target: Target, pool: Policy) -> Reason {
-        let endpoints = self.ports.endpoints(id);
-        endpoints.map_or(Reason::Removed, |endpoints| endpoints.reason(target, pool))
-    }
-
-    pub fn has_port(&self, id: &PortId) -> bool {
-        self.ports.endpoints(id).is_some()
-    }
-
-    /// The port that gets a frontend, or else the one that has yet to give it up.
-    pub fn owner(&self, frontend: Frontend) -> Option<&PortId> {
-        self.claims.winner(frontend).or_else(|| {
-            let id = self.claims.released_by(frontend)?;
-            let mut frontends = self.ports.route(id)?.frontends.iter();
-            frontends.any(|(own, _)| *own == frontend).then_some(id)
-        })
-    }
-
-    /// The Services that have the frontends which these ports lose.
-    pub fn winners(&self, ports: &[Snapshot]) -> HashMap<Frontend, ObjectName> {
-        let lost = ports.iter().flat_map(|port| &port.route.conflicts);
-        lost.filter_map(|&frontend| Some((frontend, self.owner(frontend)?.service.clone())))
-            .collect()
-    }
-
-    pub fn has_service(&self, name: &ObjectName) -> bool {
-        self.services.contains_key(name)
-    }
-
-    /// The Services that have these cluster IPs. Unless there are none, it looks at all Services.
-    pub fn owners_of(&self, ips: &HashSet<IpAddr>) -> HashMap<IpAddr, &ObjectName> {
-        let mut owners = HashMap::new();
-        if ips.is_empty() {
-            return owners;
-        }
-        for (name, service) in &self.services {
-            for &ip in service.cluster_ips.iter().filter(|ip| ips.contains(ip)) {
-                owners.insert(ip, name);
-            }
-        }
-        owners
-    }
-
-    pub fn sizes(&self) -> Sizes {
-        Sizes {
-            services: self.services.len(),
-            ..self.ports.sizes()
-        }
-    }
-
     fn set_service(&mut self, name: ObjectName, service: Option<Service>) {
         let old = self.services.remove(&name).map(|service| *service);
         if old != service {
@@ -452,88 +281,5 @@ impl Routing {
     /// Routes the ports again that ask for frontends which were reserved or released.
     fn reconsider(&mut self, frontends: &[Frontend]) {
         self.ports.reroute(self.claims.claimants(frontends));
-    }
-
-    fn set_node(&mut self, change: Change<Node>) {
-        let node = match change {
-            Change::Put(_, node) => Some(node),
-            Change::Remove(_) => None,
-            Change::Replace(mut nodes) => match nodes.pop() {
-                Some((_, None)) => return,
-                listed => listed.and_then(|(_, node)| node),
-            },
-        };
-        self.listed_node.clone_from(&node);
-        let Some(mut node) = node else {
-            self.node.leaving = true;
-            return;
-        };
-        // A Node that registers anew gets these later, from other controllers.
-        if node.ips.is_empty() {
-            node.ips.clone_from(&self.node.ips);
-        }
-        if node.pod_cidrs.is_empty() {
-            node.pod_cidrs.clone_from(&self.node.pod_cidrs);
-        }
-        if node.zone != self.node.zone {
-            for (name, slice) in &self.slices {
-                let seen = Seen {
-                    slice: Some(slice.clone()),
-                    zone: self.node.zone.clone(),
-                };
-                self.ports.replace_slice(name, seen, Some(slice));
-            }
-        }
-        self.node = node;
-        self.follow_host();
-    }
-
-    fn inherit_node_ips(&mut self, frontends: &[Frontend]) {
-        let ports = self.services.values().flat_map(|service| &service.ports);
-        let node_ports: HashSet<_> = ports
-            .filter_map(|port| Some((port.name.protocol, port.node_port?)))
-            .collect();
-        let is_node_port = |frontend: &&Frontend| {
-            node_ports.contains(&(frontend.protocol, frontend.port))
-                && self.interfaces.contains(&frontend.ip)
-                && self.claims.winner(**frontend).is_none()
-        };
-        for family in Family::ALL {
-            let served = frontends
-                .iter()
-                .filter(|frontend| frontend.family() == family);
-            let mut ips = served.filter(is_node_port).map(|frontend| frontend.ip);
-            // Of several addresses, there is no telling which is the primary one.
-            self.node.ips.extend(ips.all_equal_value().ok());
-        }
-        self.follow_host();
-    }
-
-    /// Derives the shapes and addresses again, and moves the frontends that depend on them.
-    fn follow_host(&mut self) {
-        let cidrs = self.service_cidrs.values().flat_map(|object| &object.cidrs);
-        let cidrs: Vec<_> = cidrs.copied().collect();
-        let (settings, node) = (&self.settings, &self.node);
-        let families = || settings.families.iter().copied();
-        self.shapes = families()
-            .map(|f| settings.shape(f, node, &cidrs))
-            .collect();
-
-        let addresses = families().map(|f| settings.addresses(f, node, &self.interfaces, &cidrs));
-        let old = std::mem::replace(&mut self.addresses, addresses.collect());
-        if old == self.addresses {
-            return;
-        }
-        let pairs = || old.iter().zip(&self.addresses);
-        let gone = Vec::from_iter(pairs().map(|(old, new)| old.differing_from(new)));
-        let come = Vec::from_iter(pairs().map(|(old, new)| new.differing_from(old)));
-        for (name, service) in &self.services {
-            let before = Claimant::all(name, service, &gone);
-            for (before, now) in before.zip(Claimant::all(name, service, &come)) {
-                if now.depends_on_host() {
-                    self.ports.reroute(self.claims.restake(&before, &now));
-                }
-            }
-        }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use itertools::Itertools;
 use sluice_proto::netlink::{Family, Protocol};
 
 use super::*;

@@ -6,6 +6,8 @@ mod suspended;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use itertools::Itertools;
+use sluice_proto::netlink::Family;
 
 use super::fixtures::*;
 use super::*;
