@@ -19,11 +19,6 @@ pub struct HealthCheck {
 }
 
 impl Routing {
-    pub fn has_health_check(&self, name: &ObjectName) -> bool {
-        let service = self.services.get(name);
-        service.is_some_and(|service| service.health_check_port.is_some())
-    }
-
     /// Only the endpoints that pass `is_written` count.
     pub fn health_check(
         &self,

@@ -79,7 +79,7 @@ impl Addresses {
 }
 
 impl Route {
-    fn with_only(&self, frontends: Vec<(Frontend, Exposure)>) -> Self {
+    pub fn with_only(&self, frontends: Vec<(Frontend, Exposure)>) -> Self {
         Self {
             frontends,
             localhost: Box::default(),

@@ -15,6 +15,7 @@ use crate::problems::ProblemKind;
 use crate::routing::fixtures::name;
 use crate::routing::{Change, Frontend, Location, Service, State, Target, Update};
 use crate::sync::Event;
+use crate::table::MEMBERS;
 use crate::table::sets::{Lane, SetId};
 use crate::watch::fake::Fault;
 
@@ -300,4 +301,30 @@ fn an_agent_without_lists_keeps_a_lease_and_takes_none() {
         assert_eq!(world.machine.renewed.is_some(), is_held);
         world.recover();
     }
+}
+
+#[test]
+fn pins_outlast_a_start_that_cannot_write_their_members() {
+    let mut world = world(|_, service| service.affinity = Some(HOUR));
+    let pool = world.machine.pool_of(dns(0)).unwrap();
+    let client = address(Family::Ip, 50, 1);
+    world.machine.add_pins(&pool, &[client], target(0, 1));
+    world.kill_writer();
+    // As after an upgrade from the release, whose members are in other sets.
+    world
+        .machine
+        .tamper(Family::Ip, Operation::FlushSet(MEMBERS.name));
+    world
+        .machine
+        .tamper(Family::Ip, Operation::FlushSet(SetId::Frontends.set().name));
+    world
+        .machine
+        .faults
+        .poisoned
+        .push((dns(0).ip, Errno::INVAL));
+    world.run_for(Duration::from_secs(5));
+    assert_eq!(world.writer().board.count(ProblemKind::SetAside), 1);
+    assert_eq!(world.machine.pinned_targets(dns(0)), [target(0, 1)].into());
+    world.recover();
+    assert_eq!(world.machine.pinned_targets(dns(0)), [target(0, 1)].into());
 }

@@ -51,6 +51,9 @@ impl Pending {
         for change in &effect.changes {
             self.add_news(change, routing);
         }
+        for service in &effect.deferred {
+            self.add_health_checks(service);
+        }
         let (origin, stamp) = source.unzip();
         if let Some(stamp) = stamp
             && !effect.about_host
@@ -191,10 +194,9 @@ impl Pending {
         routing: &Routing,
     ) -> Applied {
         self.addresses |= unfinished.is_about_host();
-        for service in unfinished.with_health_checks(routing) {
-            self.add_health_checks(service);
+        for service in unfinished.exchange(&mut self.journal, &mut self.samples, routing) {
+            self.add_health_checks(&service);
         }
-        unfinished.exchange(&mut self.journal, &mut self.samples, routing);
         self.addresses &= !unfinished.is_about_host();
 
         let mut sweeps = BTreeMap::<ObjectName, Sweep>::new();

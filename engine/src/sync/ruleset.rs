@@ -215,6 +215,9 @@ impl Ruleset {
             tables.push(table);
         }
         let mut written = batches.finish()?;
+        // A sweep goes by the kernel's members, and those of such a pool may not be there yet.
+        let held = self.set_aside.expected().scopes;
+        pools.retain(|pool| !held.contains(&Scope::Pool(pool.clone())));
         written.shrunk_pools = pools.into_iter().collect();
         self.tables = tables;
         self.report_overflows(&turn.desired.routing);

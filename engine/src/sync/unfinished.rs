@@ -19,7 +19,6 @@ struct Held {
     origin: Option<Origin>,
     received: Instant,
     about_host: bool,
-    has_health_check: bool,
     entries: Entries,
     samples: Vec<Sample>,
 }
@@ -31,7 +30,6 @@ impl Unfinished {
                 origin: None,
                 received,
                 about_host: false,
-                has_health_check: false,
                 entries: Entries::default(),
                 samples: Vec::new(),
             });
@@ -47,29 +45,22 @@ impl Unfinished {
         Some((held.origin.clone(), held.received))
     }
 
-    /// The Services that have a health check port, or have had one since their first step.
-    pub fn with_health_checks(&mut self, routing: &Routing) -> impl Iterator<Item = &ObjectName> {
-        for (service, held) in &mut self.0 {
-            held.has_health_check |= routing.has_health_check(service);
-        }
-        let all = self.0.iter();
-        all.filter_map(|(service, held)| held.has_health_check.then_some(service))
-    }
-
     /// Whether a change of the node's addresses may have steps left.
     pub fn is_about_host(&self) -> bool {
         self.0.values().any(|held| held.about_host)
     }
 
     /// After a commit, takes out what must wait, and puts in what need wait no longer.
+    /// Returns the Services that have had their last step.
     pub fn exchange(
         &mut self,
         journal: &mut Entries,
         samples: &mut Vec<(Sample, Option<ObjectName>)>,
         routing: &Routing,
-    ) {
+    ) -> Vec<ObjectName> {
+        let mut finished = Vec::new();
         if self.0.is_empty() {
-            return;
+            return finished;
         }
         for entry in std::mem::take(&mut journal.newest) {
             match self.0.get_mut(&entry.service) {
@@ -94,8 +85,10 @@ impl Unfinished {
             for entry in held.entries.newest {
                 journal.push(entry);
             }
+            finished.push(service);
         }
         self.0.shrink_to(2 * self.0.len());
+        finished
     }
 }
 

@@ -217,11 +217,18 @@ impl Writer {
             self.pending().add_health_checks(&service);
         }
         match self.ruleset.retry(turn) {
-            Ok(written) => {
+            Ok(mut written) => {
                 // Their flows were cleared too early, and have followed the old routing again.
+                // Their pins have not been swept.
                 for scope in written.scopes.iter().filter(|_| written.batches > 0) {
-                    if let Scope::Frontend(frontend) = *scope {
-                        self.pending().suspects().note_rerouted(frontend);
+                    match scope {
+                        Scope::Frontend(frontend) => {
+                            self.pending().suspects().note_rerouted(*frontend)
+                        }
+                        Scope::Pool(pool) if !self.ruleset.set_aside().has(pool.service()) => {
+                            written.shrunk_pools.insert(pool.clone());
+                        }
+                        _ => {}
                     }
                 }
                 self.settle(written, turn);

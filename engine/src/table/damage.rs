@@ -50,7 +50,9 @@ impl Damage {
 
     /// Notes an element that was added or deleted.
     pub fn note(&mut self, family: Family, set: &Name, element: Element) {
-        let Some(&set) = SETS.get(set) else {
+        // A catch-all may have sent the flows of any frontend astray.
+        let is_catch_all = element.key == Concat::default();
+        let Some(&set) = SETS.get(set).filter(|_| !is_catch_all) else {
             return *self = Self::unknown();
         };
         let scope = found::scope(family, set, &element).unwrap_or(Scope::Table);
@@ -103,7 +105,7 @@ impl Table {
                 if let Some(id) = routing.owner(frontend)
                     && let Some(port) = self.ports.get(id) =>
             {
-                port.elements(id, Edit::Add, &mut all);
+                port.only(frontend).elements(id, Edit::Add, &mut all);
             }
             Scope::ClusterIp(_) | Scope::Frontend(_) | Scope::Pool(_) => {}
         }

@@ -17,7 +17,7 @@ use crate::routing::{Frontend, Target};
 /// What a group of operations is about.
 ///
 /// Written in this order, a frontend's dependencies precede it, and its
-/// cluster IP does not refuse clients before its ports are served.
+/// cluster IP does not refuse clients before the ports of the same step are served.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
     /// The rules, or something that no Service accounts for.

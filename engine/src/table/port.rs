@@ -81,6 +81,17 @@ impl Port {
         }
     }
 
+    /// The port with just one of its frontends.
+    pub fn only(&self, frontend: Frontend) -> Self {
+        let mut frontends = self.route.frontends.clone();
+        frontends.retain(|(own, _)| *own == frontend);
+        Self {
+            route: Arc::new(self.route.with_only(frontends)),
+            pools: self.pools.clone(),
+            uneven: self.uneven.clone(),
+        }
+    }
+
     pub fn frontends(&self) -> impl Iterator<Item = Frontend> {
         self.route.frontends.iter().map(|&(frontend, _)| frontend)
     }

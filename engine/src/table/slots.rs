@@ -7,7 +7,7 @@ use crate::routing::Target;
 /// A pool up to this size is searched. An index would double its memory, and be no faster.
 const SEARCHED: usize = 128;
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Slots {
     targets: Vec<Target>,
     #[expect(clippy::box_collection, reason = "most pools have none")]

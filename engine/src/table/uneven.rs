@@ -4,7 +4,7 @@ use super::buckets;
 use super::slots::keep_places;
 use crate::routing::{Draw, Hash, PoolShares, Target};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Uneven {
     pub slots: Vec<Target>,
     pub hash: Option<Hash>,

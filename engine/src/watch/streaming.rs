@@ -61,6 +61,10 @@ impl<T> Watcher<T> {
                 self.watch = None;
                 self.retry(cause, message, now);
             }
+            Cause::Refused(_, asked @ Some(_)) => {
+                self.fall_back(cause, message);
+                self.resume = now + self.backoff.next(asked, self.rng.f64());
+            }
             _ => self.fall_back(cause, message),
         }
     }

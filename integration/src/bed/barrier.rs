@@ -1,7 +1,8 @@
 //! Finds out, from outside, that a proxy has applied everything written so far.
 //!
 //! A watch delivers its events in order. So once a marker that was written last
-//! has taken effect, everything written before it to the same resource has too.
+//! has taken effect, everything written before it to the same resource has too, but for
+//! the later steps of a large update.
 
 use std::net::TcpListener;
 use std::sync::atomic::{AtomicU16, Ordering};

@@ -83,9 +83,12 @@ fn pool_balance(route: &Route, pool: &PoolShares) -> api::PoolBalance {
 }
 
 pub fn conflicts(route: &Route, winners: &Winners) -> impl Iterator<Item = api::Conflict> {
-    route.conflicts.iter().map(|&at| api::Conflict {
-        address: at.into(),
-        winner: winners[&at].to_string(),
+    // A port whose step is still to come can list a frontend that nobody has any more.
+    route.conflicts.iter().filter_map(|&at| {
+        Some(api::Conflict {
+            address: at.into(),
+            winner: winners.get(&at)?.to_string(),
+        })
     })
 }
 
@@ -219,5 +222,30 @@ pub fn pool(policy: Policy) -> api::Pool {
     match policy {
         Policy::Cluster => api::Pool::Cluster,
         Policy::Local => api::Pool::Local,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sluice_engine::routing::fixtures::{ip, name, put_service, routing, service};
+    use sluice_engine::routing::{Change, Update};
+
+    use super::*;
+
+    #[test]
+    fn a_conflict_ends_with_its_winner_although_the_losers_step_is_still_to_come() {
+        let mut routing = routing();
+        for (created, named) in [(1, "winner"), (2, "loser")] {
+            let mut rival = service(&format!("10.96.0.{created}"));
+            rival.created = created;
+            rival.external_ips = vec![ip("203.0.113.1")];
+            routing.apply(put_service(named, rival));
+        }
+        routing.begin(Update::Services(Change::Remove(name("loser"))), 0);
+        routing.apply(Update::Services(Change::Remove(name("winner"))));
+        let ports = Vec::from_iter(routing.snapshots());
+        let loser = ports.iter().find(|it| !it.route.conflicts.is_empty());
+        let winners = routing.winners(&ports);
+        assert_eq!(conflicts(&loser.unwrap().route, &winners).count(), 0);
     }
 }
