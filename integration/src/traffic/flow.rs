@@ -11,6 +11,7 @@ use socket2::{Domain, Socket, Type};
 use super::sctp;
 use super::target::{Protocol, Target};
 use crate::network::{Family, Host};
+use crate::wait::wait_for;
 
 /// TCP repeats a SYN after a second. Giving up earlier keeps that from hiding a lost packet.
 const HANDSHAKE: Duration = Duration::from_millis(900);
@@ -66,7 +67,13 @@ impl Host {
 
     pub fn flow_from(&self, port: u16, target: Target) -> Flow {
         let source = SocketAddr::new(self.ips.get(target.family()), port);
-        let socket = self.netns.enter(|| open(target.protocol, source));
+        // A child that another thread has forked holds the port's last socket until it executes.
+        let socket = wait_for("the source port", || {
+            match self.netns.enter(|| open(target.protocol, source)) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => Err(error),
+                outcome => Ok(outcome),
+            }
+        });
         Flow {
             socket: socket.unwrap_or_else(|error| panic!("cannot send from {source}: {error}")),
             target,
