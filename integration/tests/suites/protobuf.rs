@@ -200,9 +200,12 @@ fn watches_decode_to_what_json_says() {
 fn bookmarks_carry_a_version() {
     let bed = Bed::without_proxies();
     let path = Resource::Services.path(None);
+    // Without a version, the first bookmark would be the one that ends the initial events.
+    let listed = bed.api.get(&path)["metadata"]["resourceVersion"].take();
+    let from = listed.as_str().expect("a version");
     // The server sends one shortly before the end of a watch, if anything has happened.
     let mut body = bed.api.stream(
-        &format!("{path}?watch=1&allowWatchBookmarks=1&timeoutSeconds=5"),
+        &format!("{path}?watch=1&allowWatchBookmarks=1&timeoutSeconds=5&resourceVersion={from}"),
         MEDIA_TYPE,
     );
     let written = bed.api.put_service(&Service::new("web")).0["metadata"]["resourceVersion"].take();
