@@ -19,6 +19,12 @@ fn weighted(pod: &Pod, weight: u16) -> Slice {
     slice.annotated("sluice/weight", &weight.to_string())
 }
 
+/// For tests that use source ports again. The entry of a connection that was reset can keep its
+/// endpoint for the next one, if a packet of the server has crossed the reset.
+fn forget_connections(node: &Host) {
+    node.netns.run("conntrack", &["--flush"], "");
+}
+
 /// Without SCTP, whose probes open no association for conntrack to keep.
 fn lasting_flows(client: &Host, frontend: &Frontend) -> Vec<Flow> {
     let targets = frontend.into_iter();

@@ -10,7 +10,7 @@ use sluice_integration::{
 };
 use sluice_proto::admin::{PORT, ServiceRouting};
 
-use super::{assert_shares, lasting_flows, weighted};
+use super::{assert_shares, forget_connections, lasting_flows, weighted};
 use crate::failover::scene::{Scene, wait_after_resets, wait_for_suspended};
 
 tests![
@@ -108,7 +108,7 @@ fn ten_endpoints_share_evenly_and_removing_one_moves_few_others() {
         );
     }
 
-    // The same source ports each time. A connection that was reset leaves no entry to follow.
+    // The same source ports each time.
     let backends = |target: Target| -> Vec<String> {
         let ask = |port| bed.outside.flow_from(port, target).ask();
         let backend = |port| ask(port).backend().expect("an answer").to_owned();
@@ -122,6 +122,7 @@ fn ten_endpoints_share_evenly_and_removing_one_moves_few_others() {
     assert_eq!(Vec::from_iter(through(&bed.b).map(backends)), before);
 
     bed.set_endpoints(&web, pods[1..].iter().map(Pod::endpoint));
+    forget_connections(&bed.a);
     for (before, after) in before.iter().zip(through(&bed.a).map(backends)) {
         assert_eq!([distinct(before).len(), distinct(&after).len()], [10, 9]);
         let others = before.iter().zip(&after).filter(|(was, _)| *was != "0");

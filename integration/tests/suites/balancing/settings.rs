@@ -7,7 +7,7 @@ use sluice_integration::{
     Bed, Host, Launch, Program, Protocol, Resource, Served, Service, Slice, plan, wait_for,
 };
 
-use super::assert_shares;
+use super::{assert_shares, forget_connections};
 
 tests![
     the_scheduler_is_the_default_and_an_annotation_overrides_it,
@@ -22,11 +22,14 @@ fn ipvs(scheduler: &str) -> Launch {
 
 /// Tells how a Service of two endpoints is balanced, by packets alone. Each family must agree.
 #[track_caller]
-fn balance(client: &Host, web: &Served) -> &'static str {
+fn balance(bed: &Bed, client: &Host, web: &Served) -> &'static str {
     let tcp = web.cluster_ip().protocol(Protocol::Tcp);
     let of_target = |target| {
         let ask = |port| client.flow_from(port, target).ask();
-        let round = || Vec::from_iter((40_000..40_040).map(ask));
+        let round = || {
+            forget_connections(&bed.a);
+            Vec::from_iter((40_000..40_040).map(ask))
+        };
         let (first, second) = (round(), round());
         assert!(first.iter().chain(&second).all(|it| it.backend().is_some()));
         match BTreeSet::from_iter(&first).len() {
@@ -54,7 +57,7 @@ fn the_scheduler_is_the_default_and_an_annotation_overrides_it() {
         (ipvs("sh"), "hash-client"),
     ] {
         let agent = bed.start_proxy(&bed.a, &launch);
-        assert_eq!(balance(&client, &web), expected);
+        assert_eq!(balance(&bed, &client, &web), expected);
         agent.terminate();
     }
 
@@ -67,7 +70,7 @@ fn the_scheduler_is_the_default_and_an_annotation_overrides_it() {
         ("sluice/balance", "least-connections", "hash-client"),
     ] {
         bed.set_service(&Service::new("web").annotated(key, value));
-        assert_eq!(balance(&client, &web), expected, "{key}={value}");
+        assert_eq!(balance(&bed, &client, &web), expected, "{key}={value}");
     }
 }
 
@@ -132,8 +135,8 @@ fn a_service_past_the_cap_draws_at_random_and_is_reported() {
         .spec(json!({"externalIPs": addresses}));
     let huge = bed.serve(&huge, endpoints.clone());
     let younger = bed.serve(&hashing("younger"), endpoints);
-    assert_eq!(balance(&client, &huge), "random");
-    assert_eq!(balance(&client, &younger), "hash-client");
+    assert_eq!(balance(&bed, &client, &huge), "random");
+    assert_eq!(balance(&bed, &client, &younger), "hash-client");
     let agent = bed.proxy(&bed.a);
     agent.wait_for_line(&["default/huge draws at random", "cap"]);
     let check = bed.run_proxy(&bed.a, &Launch::of(Program::Sluice).flag("--check"));
@@ -141,6 +144,6 @@ fn a_service_past_the_cap_draws_at_random_and_is_reported() {
     assert!(check.output.contains(warning), "{check:?}");
 
     bed.set_service(&hashing("huge"));
-    assert_eq!(balance(&client, &huge), "hash-client");
+    assert_eq!(balance(&bed, &client, &huge), "hash-client");
     agent.wait_for_metric("sluice_problems", 0.0);
 }
