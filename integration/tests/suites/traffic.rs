@@ -256,7 +256,10 @@ fn a_flood_of_clients_is_bounded_and_still_counted() {
         refused,
     );
     let seen = answer(&bed, &bed.a, &web);
-    assert_eq!(seen.services[0].clients.len(), 1024);
+    // The barrier has a place in the set whenever it has dialled its new port too early.
+    let set = bed.a.netns.nft("list set ip sluice clients-undefined-port");
+    let of_barrier = set.matches(" . tcp . ").count();
+    assert_eq!(seen.services[0].clients.len() + of_barrier, 1024);
     assert_eq!(
         (seen.clients_omitted, seen.uncounted),
         (vec![Refusal::UndefinedPort], 0)
