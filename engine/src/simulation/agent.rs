@@ -31,6 +31,20 @@ const LONGEST_VERDICT: Duration = Duration::from_secs(2);
 /// The members that an event adds to a pool, with `true`, and those that it removes.
 type Moves = BTreeSet<(Member, bool)>;
 
+/// What an engine must hear before it syncs, besides the Services and the slices.
+pub fn host_updates() -> [Update; 4] {
+    let node = Node {
+        ips: vec![NODE_IP],
+        ..Node::default()
+    };
+    [
+        Update::Node(Change::Put(name("node"), node)),
+        Update::Addresses(vec![NODE_IP]),
+        Update::ServiceCidrs(Change::Replace(Vec::new())),
+        Update::ApiServer(Vec::new()),
+    ]
+}
+
 pub struct Agent {
     pub engine: Engine,
     pub board: Arc<Board>,
@@ -68,16 +82,6 @@ impl Agent {
                 ..fixtures::settings()
             },
         };
-        let node = Node {
-            ips: vec![NODE_IP],
-            ..Node::default()
-        };
-        let host = [
-            Update::Node(Change::Put(name("node"), node)),
-            Update::Addresses(vec![NODE_IP]),
-            Update::ServiceCidrs(Change::Replace(Vec::new())),
-            Update::ApiServer(Vec::new()),
-        ];
         let board = Arc::<Board>::default();
         Self {
             engine: Engine::new(settings, board.clone(), false, machine.now),
@@ -91,7 +95,9 @@ impl Agent {
             suspensions: Vec::new(),
             is_journal_unknown: false,
             probes: Vec::new(),
-            events: host.map(|update| Event::Update(update, None)).into(),
+            events: host_updates()
+                .map(|update| Event::Update(update, None))
+                .into(),
             services: Client::new(machine.rng.u64(..), machine.now),
             slices: Client::new(machine.rng.u64(..), machine.now),
             audit: None,

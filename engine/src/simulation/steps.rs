@@ -8,13 +8,12 @@ use itertools::Itertools;
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::{Element, Operation};
 
-use super::agent::SYNC_PERIOD;
-use super::cluster::NODE_IP;
+use super::agent::{SYNC_PERIOD, host_updates};
 use super::machine::Machine;
 use crate::event::{Origin, Stamp};
 use crate::routing::fixtures::*;
 use crate::routing::{
-    self, Change, DetectLocal, Node, NodePortAddresses, Service, ServicePort, Slice, Update,
+    self, Change, DetectLocal, NodePortAddresses, Service, ServicePort, Slice, Update,
 };
 use crate::sync::{Applied, CheckUpdate, Engine, Event, Output, Settings};
 use crate::table::sets::{Lane, SetId, frontend_key, slot_element};
@@ -47,15 +46,7 @@ impl Bench {
                 ..settings()
             },
         };
-        let node = Node {
-            ips: vec![NODE_IP],
-            ..Node::default()
-        };
         let first = [
-            Update::Node(Change::Put(name("node"), node)),
-            Update::Addresses(vec![NODE_IP]),
-            Update::ServiceCidrs(Change::Replace(Vec::new())),
-            Update::ApiServer(Vec::new()),
             Update::Services(Change::Replace(Vec::new())),
             Update::Slices(Change::Replace(Vec::new())),
             put_service("small", service("10.96.0.1")),
@@ -66,7 +57,7 @@ impl Bench {
             machine,
             applied: Vec::new(),
         };
-        let events = first.into_iter().chain(updates);
+        let events = host_updates().into_iter().chain(first).chain(updates);
         let events = events.map(|update| Event::Update(update, None));
         bench.turn([Event::Locked].into_iter().chain(events).collect());
         assert!(bench.engine.is_applied(None));
