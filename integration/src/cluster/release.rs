@@ -3,6 +3,7 @@
 use std::process::{Command, Output};
 
 use serde_json::{Value, json};
+use sluice_proto::admin::{self, Entry, JournalLine};
 
 use super::kubectl::{Kubectl, Tunnel};
 use super::objects::{Node, Pod};
@@ -157,6 +158,17 @@ impl Release<'_> {
     pub fn metrics(&self, agent: &Pod) -> Metrics {
         let tunnel = self.port_forward(agent, Proxy::METRICS_PORT);
         Metrics::parse(&tunnel.get("/metrics"))
+    }
+
+    pub fn journal(&self, node: &str) -> Vec<Entry> {
+        let agent = self.agents().into_iter().find(|agent| agent.node == node);
+        let tunnel = self.port_forward(&agent.expect("an agent"), admin::PORT);
+        let entry = |line| match serde_json::from_str(line).expect("a line of the journal") {
+            JournalLine::Entry(entry) => Some(entry),
+            _ => None,
+        };
+        let lines = tunnel.get("/v1/journal");
+        lines.lines().filter_map(entry).collect()
     }
 
     /// Cuts an agent's hand-over short. The kubelet does not shorten a grace period that has begun.

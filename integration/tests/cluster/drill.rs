@@ -3,13 +3,15 @@
 mod ground;
 mod safety;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use sluice_integration::cluster::{Cluster, Release, run};
-use sluice_integration::json::{field, items};
+use sluice_integration::json::{field, items, text};
+use sluice_proto::admin::Entry;
 
 use self::ground::{Ground, causes, old_pods, sample, time};
 pub use self::safety::*;
@@ -264,30 +266,50 @@ pub fn failover_saves_what_slow_routing_would_cost(cluster: &Cluster) {
     // New pods are routed late too, so without this one all endpoints would be dead for a while.
     ground.space.add_pod("steady", &app);
     web.wait_for_ready(3);
-    // A connection that is in a listener's queue when it closes is lost, so either verdict is right.
+    // Until the agent has suspended a pod, a connection gets only one more draw. How long that
+    // takes depends on the machine's load, so either verdict is right.
     let receipt = ground.drill_to_any_verdict("deploy/web --slow-routing=7s");
+    let journal = cluster
+        .sluice()
+        .journal(text(&receipt["settings"]["clientNode"]));
+    let suspended: BTreeMap<_, _> = old_pods(&receipt)
+        .map(|pod| (text(&pod["uid"]), time_of_suspension(&journal, pod)))
+        .collect();
+    for failure in items(&receipt["failures"]) {
+        let suspended = suspended[text(&failure["pod"])];
+        assert!(
+            time(&failure["opened"]) <= suspended,
+            "{failure} after {suspended}"
+        );
+    }
+    // Some connection has met a pod that had stopped, or none would be suspended.
+    let is_any_saved = receipt["savedByFailover"] != 0;
     assert!(
-        receipt["savedByFailover"].as_u64() >= Some(1),
+        is_any_saved || items(&receipt["failures"]).count() > 0,
         "{}",
         receipt["traffic"]
-    );
-    // Without failover, about a third of 250 requests are refused.
-    assert!(
-        items(&receipt["failures"]).count() <= 4,
-        "{}",
-        receipt["failures"]
     );
     let advice = &receipt["advice"];
     assert!(
         advice["shutdown"]["preStopSeconds"].as_u64() >= Some(14),
         "{advice}"
     );
-    assert!(
-        advice["notes"]
-            .to_string()
-            .contains("The preStop delay is still needed"),
+    let notes = advice["notes"].to_string();
+    assert_eq!(
+        notes.contains("The preStop delay is still needed"),
+        is_any_saved,
         "{advice}"
     );
+}
+
+/// When the kernel first had it.
+fn time_of_suspension(journal: &[Entry], pod: &Value) -> Timestamp {
+    let is_of_pod = |entry: &&Entry| {
+        let address = entry.suspension.as_ref().map(|it| it.address.ip());
+        address.is_some_and(|ip| pod["addresses"][0] == ip.to_string())
+    };
+    let applied = journal.iter().find(is_of_pod).and_then(|it| it.applied);
+    applied.unwrap_or_else(|| panic!("{} was not suspended", pod["name"]))
 }
 
 /// The server closes after each answer, so there is no connection to lose or to recover.
