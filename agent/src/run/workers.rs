@@ -1,6 +1,9 @@
 //! The threads for slow work, which the loop never waits for: audits, pins and flows.
 
+mod inbox;
+
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvError, Sender};
 use std::thread;
 use std::time::Instant;
@@ -9,6 +12,7 @@ use sluice_engine::flows::{Cleaner, Suspects, Verdict};
 use sluice_engine::pins::{Sweep, Sweeper};
 use sluice_engine::sync::{Audit, Event};
 
+use self::inbox::Inbox;
 use crate::kernel::flows::Conntrack;
 use crate::kernel::{Netfilter, Socket};
 use crate::observe::Observer;
@@ -20,7 +24,7 @@ const NEVER_ENDS: &str = "a worker never ends";
 pub struct Workers {
     audits: Sender<Audit>,
     sweeps: Sender<Vec<Sweep>>,
-    suspects: Sender<Suspects>,
+    suspects: Arc<Inbox>,
 }
 
 impl Workers {
@@ -35,7 +39,8 @@ impl Workers {
         let socket = Socket::open()?;
         spawn_vital("audit", move || auditor.audit(socket.into(), &received))?;
 
-        let (suspects, received) = mpsc::channel();
+        let suspects = Arc::<Inbox>::default();
+        let received = suspects.clone();
         let cleaner = worker();
         let conntrack = Conntrack::open()?;
         spawn_vital("conntrack", move || {
@@ -63,9 +68,7 @@ impl Workers {
     }
 
     pub fn clear_flows(&self, suspects: Suspects) {
-        if !suspects.is_empty() {
-            self.suspects.send(suspects).expect(NEVER_ENDS);
-        }
+        self.suspects.add(suspects);
     }
 }
 
@@ -115,11 +118,7 @@ impl Worker {
         }
     }
 
-    fn clear_flows(
-        self,
-        mut conntrack: Conntrack,
-        suspects: &Receiver<Suspects>,
-    ) -> anyhow::Result<()> {
+    fn clear_flows(self, mut conntrack: Conntrack, suspects: &Inbox) -> anyhow::Result<()> {
         let mut cleaner = Cleaner::new(&self.observer.board, Instant::now());
         let mut reported = HashSet::new();
         let mut ask = |frontend, target| {
@@ -127,9 +126,7 @@ impl Worker {
                 .read_blocking(move |engine| Verdict::of(engine.routing(), frontend, target))
         };
         loop {
-            for more in receive(suspects, cleaner.due(Instant::now()))? {
-                cleaner.add(more);
-            }
+            cleaner.add(suspects.take(cleaner.due(Instant::now())));
             let now = Instant::now();
             if cleaner.due(now).is_none_or(|due| due > now) {
                 continue;

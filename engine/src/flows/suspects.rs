@@ -60,6 +60,10 @@ impl Suspects {
         self.dead.extend(other.dead);
     }
 
+    pub fn has_urgent(&self) -> bool {
+        !self.urgent.is_empty()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.urgent.is_empty() && self.deferred.is_empty()
     }
