@@ -30,7 +30,7 @@ impl TrafficMetrics {
 
     pub fn set(&self, traffic: &Traffic) {
         let mut reading = self.lock();
-        reading.node = traffic.node;
+        reading.node = traffic.node.clone();
         reading.uncounted = traffic.uncounted;
         if reading.most_services == 0 {
             return;
@@ -40,7 +40,9 @@ impl TrafficMetrics {
         let chosen = all.k_smallest_by_key(reading.most_services, |&(name, counts)| {
             (is_newcomer(name), Reverse(counts.new.total), name)
         });
-        reading.services = chosen.map(|(name, it)| (name.clone(), *it)).collect();
+        reading.services = chosen
+            .map(|(name, it)| (name.clone(), it.clone()))
+            .collect();
         reading.omitted_services = traffic.services.len() - reading.services.len();
     }
 

@@ -25,28 +25,32 @@ impl Count {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Counts {
     pub new: Count,
-    refused: [Count; Refusal::ALL.len()],
+    /// Boxed, because most frontends never refuse.
+    refused: Option<Box<[Count; Refusal::ALL.len()]>>,
 }
 
 impl Counts {
     pub fn refused(&self) -> impl Iterator<Item = (Refusal, Count)> + use<> {
-        Refusal::ALL.into_iter().zip(self.refused)
+        let counts = self.refused.as_deref().copied().unwrap_or_default();
+        Refusal::ALL.into_iter().zip(counts)
     }
 
     /// Without a refusal, they are new connections.
     pub(super) fn add(&mut self, refusal: Option<Refusal>, growth: u64) {
         match refusal {
             None => self.new.add(growth),
-            Some(why) => self.refused[why as usize].add(growth),
+            Some(why) => self.refused.get_or_insert_default()[why as usize].add(growth),
         }
     }
 
     pub(super) fn begin_period(&mut self) {
         self.new.begin_period();
-        self.refused.iter_mut().for_each(Count::begin_period);
+        if let Some(refused) = &mut self.refused {
+            refused.iter_mut().for_each(Count::begin_period);
+        }
     }
 }
 

@@ -84,7 +84,9 @@ fn cluster_ips(spec: &wire::ServiceSpec) -> Result<Vec<IpAddr>, String> {
         parse_ip(text).ok_or_else(|| format!("the cluster IP \"{text:.80}\" is not an IP address"))
     };
     let ips: Vec<_> = texts.iter().map(parse).try_collect()?;
-    Ok(ips.into_iter().unique_by(|ip| Family::of(*ip)).collect())
+    let mut ips: Vec<_> = ips.into_iter().unique_by(|ip| Family::of(*ip)).collect();
+    ips.shrink_to_fit();
+    Ok(ips)
 }
 
 fn ports(spec: &wire::ServiceSpec, remarks: &mut Remarks) -> Vec<ServicePort> {
