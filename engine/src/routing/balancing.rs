@@ -155,18 +155,24 @@ impl Balancing {
         stale.extend(self.buckets.settle());
 
         for port in stale.iter() {
-            let [warm, ramping] = [None, Some(&self.ramps)].map(|ramps| {
-                let divided = ports.route(port).zip(self.divide(port, ports, ramps));
-                divided.map_or(0, |(route, shares)| {
-                    slots_of(route, |pool| shares.of(pool).weighted_slots())
-                })
-            });
+            let warm = self.count_weighted_slots(port, ports, None);
+            let ramping = match self.ramps.has(port) {
+                true => self.count_weighted_slots(port, ports, Some(&self.ramps)),
+                false => warm,
+            };
             self.weighted_slots.set(port, claim(port, warm));
             self.ramp_slots
                 .set(port, claim(port, ramping.saturating_sub(warm)));
         }
         stale.extend(self.weighted_slots.settle());
         stale.extend(self.ramp_slots.settle());
+    }
+
+    fn count_weighted_slots(&self, port: &PortId, ports: &Ports, ramps: Option<&Ramps>) -> usize {
+        let divided = ports.route(port).zip(self.divide(port, ports, ramps));
+        divided.map_or(0, |(route, shares)| {
+            slots_of(route, |pool| shares.of(pool).weighted_slots())
+        })
     }
 
     fn divide_within_room(&self, port: &PortId, ports: &Ports) -> Option<Shares> {

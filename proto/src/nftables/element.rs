@@ -33,11 +33,12 @@ impl Concat {
     }
 
     pub fn byte(self, byte: u8) -> Self {
-        self.field(&[byte])
+        self.field(&[byte, 0, 0, 0])
     }
 
     pub fn port(self, port: u16) -> Self {
-        self.field(&port.to_be_bytes())
+        let [high, low] = port.to_be_bytes();
+        self.field(&[high, low, 0, 0])
     }
 
     /// A result of `numgen`, which is in host byte order.
@@ -55,9 +56,9 @@ impl Concat {
         self.field(&other.0)
     }
 
+    /// Takes whole registers, of four bytes each.
     fn field(mut self, bytes: &[u8]) -> Self {
         self.0.extend_from_slice(bytes);
-        self.0.resize(self.0.len().next_multiple_of(4), 0);
         self
     }
 
