@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::check::{EXTERNAL_IPS_GATE, NODE_HINTS_GATE};
 use super::document::{self, Document, Mode, field};
 use super::flags::{self, Flag};
-use super::scheduler::{hash_of, unknown_scheduler};
+use super::scheduler::unknown_scheduler;
 use super::sources::Sources;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -90,8 +90,8 @@ pub fn without_effect(document: &Document, sources: &Sources) -> Vec<Note> {
         .filter(|(path, _)| !sources.flag(path).is_some_and(Flag::is_inert))
         .map(|(path, reason)| Note::Info(format!("{} has no effect: {reason}", sources.name(path))))
         .collect();
-    if let Some(name) = document.scheduler().filter(|name| hash_of(name).is_none()) {
-        notes.push(Note::Info(unknown_scheduler(name)));
+    if let Some(remark) = document.scheduler().and_then(unknown_scheduler) {
+        notes.push(Note::Info(remark));
     }
     for gate in document.feature_gates.keys() {
         if ![NODE_HINTS_GATE, EXTERNAL_IPS_GATE].contains(&gate.as_str()) {

@@ -12,6 +12,11 @@ pub fn hash_of(scheduler: &str) -> Option<Hash> {
     }
 }
 
-pub fn unknown_scheduler(scheduler: &str) -> String {
-    format!("ipvs.scheduler {scheduler:?} has no effect: Sluice picks endpoints at random instead")
+/// A remark, if Sluice has nothing like this scheduler.
+pub fn unknown_scheduler(scheduler: &str) -> Option<String> {
+    hash_of(scheduler).is_none().then(|| {
+        format!(
+            "ipvs.scheduler {scheduler:?} has no effect: Sluice picks endpoints at random instead"
+        )
+    })
 }

@@ -37,10 +37,9 @@ pub fn check(config: &Config) -> Vec<Finding> {
 }
 
 fn check_scheduler(config: &Config) -> Option<Finding> {
-    let scheduler = config.scheduler.as_ref()?;
+    let problem = unknown_scheduler(config.scheduler.as_ref()?)?;
     let fix = "set sh or mh if clients must keep their endpoints, or else leave it out";
-    let finding = Finding::warning(unknown_scheduler(scheduler), fix);
-    config.hash().is_none().then_some(finding)
+    Some(Finding::warning(problem, fix))
 }
 
 /// For a node on which some Service hashes. Without nftables at all, that is a finding already.
