@@ -21,6 +21,14 @@ const DEFAULT_NAME: &str = concat!("localhost/sluice:", env!("CARGO_PKG_VERSION"
 /// The most that an image of the release build may weigh.
 const BUDGET_BYTES: u64 = 10_000_000;
 
+/// Has glibc's allocator give back what an audit or a list has used.
+///
+/// - `arena_max`: with few cores, threads would share arenas, and each audit would fill another.
+/// - `top_pad`: setting it also keeps the thresholds for trimming and mapping from rising.
+/// - `mxfast`: a chunk in a fast bin counts as used, and keeps its arena from being trimmed.
+pub const GLIBC_TUNABLES: &str =
+    "glibc.malloc.arena_max=64:glibc.malloc.top_pad=16384:glibc.malloc.mxfast=0";
+
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// The name under which the image is imported. The drill's has `-drill` after the repository
@@ -39,16 +47,19 @@ pub struct Options {
 pub struct Program {
     package: &'static str,
     name: &'static str,
+    environment: &'static [(&'static str, &'static str)],
 }
 
 pub const AGENT: Program = Program {
     package: "sluice-agent",
     name: "sluice",
+    environment: &[("GLIBC_TUNABLES", GLIBC_TUNABLES)],
 };
 
 const DRILL: Program = Program {
     package: "sluice-drill",
     name: "sluice-drill",
+    environment: &[],
 };
 
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
@@ -86,7 +97,11 @@ pub fn make(
         executable.is_static,
         "{path:?} needs shared libraries, and the image has none; link it with `-C target-feature=+crt-static`"
     );
-    let written = Image::new(&format!("/{}", program.name), executable).write(names, output)?;
+    let mut image = Image::new(&format!("/{}", program.name), executable);
+    for (name, value) in program.environment {
+        image.set_variable(name, value);
+    }
+    let written = image.write(names, output)?;
     let megabytes = written.bytes as f64 / 1e6;
     ensure!(
         binary.is_some() || written.bytes < BUDGET_BYTES,
@@ -98,7 +113,7 @@ pub fn make(
 }
 
 /// One program at a time, so that the agent gets no feature that only another one needs.
-pub fn build(workspace: &Workspace, Program { package, name }: Program) -> Result<PathBuf> {
+pub fn build(workspace: &Workspace, Program { package, name, .. }: Program) -> Result<PathBuf> {
     Tools::provide(workspace, &[])?;
     let subject = format!("{name}, static and optimised; the first time takes minutes");
     announce("Building", &subject);
@@ -110,18 +125,46 @@ pub fn build(workspace: &Workspace, Program { package, name }: Program) -> Resul
     let cargo_home = cargo_home.context("cannot find Cargo's home; set CARGO_HOME")?;
     // Panic messages name the dependencies' files, whose place differs from user to user.
     let remap = format!("--remap-path-prefix={}=/cargo", cargo_home.display());
-    let flags = ["-Ctarget-feature=+crt-static", &remap].join("\x1f");
+    let mut flags = vec!["-Ctarget-feature=+crt-static", &remap];
+    // Relocations are read once and stay resident. Packed, they take 0.7 MiB less.
+    let glibc = process::read(Command::new("getconf").arg("GNU_LIBC_VERSION"))?;
+    if reads_packed_relocations(&glibc) {
+        flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs");
+    }
     // With --target, the flags leave out the build scripts and macros, which cannot be static.
     let mut cargo = workspace.cargo(&["build", "--locked", "--release", "--target", host]);
     cargo.args(["--package", package]);
     cargo.env("OPENSSL_STATIC", "1");
-    process::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags))?;
+    process::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))?;
     Ok(workspace.target.join(host).join("release").join(name))
+}
+
+/// With an older glibc, the program would link and then crash.
+fn reads_packed_relocations(glibc: &str) -> bool {
+    let numbers = glibc
+        .trim()
+        .split([' ', '.'])
+        .filter_map(|it| it.parse::<u32>().ok());
+    numbers.ge([2, 36])
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_dockerfile_and_the_manual_tune_the_allocator_as_the_image_does() {
+        let setting = format!("GLIBC_TUNABLES={GLIBC_TUNABLES}\n");
+        assert!(include_str!("../../Dockerfile").contains(&setting));
+        assert!(include_str!("../../docs/install.md").contains(&setting));
+    }
+
+    #[test]
+    fn relocations_are_packed_from_glibc_2_36_on() {
+        let versions = ["glibc 2.9\n", "glibc 2.35\n", "glibc 2.36\n", "glibc 3.0\n"];
+        let packed = versions.map(reads_packed_relocations);
+        assert_eq!(packed, [false, false, true, true]);
+    }
 
     #[test]
     fn the_drills_image_is_named_after_the_agents() {

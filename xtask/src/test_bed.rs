@@ -17,6 +17,7 @@ pub fn bench(workspace: &Workspace, args: &[OsString]) -> Result<()> {
     let built = workspace.build(&["--release", "--package=sluice-integration", "--bin=bench"])?;
     let mut command = Command::new(built.path("bench")?);
     command.env("SLUICE", agent);
+    command.env("SLUICE_TUNABLES", image::GLIBC_TUNABLES);
     tools.expose(&mut command)?;
     process::hand_over(command.args(args))
 }

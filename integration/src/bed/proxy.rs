@@ -128,6 +128,9 @@ impl Launch {
     }
 }
 
+/// `cargo xtask bench` sets it, so that the agent runs as it does in its image.
+const TUNABLES: &str = "SLUICE_TUNABLES";
+
 pub struct Proxy {
     process: Process,
     pub(super) program: Program,
@@ -145,6 +148,9 @@ impl Proxy {
         let directory = sandbox::directory();
         let kubeconfig = control.kubeconfig(launch.user, launch.server);
         let mut command = launch.command();
+        if let (Program::Sluice, Some(tunables)) = (launch.program, env::var_os(TUNABLES)) {
+            command.env("GLIBC_TUNABLES", tunables);
+        }
         if let Some(mut config) = launch.config.clone() {
             merge(
                 &mut config,

@@ -19,6 +19,7 @@ type Files = BTreeMap<String, Vec<u8>>;
 /// An image of one layer.
 pub struct Image {
     entrypoint: String,
+    environment: Vec<String>,
     architecture: &'static str,
     files: Files,
     compressed: bool,
@@ -34,6 +35,7 @@ impl Image {
     pub fn new(entrypoint: &str, program: Executable) -> Self {
         let mut image = Self {
             entrypoint: entrypoint.to_owned(),
+            environment: vec!["PATH=/:/bin".to_owned()],
             architecture: program.architecture,
             files: Files::new(),
             compressed: true,
@@ -46,6 +48,10 @@ impl Image {
     pub fn add(&mut self, path: &str, content: Vec<u8>) {
         let path = path.trim_start_matches('/');
         self.files.insert(path.to_owned(), content);
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: &str) {
+        self.environment.push(format!("{name}={value}"));
     }
 
     /// Saves time for an image that never crosses a network.
@@ -70,7 +76,7 @@ impl Image {
         let config = json!({
             "architecture": self.architecture,
             "os": "linux",
-            "config": {"Entrypoint": [self.entrypoint], "Env": ["PATH=/:/bin"]},
+            "config": {"Entrypoint": [self.entrypoint], "Env": self.environment},
             "rootfs": {"type": "layers", "diff_ids": [digest(&layer)]},
         });
         let config = store(&mut layout, "config.v1+json", config.to_string().into());
@@ -200,7 +206,8 @@ mod tests {
             architecture: "arm64",
             is_static: true,
         };
-        let image = Image::new("/sluice", program);
+        let mut image = Image::new("/sluice", program);
+        image.set_variable("A", "b=c");
         let (archive, _) = image.encode(&["a.test:5000/sluice:1"]).unwrap();
         let layout = unpack(&archive[..]);
         let parse = |content: &[u8]| serde_json::from_slice::<Value>(content).unwrap();
@@ -211,7 +218,9 @@ mod tests {
             content
         };
         let manifest = parse(follow(&parse(&layout["index.json"])["manifests"][0]));
-        assert_eq!(parse(follow(&manifest["config"]))["architecture"], "arm64");
+        let config = parse(follow(&manifest["config"]));
+        assert_eq!(config["architecture"], "arm64");
+        assert_eq!(config["config"]["Env"], json!(["PATH=/:/bin", "A=b=c"]));
         let layer = GzDecoder::new(follow(&manifest["layers"][0]));
         assert_eq!(layer.header().unwrap().mtime(), 0);
         assert_eq!(unpack(layer), [("sluice".into(), b"program".into())].into());
