@@ -77,8 +77,10 @@ fn uid(ip: Ipv4Addr, kind: u32) -> String {
     format!("{:08x}-0000-4000-8000-{kind:012x}", ip.to_bits())
 }
 
+pub const SERVICE_PREFIX: &str = "service-";
+
 pub fn service_name(service: u32) -> String {
-    format!("service-{service}")
+    format!("{SERVICE_PREFIX}{service}")
 }
 
 pub fn service(shape: Shape, service: u32) -> Object {

@@ -26,6 +26,8 @@ pub enum Contender {
     Iptables,
     /// kube-proxy in nftables mode, with its rate limit of one sync a second.
     Defaults,
+    /// The same with streaming lists, which 1.34 does not ask for by default.
+    Streaming,
 }
 
 impl Contender {
@@ -40,6 +42,9 @@ impl Contender {
                 kube_proxy(json!({"mode": "iptables", "iptables": {"minSyncPeriod": "1ms"}}))
             }
             Self::Defaults => kube_proxy(json!({"nftables": null})),
+            Self::Streaming => {
+                kube_proxy(json!({"nftables": null, "featureGates": {"WatchListClient": true}}))
+            }
         }
     }
 }
@@ -51,6 +56,7 @@ impl fmt::Display for Contender {
             Self::Nftables => "kube-proxy (nftables)",
             Self::Iptables => "kube-proxy (iptables)",
             Self::Defaults => "kube-proxy (nftables, default rate limit)",
+            Self::Streaming => "kube-proxy (streaming lists)",
         })
     }
 }

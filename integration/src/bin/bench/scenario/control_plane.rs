@@ -6,6 +6,7 @@
 //!
 //! A measurement lasts until a new change to a Service and to a slice is in every node's kernel.
 //! An idle server uses some CPU too, so Sluice's lasts at least as long as kube-proxy's did.
+//! A second kube-proxy asks for streaming lists, as Sluice does, and shows what those cost.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -39,11 +40,13 @@ pub fn run(run: &mut Run, report: &mut Report) {
     let theirs = costs(rig, &nodes, Contender::Defaults, [Duration::ZERO; 2]);
     let lengths = theirs.each_ref().map(|cost| cost.took);
     let ours = costs(rig, &nodes, Contender::Sluice, lengths);
+    let streaming = costs(rig, &nodes, Contender::Streaming, lengths);
     let occasions = [
         format!("{} proxies start", nodes.len()),
         "after its restart".to_owned(),
     ];
-    for ((occasion, ours), theirs) in occasions.iter().zip(ours).zip(theirs) {
+    for (n, occasion) in occasions.iter().enumerate() {
+        let [ours, theirs, streaming] = [&ours[n], &theirs[n], &streaming[n]];
         let name = |what| format!("API server's {what}, {occasion}, Sluice / kube-proxy");
         for (what, unit, figures) in [
             ("CPU", Seconds, [ours.cpu, theirs.cpu]),
@@ -52,6 +55,11 @@ pub fn run(run: &mut Run, report: &mut Report) {
         ] {
             report.ratio(name(what), unit, figures).target(AtMost(1.0));
         }
+        let measure = format!(
+            "API server's CPU, {occasion}, Sluice / {}",
+            Contender::Streaming
+        );
+        report.ratio(measure, Seconds, [ours.cpu, streaming.cpu]);
         // Unlike the peak, this does not depend on when the collector happens to run.
         report.ratio(
             name("allocations"),

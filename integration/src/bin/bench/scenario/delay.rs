@@ -3,13 +3,18 @@
 //! Changes follow each other at once, so that one meets any stall. Each is timed from the API
 //! write until a lookup finds its endpoint: a listener would have to read all the other work.
 //! A figure is the median of several rounds' slowest changes, but for the largest load.
+//!
+//! The agent's journal gives its own part, from the event to the kernel's acknowledgement. The rest
+//! is the API server's, which shares the cores with the agent and the kernel's workers.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use sluice_integration::{Endpoint, Proxy, Resource, Service, Slice, plan};
+use sluice_proto::admin::{self, JournalLine};
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::{Batch, Concat, Element, Name, Operation, Query, Reply};
 use socket2::Socket;
@@ -21,7 +26,7 @@ use crate::stats::Target::AtMost;
 use crate::stats::Unit::{Bytes, Seconds};
 use crate::stats::{median, percentile};
 use crate::workload::{Change, cluster_ip};
-use crate::{netlink, usage};
+use crate::{netlink, objects, usage};
 
 const TABLE: Name = Name::fixed("sluice");
 const V4: sluice_integration::Family = sluice_integration::Family::V4;
@@ -30,9 +35,16 @@ const FIRST_NODE_PORT: u32 = 30_000;
 
 struct Scene<'a> {
     rig: &'a mut Rig,
+    agent: &'a Proxy,
     plan: Plan,
     report: &'a mut Report,
     quiet: f64,
+}
+
+/// The slowest change of one round, in seconds.
+struct Slowest {
+    from_write: f64,
+    from_event: f64,
 }
 
 pub fn run(run: &mut Run, report: &mut Report) {
@@ -48,14 +60,15 @@ pub fn run(run: &mut Run, report: &mut Report) {
     let quiet = percentile((0..plan.count(500)).map(&mut change), 99);
     let mut scene = Scene {
         rig,
+        agent: &agent,
         plan,
         report,
         quiet,
     };
     scene.repair();
-    scene.wide_slice_alone(&agent);
+    scene.wide_slice_alone();
     scene.new_address();
-    scene.wide_slice(&agent);
+    scene.wide_slice();
     drop(agent);
     // The cluster no longer has its shape.
     run.drop_rig();
@@ -68,17 +81,25 @@ impl Scene<'_> {
         batch.push(Family::Ip, &TABLE, &Operation::FlushSet(set.clone()));
         let flush = batch.finish();
         let services = self.rig.shape.services;
-        let rounds = self.rounds(5, |socket, _| {
+        // The kernel takes one commit at a time, so no proxy could write during the flush.
+        let mut flushes = Vec::new();
+        let damage = |socket: &Socket| {
+            let began = Instant::now();
             netlink::ask(socket, &flush);
+            flushes.push(began.elapsed().as_secs_f64());
+        };
+        let rounds = self.rounds_after(damage, 5, |socket, _| {
             for ip in (0..services).rev().map(cluster_ip) {
                 wait_for(socket, &set, Concat::default().ip(ip.into()), true);
             }
         });
         let slots = services * self.rig.shape.endpoints;
         self.note(&format!("{set} is repaired at {slots} slots"), rounds);
+        let measure = "the flush before that repair";
+        self.report.figure(measure, Seconds, median(flushes));
     }
 
-    fn wide_slice_alone(&mut self, agent: &Proxy) {
+    fn wide_slice_alone(&mut self) {
         const ROUNDS: u32 = 5;
         const WEIGHED: u32 = 20;
         let width = self.plan.count(1000);
@@ -92,12 +113,12 @@ impl Scene<'_> {
         self.note(&format!("{what} arrives"), rounds);
 
         // By now the agent has the buffers that decoding one takes.
-        let before = usage::resident(agent);
+        let before = usage::resident(self.agent);
         for number in ROUNDS..ROUNDS + WEIGHED {
             api.create(Resource::Slices, &slice(number));
         }
         self.rig.catch_up();
-        let growth = (usage::resident(agent) - before) / f64::from(WEIGHED);
+        let growth = (usage::resident(self.agent) - before) / f64::from(WEIGHED);
         let query = "labelSelector=kubernetes.io/service-name=alone-0";
         let bytes = self.rig.reader().download(Resource::Slices, query) as f64;
         let measure = format!("memory for {what} / its bytes");
@@ -105,7 +126,7 @@ impl Scene<'_> {
         row.target(AtMost(10.0));
     }
 
-    fn wide_slice(&mut self, agent: &Proxy) {
+    fn wide_slice(&mut self) {
         let width = self.plan.count(1000);
         let api = self.rig.bed.api.clone();
         let service = Service::new("wide").single_stack(V4);
@@ -122,7 +143,7 @@ impl Scene<'_> {
         let slice = wide_slice("wide", width);
         let what = format!("a slice of {width} ports × {width} with a Service");
 
-        let (before, began) = (usage::resident(agent), Instant::now());
+        let (before, began) = (usage::resident(self.agent), Instant::now());
         let rounds = self.rounds(1, |socket, _| {
             api.create(Resource::Slices, &slice);
             wait_for_ports(socket, true);
@@ -130,7 +151,7 @@ impl Scene<'_> {
         let took = began.elapsed().as_secs_f64();
         self.note(&format!("{what} arrives"), rounds);
         self.report.figure("time to write it", Seconds, took);
-        let growth = usage::resident(agent) - before;
+        let growth = usage::resident(self.agent) - before;
         self.report.figure("memory for it", Bytes, growth);
 
         let rounds = self.rounds(1, |socket, _| {
@@ -173,17 +194,30 @@ impl Scene<'_> {
         self.note(&what, rounds);
     }
 
-    /// The slowest change of each round. `work` returns when the kernel has its outcome.
-    fn rounds(&mut self, rounds: u32, work: impl Fn(&Socket, u32) + Sync) -> Vec<f64> {
+    /// `work` returns when the kernel has its outcome.
+    fn rounds(&mut self, rounds: u32, work: impl Fn(&Socket, u32) + Sync) -> Vec<Slowest> {
+        self.rounds_after(|_| {}, rounds, work)
+    }
+
+    /// Each round's changes begin when `cause` has returned.
+    fn rounds_after(
+        &mut self,
+        mut cause: impl FnMut(&Socket),
+        rounds: u32,
+        work: impl Fn(&Socket, u32) + Sync,
+    ) -> Vec<Slowest> {
         /// The agent may not have begun with work that writes nothing.
         const CHANGES_AFTER: u32 = 3;
         /// It paces its repairs.
         const PAUSE: Duration = Duration::from_millis(500);
+        let agent = self.agent;
         let rig = &mut *self.rig;
         let [ours, theirs] = [(); 2].map(|()| netlink::open(&rig.station.node.netns, 0));
         let round = |round| {
             sleep(PAUSE);
-            thread::scope(|scope| {
+            cause(&theirs);
+            let began = Timestamp::now();
+            let from_write = thread::scope(|scope| {
                 let (work, theirs) = (&work, &theirs);
                 let worker = scope.spawn(move || work(theirs, round));
                 let mut slowest = 0.0_f64;
@@ -194,17 +228,40 @@ impl Scene<'_> {
                     slowest = slowest.max(time(rig, &change, &ours));
                 }
                 slowest
-            })
+            });
+            Slowest {
+                from_write,
+                from_event: slowest_in_journal(agent, began),
+            }
         };
         (0..rounds).map(round).collect()
     }
 
-    fn note(&mut self, what: &str, rounds: Vec<f64>) {
+    fn note(&mut self, what: &str, rounds: Vec<Slowest>) {
         let measure = format!("slowest change while {what} / quiet p99");
-        let terms = [median(rounds), self.quiet];
+        let terms = [median(rounds.iter().map(|it| it.from_write)), self.quiet];
         let row = self.report.ratio(measure, Seconds, terms);
         row.target(AtMost(3.0));
+        let own = median(rounds.iter().map(|it| it.from_event));
+        self.report
+            .figure("the slowest from its event", Seconds, own);
     }
+}
+
+fn slowest_in_journal(agent: &Proxy, since: Timestamp) -> f64 {
+    let journal = agent.get(admin::PORT, "/v1/journal").body;
+    let mut slowest = 0.0_f64;
+    for line in journal.lines() {
+        if let JournalLine::Entry(entry) =
+            serde_json::from_str(line).expect("a line of the journal")
+            && let Some(applied) = entry.applied
+            && entry.received >= since
+            && entry.service.contains(objects::SERVICE_PREFIX)
+        {
+            slowest = slowest.max(applied.duration_since(entry.received).as_secs_f64());
+        }
+    }
+    slowest
 }
 
 fn time(rig: &Rig, change: &Change, socket: &Socket) -> f64 {

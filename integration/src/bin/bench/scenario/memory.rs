@@ -6,7 +6,7 @@
 //!
 //! A second agent restarts on that table, and so reads it back. An audit also plans a
 //! second table, so a third agent gets a short `syncPeriod`, and is read after its first
-//! audit and its third. The peak is the highest of all agents'.
+//! audit and its eighth. The peak is the highest of all agents'.
 
 use std::time::Duration;
 
@@ -84,7 +84,7 @@ fn sluice(rig: &mut Rig, report: &mut Report, storm: u32, most: f64) -> f64 {
 
     let soon = json!({"nftables": {"syncPeriod": "200ms"}});
     let agent = rig.start(&Contender::Sluice.launch().config(soon));
-    for (count, when) in [(1.0, "an audit"), (3.0, "three audits")] {
+    for (count, when) in [(1.0, "an audit"), (8.0, "eight audits")] {
         wait_within(Duration::from_secs(600), when, || {
             let running = usage::is_working(&agent, super::audit::THREAD);
             let audits = agent.metric("sluice_audits_total");

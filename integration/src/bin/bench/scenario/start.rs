@@ -88,6 +88,11 @@ fn sluice(rig: &mut Rig, report: &mut Report, rounds: u32) -> f64 {
         Seconds,
         [start, streams + load],
     );
+    report.ratio(
+        "the same with a load in large batches",
+        Seconds,
+        [start, lists + large.min(whole)],
+    );
     report.figure("bare download", Seconds, lists);
     report.figure("bare download of streaming lists", Seconds, streams);
     let (_, bytes) = download(rig, |client, list| client.download(list, ""));
