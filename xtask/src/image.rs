@@ -127,8 +127,8 @@ pub fn build(workspace: &Workspace, Program { package, name, .. }: Program) -> R
     let remap = format!("--remap-path-prefix={}=/cargo", cargo_home.display());
     let mut flags = vec!["-Ctarget-feature=+crt-static", &remap];
     // Relocations are read once and stay resident. Packed, they take 0.7 MiB less.
-    let glibc = process::read(Command::new("getconf").arg("GNU_LIBC_VERSION"))?;
-    if reads_packed_relocations(&glibc) {
+    let glibc = process::read(Command::new("getconf").arg("GNU_LIBC_VERSION"));
+    if glibc.is_ok_and(|glibc| reads_packed_relocations(&glibc)) {
         flags.push("-Clink-arg=-Wl,-z,pack-relative-relocs");
     }
     // With --target, the flags leave out the build scripts and macros, which cannot be static.

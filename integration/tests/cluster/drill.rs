@@ -267,7 +267,8 @@ pub fn failover_saves_what_slow_routing_would_cost(cluster: &Cluster) {
     ground.space.add_pod("steady", &app);
     web.wait_for_ready(3);
     // Until the agent has suspended a pod, a connection gets only one more draw. How long that
-    // takes depends on the machine's load, so either verdict is right.
+    // takes depends on the machine's load, so either verdict is right. The `failover` suite
+    // tests retries, and the benchmark how soon a suspension comes.
     let receipt = ground.drill_to_any_verdict("deploy/web --slow-routing=7s");
     let journal = cluster
         .sluice()
@@ -276,14 +277,15 @@ pub fn failover_saves_what_slow_routing_would_cost(cluster: &Cluster) {
         .map(|pod| (text(&pod["uid"]), time_of_suspension(&journal, pod)))
         .collect();
     for failure in items(&receipt["failures"]) {
-        let suspended = suspended[text(&failure["pod"])];
+        let suspended = failure["pod"].as_str().and_then(|uid| suspended.get(uid));
+        let &suspended = suspended.unwrap_or_else(|| panic!("{failure} is at no old pod"));
         assert!(
             time(&failure["opened"]) <= suspended,
             "{failure} after {suspended}"
         );
     }
     // Some connection has met a pod that had stopped, or none would be suspended.
-    let is_any_saved = receipt["savedByFailover"] != 0;
+    let is_any_saved = receipt["savedByFailover"].as_u64() >= Some(1);
     assert!(
         is_any_saved || items(&receipt["failures"]).count() > 0,
         "{}",

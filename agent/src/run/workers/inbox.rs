@@ -52,6 +52,7 @@ impl Inbox {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Barrier;
     use std::thread;
     use std::time::Duration;
 
@@ -75,9 +76,14 @@ mod tests {
     fn deliver(sent: &[Protocol], pass_in: Option<Duration>) -> (Suspects, bool) {
         let inbox = Inbox::default();
         let pass = pass_in.map(|time| Instant::now() + time);
+        let started = Barrier::new(2);
         inbox.add(gone(sent[0]));
         let taken = thread::scope(|scope| {
-            let taker = scope.spawn(|| inbox.take(pass));
+            let taker = scope.spawn(|| {
+                started.wait();
+                inbox.take(pass)
+            });
+            started.wait();
             for &protocol in &sent[1..] {
                 inbox.add(gone(protocol));
             }
@@ -98,7 +104,10 @@ mod tests {
     #[test]
     fn urgent_suspects_do_not_wait_behind_deferred_ones() {
         let minute = Some(Duration::from_secs(60));
-        let (taken, is_early) = deliver(&[Protocol::Tcp, Protocol::Udp], minute);
-        assert!(taken.has_urgent() && is_early);
+        // Often, so that the other thread is sometimes asleep already and sometimes not.
+        for _ in 0..200 {
+            let (taken, is_early) = deliver(&[Protocol::Tcp, Protocol::Udp], minute);
+            assert!(taken.has_urgent() && is_early);
+        }
     }
 }
