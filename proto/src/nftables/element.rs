@@ -33,12 +33,11 @@ impl Concat {
     }
 
     pub fn byte(self, byte: u8) -> Self {
-        self.field(&[byte, 0, 0, 0])
+        self.field(&[byte])
     }
 
     pub fn port(self, port: u16) -> Self {
-        let [high, low] = port.to_be_bytes();
-        self.field(&[high, low, 0, 0])
+        self.field(&port.to_be_bytes())
     }
 
     /// A result of `numgen`, which is in host byte order.
@@ -56,9 +55,9 @@ impl Concat {
         self.field(&other.0)
     }
 
-    /// Takes whole registers, of four bytes each.
     fn field(mut self, bytes: &[u8]) -> Self {
         self.0.extend_from_slice(bytes);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
         self
     }
 
@@ -294,5 +293,20 @@ impl Element {
             (Some(Value::Verdict(verdict)), _) => write!(f, " : {verdict}"),
             _ => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The kernel lists a map's value in its own length, as it does the port of an IPv6 pin.
+    #[test]
+    fn a_short_value_fills_its_register_when_it_is_appended() {
+        let listed = Concat::from(&8080_u16.to_be_bytes()[..]);
+        assert_eq!(
+            Concat::default().then(&listed),
+            Concat::default().port(8080)
+        );
     }
 }
