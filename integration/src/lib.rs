@@ -17,6 +17,7 @@
 pub mod api;
 pub mod bed;
 pub mod cluster;
+pub mod journal;
 pub mod json;
 mod metrics;
 pub mod network;

@@ -3,7 +3,7 @@
 use std::process::{Command, Output};
 
 use serde_json::{Value, json};
-use sluice_proto::admin::{self, Entry, JournalLine};
+use sluice_proto::admin::{self, Entry};
 
 use super::kubectl::{Kubectl, Tunnel};
 use super::objects::{Node, Pod};
@@ -12,6 +12,7 @@ use super::provider::Provider;
 use super::settings::resources;
 use crate::api::Api;
 use crate::bed::Proxy;
+use crate::journal;
 use crate::json::text;
 use crate::metrics::Metrics;
 use crate::network::{Family, plan};
@@ -163,12 +164,7 @@ impl Release<'_> {
     pub fn journal(&self, node: &str) -> Vec<Entry> {
         let agent = self.agents().into_iter().find(|agent| agent.node == node);
         let tunnel = self.port_forward(&agent.expect("an agent"), admin::PORT);
-        let entry = |line| match serde_json::from_str(line).expect("a line of the journal") {
-            JournalLine::Entry(entry) => Some(entry),
-            _ => None,
-        };
-        let lines = tunnel.get("/v1/journal");
-        lines.lines().filter_map(entry).collect()
+        journal::entries(&tunnel.get("/v1/journal"))
     }
 
     /// Cuts an agent's hand-over short. The kubelet does not shorten a grace period that has begun.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::json;
+use sluice_integration::journal::{self, parse};
 use sluice_integration::{Bed, Endpoint, Family, Node, Proxy, Service, Slice, plan};
 use sluice_proto::admin::{self as api, Entry, JournalLine, PORT};
 
@@ -18,22 +19,18 @@ tests![
 
 const FROM_NOW: u64 = u64::MAX;
 
-fn parse(line: &str) -> JournalLine {
-    serde_json::from_str(line).unwrap_or_else(|error| panic!("{error} in {line:?}"))
+fn body(agent: &Proxy, query: &str) -> String {
+    let response = agent.get(PORT, &format!("/v1/journal?{query}"));
+    assert_eq!(response.status, 200, "{response:?}");
+    response.body
 }
 
 fn lines(agent: &Proxy, query: &str) -> Vec<JournalLine> {
-    let response = agent.get(PORT, &format!("/v1/journal?{query}"));
-    assert_eq!(response.status, 200, "{response:?}");
-    response.body.lines().map(parse).collect()
+    body(agent, query).lines().map(parse).collect()
 }
 
 pub fn entries(agent: &Proxy, query: &str) -> Vec<Entry> {
-    let entry = |line| match line {
-        JournalLine::Entry(entry) => Some(entry),
-        _ => None,
-    };
-    lines(agent, query).into_iter().filter_map(entry).collect()
+    journal::entries(&body(agent, query))
 }
 
 fn position(agent: &Proxy) -> u64 {

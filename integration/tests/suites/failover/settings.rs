@@ -2,9 +2,9 @@
 
 use jiff::Timestamp;
 use sluice_integration::{
-    Family, Launch, Load, Outcome, Program, Protocol, Service, eventually, wait_for,
+    Family, Launch, Load, Outcome, Program, Protocol, Service, eventually, journal, wait_for,
 };
-use sluice_proto::admin::{Evidence, JournalLine, PORT, Reason, ServiceRouting};
+use sluice_proto::admin::{Evidence, PORT, Reason, ServiceRouting};
 
 use super::scene::{RETRIES, SUSPENSIONS, Scene, status, wait_after_resets, wait_for_suspended};
 
@@ -148,12 +148,10 @@ fn a_suspension_shows_with_its_evidence_and_time() {
 
     far[0].recover();
     wait_for_suspended(agent, "TCP", &[]);
-    let journal = agent.get(PORT, "/v1/journal?service=default/web").body;
+    let body = agent.get(PORT, "/v1/journal?service=default/web").body;
     let mut told = Vec::new();
-    for line in journal.lines() {
-        if let JournalLine::Entry(entry) = serde_json::from_str(line).expect("a line")
-            && let Some(suspension) = entry.suspension
-        {
+    for entry in journal::entries(&body) {
+        if let Some(suspension) = entry.suspension {
             assert_eq!(entry.moves.len(), 1);
             assert_eq!(entry.moves[0].address, suspension.address);
             told.push((entry.moves[0].reason, suspension.until.is_some()));

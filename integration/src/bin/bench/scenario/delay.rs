@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use sluice_integration::{Endpoint, Proxy, Resource, Service, Slice, plan};
-use sluice_proto::admin::{self, JournalLine};
+use sluice_integration::{Endpoint, Proxy, Resource, Service, Slice, journal, plan};
+use sluice_proto::admin;
 use sluice_proto::netlink::{Family, Protocol};
 use sluice_proto::nftables::{Batch, Concat, Element, Name, Operation, Query, Reply};
 use socket2::Socket;
@@ -249,12 +249,10 @@ impl Scene<'_> {
 }
 
 fn slowest_in_journal(agent: &Proxy, since: Timestamp) -> f64 {
-    let journal = agent.get(admin::PORT, "/v1/journal").body;
+    let body = agent.get(admin::PORT, "/v1/journal").body;
     let mut slowest = 0.0_f64;
-    for line in journal.lines() {
-        if let JournalLine::Entry(entry) =
-            serde_json::from_str(line).expect("a line of the journal")
-            && let Some(applied) = entry.applied
+    for entry in journal::entries(&body) {
+        if let Some(applied) = entry.applied
             && entry.received >= since
             && entry.service.contains(objects::SERVICE_PREFIX)
         {
